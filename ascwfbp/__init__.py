@@ -1,0 +1,58 @@
+"""Faster data-parallel PyTorch training where the network is the bottleneck."""
+
+from __future__ import annotations
+
+import importlib
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ascwfbp.broadcast import broadcast_optimizer_state, broadcast_parameters
+    from ascwfbp.errors import CommunicationError, MismatchError
+    from ascwfbp.uneven import join
+    from ascwfbp.optimizer import Optimizer
+    from ascwfbp.solver import Schedule
+    from ascwfbp.world import local_rank, rank, size
+
+__all__ = [
+    "CommunicationError",
+    "MismatchError",
+    "Optimizer",
+    "Schedule",
+    "broadcast_optimizer_state",
+    "broadcast_parameters",
+    "join",
+    "local_rank",
+    "rank",
+    "size",
+]
+
+# Names load on first use, so that `ascwfbp plan` does not pay for importing torch.
+_HOMES = {
+    "CommunicationError": "errors",
+    "MismatchError": "errors",
+    "Optimizer": "optimizer",
+    "Schedule": "solver",
+    "broadcast_optimizer_state": "broadcast",
+    "broadcast_parameters": "broadcast",
+    "join": "uneven",
+    "local_rank": "world",
+    "rank": "world",
+    "size": "world",
+}
+
+# In a checkout, solver/ and profiler/ lie beside this package. setup.py installs them inside it.
+_parent = Path(__file__).resolve().parent.parent
+if (_parent / "profiler" / "__init__.py").exists() and (_parent / "setup.py").exists():
+    __path__.append(str(_parent))
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ascwfbp' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"ascwfbp.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from ascwfbp.cli import main
+
+raise SystemExit(main())

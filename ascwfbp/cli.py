@@ -1,0 +1,38 @@
+"""The `ascwfbp` command."""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+
+from ascwfbp.tools.processes import CommandError
+
+COMMANDS = {
+    "plan": "plan a schedule for a table of layers",
+    "testbed": "run a command under horovodrun on rate-limited hosts on this machine",
+    "install-horovod": "build and install Horovod for the installed torch",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(prog="ascwfbp")
+    commands = parser.add_subparsers(dest="tool", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if arguments[:1] == [name]:  # Only the chosen command is imported.
+            tool = importlib.import_module(f"ascwfbp.tools.{name.replace('-', '_')}")
+            tool.configure(command)
+    args = parser.parse_args(arguments)
+    try:
+        return int(tool.run(args))
+    except BrokenPipeError:
+        sys.stdout = None  # The reader has gone, so the flush at exit would fail too.
+        return 141
+    except (CommandError, ValueError, OSError) as error:
+        print(f"ascwfbp {args.tool}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

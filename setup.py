@@ -1,0 +1,15 @@
+"""Installs one name, `ascwfbp`: users' projects often have a solver.py or profiler.py already."""
+
+from setuptools import find_packages, setup
+
+FOLDERS = {"ascwfbp": "ascwfbp", "ascwfbp.profiler": "profiler", "ascwfbp.solver": "solver"}
+
+setup(
+    packages=[
+        package
+        for name, folder in FOLDERS.items()
+        for package in (name, *(f"{name}.{inner}" for inner in find_packages(folder)))
+    ],
+    package_dir=FOLDERS,
+    package_data={"ascwfbp": ["py.typed"]},
+)

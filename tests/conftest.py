@@ -1,0 +1,18 @@
+import importlib.util
+import os
+import shutil
+
+import pytest
+
+AVAILABLE = {
+    "horovod": importlib.util.find_spec("horovod") is not None,
+    "mpi": importlib.util.find_spec("mpi4py") is not None and shutil.which("mpirun") is not None,
+}
+
+
+def pytest_runtest_setup(item):
+    for need, available in AVAILABLE.items():
+        if item.get_closest_marker(need) and not available:
+            if os.environ.get("CI"):
+                pytest.fail(f"{need} is not installed, and CI may not skip its tests")
+            pytest.skip(f"{need} is not installed")
