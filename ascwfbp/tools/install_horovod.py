@@ -117,7 +117,9 @@ def _cache_folder(mpi: bool) -> Path:
 def _build(cache: Path, mpi: bool) -> None:
     log = cache / "build.log"
     _pip("Installing build tools", ["install", *BUILD_PACKAGES], log)
-    with tempfile.TemporaryDirectory(dir=cache) as scratch:
+    # Not inside the cache: Horovod's CMake files read the source path as a regular expression,
+    # and misplace the extension when it holds the "+" of a torch version.
+    with tempfile.TemporaryDirectory() as scratch:
         plain = ["--no-deps", "--no-build-isolation"]
         fetch = ["download", *plain, "--no-binary", "horovod", "-d", scratch, f"horovod=={VERSION}"]
         _pip("Downloading the source", fetch, log)
@@ -126,7 +128,9 @@ def _build(cache: Path, mpi: bool) -> None:
         build = ["wheel", "-v", *plain, "-w", scratch, str(source)]
         _pip("Compiling (a few minutes)", build, log, _build_environment(mpi))
         wheel = next(Path(scratch).glob("*.whl"))
-        os.replace(wheel, cache / wheel.name)
+        partial = cache / f"{os.getpid()}.partial"
+        shutil.copyfile(wheel, partial)
+        os.replace(partial, cache / wheel.name)
 
 
 def _unpack(archive: Path) -> Path:
