@@ -1,0 +1,29 @@
+"""Plans which gradients travel together and on which lane. Pure functions on frozen data."""
+
+from ascwfbp.solver.baselines import buckets
+from ascwfbp.solver.bounds import lower_bound
+from ascwfbp.solver.network import Curve, Network
+from ascwfbp.solver.schedule import MAX_LANES, Schedule, Slice, Transfer
+from ascwfbp.solver.simulator import Span, Timeline, simulate
+from ascwfbp.solver.strategies import STRATEGIES, check_strategy, is_strategy, solve
+from ascwfbp.solver.workload import Gradient, Workload
+
+__all__ = [
+    "MAX_LANES",
+    "STRATEGIES",
+    "Curve",
+    "Gradient",
+    "Network",
+    "Schedule",
+    "Slice",
+    "Span",
+    "Timeline",
+    "Transfer",
+    "Workload",
+    "buckets",
+    "check_strategy",
+    "is_strategy",
+    "lower_bound",
+    "simulate",
+    "solve",
+]

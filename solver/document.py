@@ -1,0 +1,122 @@
+"""Versioned JSON for workloads, networks and schedules."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+from ascwfbp.solver import checks
+
+VERSION = 1
+MAX_FILE_BYTES = 64 * 2**20
+
+T = TypeVar("T")
+D = TypeVar("D", bound="Document")
+
+
+class Document:
+    """Base of the dataclasses that are saved as a JSON object with `kind` and `version`."""
+
+    KIND: ClassVar[str]
+
+    def to_json(self) -> str:
+        fields = {"kind": self.KIND, "version": VERSION, **_fields(self)}
+        lines = (f" {json.dumps(name)}: {_encode(value)}" for name, value in fields.items())
+        return "{\n" + ",\n".join(lines) + "\n}\n"
+
+    @classmethod
+    def from_json(cls: type[D], text: str | bytes) -> D:
+        fields = _decode(text, cls.KIND)
+        kind, version = fields.pop("kind", None), fields.pop("version", None)
+        if kind != cls.KIND:
+            found = "it has no 'kind'" if kind is None else f"its kind is {checks.show(kind)}"
+            raise ValueError(f"not a {cls.KIND}: {found}")
+        if checks.whole(version, "version", low=1) > VERSION:
+            raise ValueError(
+                f"this {cls.KIND} has format version {version}, and this ascwfbp reads up to "
+                f"{VERSION}: upgrade ascwfbp"
+            )
+        return build(cls, fields, cls.KIND)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the file in one piece: a reader sees the old contents or the new."""
+        text = self.to_json()
+        if os.path.exists(path) and not os.path.isfile(path):  # Never replace a pipe or a device.
+            Path(path).write_text(text, encoding="utf-8")
+            return
+        target = Path(path).resolve()
+        partial = target.with_name(f".{os.urandom(8).hex()}.partial")
+        try:
+            with partial.open("x", encoding="utf-8") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        finally:
+            if partial.exists():
+                partial.unlink()
+
+    @classmethod
+    def load(cls: type[D], path: str | os.PathLike[str]) -> D:
+        with open(path, "rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+        try:
+            return cls.from_json(data)
+        except ValueError as error:
+            raise ValueError(f"{os.fspath(path)}: {error}") from None
+
+
+def build(kind: type[T], fields: object, where: str) -> T:
+    """Make a dataclass from a JSON object. Its `PARTS` give the types of nested objects."""
+    if not isinstance(fields, dict):
+        raise ValueError(f"{where} must be a JSON object, not {checks.show(fields)}")
+    known = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    for name in fields:
+        if name not in known:
+            raise ValueError(f"{where} has an unknown field {checks.show(name)}")
+    for name, field in known.items():
+        if name not in fields and field.default is dataclasses.MISSING:
+            raise ValueError(f"{where} lacks the field {name!r}")
+    for name, part in getattr(kind, "PARTS", {}).items():
+        value = fields[name]
+        if isinstance(value, list):
+            fields[name] = [build(part, v, f"{where}.{name}[{i}]") for i, v in enumerate(value)]
+        else:
+            fields[name] = build(part, value, f"{where}.{name}")
+    try:
+        return kind(**fields)
+    except ValueError as error:
+        raise ValueError(f"{where}: {error}") from None
+
+
+def _fields(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+
+
+def _encode(value: object) -> str:
+    """One gradient or transfer a line, so that two files can be compared with diff."""
+    if isinstance(value, tuple) and value:
+        return "[\n" + ",\n".join(f"  {json.dumps(v, default=_fields)}" for v in value) + "\n ]"
+    return json.dumps(value, default=_fields)
+
+
+def _decode(text: str | bytes, kind: str) -> dict[str, Any]:
+    if len(text) > MAX_FILE_BYTES:
+        raise ValueError(f"a {kind} may take at most {MAX_FILE_BYTES // 2**20} MiB")
+    try:
+        fields = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+    except json.JSONDecodeError as error:
+        cause = f"{error.msg}: line {error.lineno}, column {error.colno}"
+        raise ValueError(f"not a {kind}: the JSON is truncated or invalid ({cause})") from None
+    except UnicodeDecodeError:
+        raise ValueError(f"not a {kind}: expected JSON text in UTF-8 or UTF-16") from None
+    except RecursionError:
+        raise ValueError(f"not a {kind}: the JSON is nested too deeply") from None
+    if not isinstance(fields, dict):
+        raise ValueError(f"not a {kind}: expected a JSON object")
+    return fields

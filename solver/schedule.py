@@ -1,0 +1,133 @@
+"""The plan that the solver writes and that the simulator and the runtime follow."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ascwfbp.solver import checks
+from ascwfbp.solver.document import Document
+
+MAX_LANES = 16
+
+_CHOICES = {"collective": ("all_reduce",), "algorithm": ("auto",), "needed_at": ("step",)}
+
+
+@dataclass(frozen=True)
+class Slice:
+    """The bytes [start_byte, stop_byte) of a tensor."""
+
+    tensor: str
+    start_byte: int
+    stop_byte: int
+
+    def __post_init__(self) -> None:
+        of = f"of {checks.text(self.tensor, 'the tensor of a slice')!r}"
+        start = checks.whole(self.start_byte, f"start_byte {of}")
+        stop = checks.whole(self.stop_byte, f"stop_byte {of}", low=start)
+        checks.store(self, start_byte=start, stop_byte=stop)
+
+    @property
+    def bytes(self) -> int:
+        return self.stop_byte - self.start_byte
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """One collective on one lane, over its slices packed end to end."""
+
+    PARTS: ClassVar[dict[str, type]] = {"slices": Slice}
+
+    slices: tuple[Slice, ...]
+    lane: int = 0
+    collective: str = "all_reduce"
+    algorithm: str = "auto"
+    needed_at: str = "step"
+
+    def __post_init__(self) -> None:
+        checks.store(
+            self,
+            slices=checks.instances(self.slices, Slice, "slices"),
+            lane=checks.whole(self.lane, "lane", high=MAX_LANES - 1),
+        )
+        if not self.slices:
+            raise ValueError("a transfer needs at least one slice")
+        for name, choices in _CHOICES.items():
+            if (value := getattr(self, name)) not in choices:
+                raise ValueError(f"unknown {name} {checks.show(value)}: use {', '.join(choices)}")
+
+    @property
+    def tensors(self) -> tuple[str, ...]:
+        """The names of its tensors, each once."""
+        return tuple(dict.fromkeys(part.tensor for part in self.slices))
+
+    @property
+    def bytes(self) -> int:
+        return sum(part.bytes for part in self.slices)
+
+
+@dataclass(frozen=True)
+class Schedule(Document):
+    """Transfers in the order that every rank issues them. Each byte of a tensor goes once.
+
+    `step_seconds` is the predicted time of a whole step, and `lower_bound_seconds` what the
+    solver proved that no other choice open to it can beat.
+    """
+
+    KIND: ClassVar[str] = "schedule"
+    PARTS: ClassVar[dict[str, type]] = {"transfers": Transfer}
+
+    transfers: tuple[Transfer, ...]
+    strategy: str = "custom"
+    step_seconds: float | None = None
+    lower_bound_seconds: float | None = None
+
+    def __post_init__(self) -> None:
+        checks.store(self, transfers=checks.instances(self.transfers, Transfer, "transfers"))
+        checks.text(self.strategy, "strategy")
+        for name in ("step_seconds", "lower_bound_seconds"):
+            if (value := getattr(self, name)) is not None:
+                checks.store(self, **{name: checks.amount(value, name)})
+        spans: dict[str, list[tuple[int, int]]] = {}
+        for transfer in self.transfers:
+            for part in transfer.slices:
+                spans.setdefault(part.tensor, []).append((part.start_byte, part.stop_byte))
+        for tensor, pieces in spans.items():
+            _check_tiling(tensor, pieces)
+
+    @property
+    def lanes(self) -> int:
+        """How many lanes a runtime needs for it: at least one."""
+        return 1 + max((transfer.lane for transfer in self.transfers), default=0)
+
+    @property
+    def tensor_bytes(self) -> dict[str, int]:
+        """The size of each tensor, in order of first appearance."""
+        sizes: dict[str, int] = {}
+        for transfer in self.transfers:
+            for part in transfer.slices:
+                sizes[part.tensor] = sizes.get(part.tensor, 0) + part.bytes
+        return sizes
+
+    @property
+    def gap(self) -> float | None:
+        """How far the step is above the bound, as a fraction of the bound."""
+        step, bound = self.step_seconds, self.lower_bound_seconds
+        if step is None or bound is None:
+            return None
+        if step <= bound:
+            return 0.0
+        return step / bound - 1 if bound else math.inf
+
+
+def _check_tiling(tensor: str, spans: list[tuple[int, int]]) -> None:
+    covered = 0
+    for start, stop in sorted(spans):
+        if start > covered:
+            raise ValueError(f"bytes {covered} to {start} of {checks.show(tensor)} are never sent")
+        if start < covered:
+            raise ValueError(f"byte {start} of {checks.show(tensor)} is sent more than once")
+        if start == stop and len(spans) > 1:
+            raise ValueError(f"{checks.show(tensor)} has an empty slice beside others")
+        covered = stop

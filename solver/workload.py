@@ -1,0 +1,79 @@
+"""What one training step computes, and when its gradients appear."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import ClassVar
+
+from ascwfbp.solver import checks
+from ascwfbp.solver.document import Document
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """One tensor to reduce. Times count from the start of the step, so they include forward."""
+
+    name: str
+    bytes: int
+    ready_seconds: float
+    needed_seconds: float = 0.0  # When forward first uses the parameter.
+
+    def __post_init__(self) -> None:
+        of = f"of {checks.text(self.name, 'the name of a gradient')!r}"
+        checks.store(
+            self,
+            bytes=checks.whole(self.bytes, f"bytes {of}"),
+            ready_seconds=checks.amount(self.ready_seconds, f"ready_seconds {of}"),
+            needed_seconds=checks.amount(self.needed_seconds, f"needed_seconds {of}"),
+        )
+
+
+@dataclass(frozen=True)
+class Workload(Document):
+    """A step's gradients in the order that backward finishes them, and its compute times.
+
+    A group of m bytes can leave `pack_seconds_per_byte * m` after its last gradient is ready.
+    """
+
+    KIND: ClassVar[str] = "workload"
+    PARTS: ClassVar[dict[str, type]] = {"gradients": Gradient}
+
+    gradients: tuple[Gradient, ...]
+    forward_seconds: float
+    backward_seconds: float
+    update_seconds: float = 0.0
+    pack_seconds_per_byte: float = 0.0
+
+    def __post_init__(self) -> None:
+        checks.store(
+            self,
+            gradients=checks.instances(self.gradients, Gradient, "gradients"),
+            forward_seconds=checks.amount(self.forward_seconds, "forward_seconds"),
+            backward_seconds=checks.amount(self.backward_seconds, "backward_seconds"),
+            update_seconds=checks.amount(self.update_seconds, "update_seconds"),
+            pack_seconds_per_byte=checks.amount(
+                self.pack_seconds_per_byte, "pack_seconds_per_byte"
+            ),
+        )
+        names: set[str] = set()
+        for gradient in self.gradients:
+            if gradient.name in names:
+                raise ValueError(f"two gradients are named {checks.show(gradient.name)}")
+            names.add(gradient.name)
+        for earlier, later in pairwise(self.gradients):
+            if later.ready_seconds < earlier.ready_seconds:
+                raise ValueError(
+                    f"gradients must be in ready order, but {checks.show(later.name)} is ready "
+                    f"before {checks.show(earlier.name)}"
+                )
+        checks.whole(self.bytes, "the sum of the gradients' bytes")
+
+    @property
+    def bytes(self) -> int:
+        return sum(gradient.bytes for gradient in self.gradients)
+
+    @property
+    def compute_seconds(self) -> float:
+        """When backward ends."""
+        return self.forward_seconds + self.backward_seconds
