@@ -44,7 +44,7 @@ class Problem:
         largest = min(total, max(max_group_bytes or total, float(sizes.max())))
         # The earliest boundary at which a group that ends at each boundary may begin.
         fits = np.searchsorted(self.sent, self.sent - (max_group_bytes or total))
-        self.earliest: Indices = np.minimum(fits, np.maximum(np.arange(self.count + 1) - 1, 0))
+        self._earliest = np.minimum(fits, np.maximum(np.arange(self.count + 1) - 1, 0))
         self._alone = network.alone.points_up_to(largest)
         self._link = network.link.points_up_to(largest)
         # The least time that the gradients after each boundary keep the link and the lanes busy.
@@ -60,7 +60,7 @@ class Problem:
             float((self.ready[1:] + self.latency + self.link_left[:-1]).max()),
         )
         # Times closer than this differ only by rounding.
-        self.noise = 1e-13 * self._floor
+        self.noise = 1e-14 * (self._floor + self.update)
 
     def alone(self, sizes: Floats) -> Floats:
         return np.interp(sizes, *self._alone)
@@ -72,6 +72,26 @@ class Problem:
         """A step time that no grouping of whole tensors beats on this many lanes."""
         shared = self.ready[1:] + self.lane_left[:-1] / lanes
         return max(self._floor, float(shared.max())) + self.update
+
+    def earliest_begins(self, deadline: float) -> list[int]:
+        """For each boundary, the first one at which a group that ends there can usefully begin.
+
+        A group from i to j holds back all the bytes from i on until j is ready.
+        """
+        latest_ready = deadline - self.latency - self.link_left
+        begins: list[int] = np.searchsorted(latest_ready, self.ready).clip(self._earliest).tolist()
+        return begins
+
+    def allows(self, stops: list[int]) -> bool:
+        """Whether the groups respect the limit on their size."""
+        return bool((self._earliest[stops] <= [0, *stops[:-1]]).all())
+
+    def fullest_stops(self) -> list[int]:
+        """The fewest groups that respect the limit on their size."""
+        stops = [self.count]
+        while begin := int(self._earliest[stops[-1]]):
+            stops.append(begin)
+        return stops[::-1]
 
     def send(self, states: Floats, sent: Floats, stop: int) -> tuple[Floats, Floats]:
         """Follow each state, reached after `sent` bytes, with one group that ends at `stop`.

@@ -51,7 +51,8 @@ def solve(
         return Schedule((), strategy, bound, bound)
     if strategy == "optimal":
         problem = Problem(workload, network, max_group_bytes)
-        plan, proven = search(problem, lanes, max_lanes)
+        seeds = [_baseline_stops(workload, network, name) for name in STRATEGIES[1:]]
+        plan, proven = search(problem, seeds, lanes, max_lanes)
         stops, assigned = plan.stops, plan.lanes
         bound = max(bound, proven)
     else:
@@ -61,7 +62,7 @@ def solve(
     sizes = [(gradient.name, gradient.bytes) for gradient in workload.gradients]
     schedule = Schedule(baselines.whole_tensors(sizes, stops, assigned), strategy)
     step = simulate(schedule, workload, network).step_seconds
-    if abs(step - bound) <= 1e-10 * step:  # They differ only in the order of their additions.
+    if abs(step - bound) <= 1e-9 * step:  # They differ only in the order of their additions.
         bound = step
     return replace(schedule, step_seconds=step, lower_bound_seconds=bound)
 

@@ -17,8 +17,17 @@ from ascwfbp.solver.network import Floats
 from ascwfbp.solver.problem import Indices, Problem
 
 # The fixed cost of handling a boundary or picking a state, in units of one number of one state.
-_BOUNDARY_WORK = 3000
-_PICK_WORK = 600
+_BOUNDARY_WORK = 3500
+_PICK_WORK = 700
+
+
+@dataclass(frozen=True)
+class Pass:
+    """How a pass thins its fronts."""
+
+    width: int
+    relax: bool
+    link_weight: float = 1.0  # The link's delay counts for more in a beam: it adds up over groups.
 
 
 @dataclass(frozen=True)
@@ -35,10 +44,9 @@ class Sweep:
 def sweep(
     problem: Problem,
     lanes: int,
-    width: int,
+    style: Pass,
     cutoff_seconds: float,
     *,
-    relax: bool = False,
     cuts: list[int] | None = None,
     max_work: float = math.inf,
 ) -> Sweep:
@@ -47,12 +55,10 @@ def sweep(
     cuts = cuts or list(range(1, problem.count + 1))
     deadline = cutoff_seconds - problem.update + problem.noise * 100
     pool = _Pool(lanes)
-    # A group that begins at boundary i and ends at j delays everything from i on until j is ready.
-    latest_ready = deadline - problem.latency - problem.link_left
-    in_time = np.searchsorted(latest_ready, problem.ready).clip(problem.earliest).tolist()
+    in_time = problem.earliest_begins(deadline)
     work = 0
     stops, finish = None, math.inf
-    for stop in cuts:
+    for stop, following in zip(cuts, [*cuts[1:], problem.count], strict=True):
         pool.retire(in_time[stop], float(problem.ready[stop]))
         if pool.first == pool.size:
             break
@@ -69,51 +75,54 @@ def sweep(
             break
         # Being free before the next group can use it is worth nothing. Forgetting that lets
         # more states replace each other.
-        np.maximum(after[1:], problem.ready[stop + 1], out=after[1:])
+        np.maximum(after[1:], problem.ready[following], out=after[1:])
         np.maximum(after[0], after[1] + problem.latency, out=after[0])
-        lane_time = after[1:].sum(axis=0)
         viable = after[0] <= deadline - problem.link_left[stop]
         viable &= after[-1] <= deadline
-        viable &= lane_time <= lanes * deadline - problem.lane_left[stop]
+        viable &= after[1:].sum(axis=0) <= lanes * deadline - problem.lane_left[stop]
         parents = viable.nonzero()[0]
         if len(parents):
-            score = (lane_time + _LINK_WEIGHT * lanes * after[0])[parents]
-            front = _front(after.take(parents, axis=1), score, width, problem.noise, relax)
+            front = _front(after.take(parents, axis=1), style, problem.noise)
             pool.add(front.states, parents[front.picks] + pool.first, stop, problem.sent[stop])
-            complete &= relax or front.whole
-            work += front.work
+            complete &= style.relax or front.whole
+            work += len(front.picks) * (_PICK_WORK + len(after) * len(parents) // 4)
     bound = min(cutoff_seconds, max(finish, problem.compute) + problem.update) if complete else 0.0
     return Sweep(pool.states[:, : pool.size], pool.boundaries[: pool.size], stops, bound, work)
-
-
-_LINK_WEIGHT = 4.0
 
 
 @dataclass(frozen=True)
 class _Front:
     states: Floats
     picks: list[int]
-    whole: bool
-    work: int
+    whole: bool  # Every state that was left out is dominated by one that was kept.
 
 
-def _front(states: Floats, score: Floats, width: int, noise: float, relax: bool) -> _Front:
-    """The undominated states by rising score. The score rises with every time, and is consumed."""
-    picks: list[int] = []
-    slackened = states + noise
+def _front(states: Floats, style: Pass, noise: float) -> _Front:
+    """Keep the earliest state, then again and again the one that the kept ones replace worst."""
+    weighted = states.copy()
+    weighted[0] *= style.link_weight
+    # Just enough to put a state before those that it dominates, where their losses tie.
+    bias = 1e-6 * (weighted.sum(axis=0) + 3 * len(states) * states[0])
+    best = int(bias.argmin())
+    picks, losses = [], []
+    loss = np.full(len(bias), math.inf)
     while True:
-        best = int(score.argmin())
-        if (whole := score[best] == math.inf) or len(picks) == width:
-            break
         picks.append(best)
-        score[(slackened >= states[:, best, None]).all(axis=0)] = math.inf
+        losses.append((weighted[:, best, None] - weighted).max(axis=0))
+        np.minimum(loss, losses[-1], out=loss)
+        best = int((loss - bias).argmax())
+        if loss[best] <= noise:
+            best = int(loss.argmax())
+        whole = bool(loss[best] <= noise)
+        if whole or len(picks) == style.width:
+            break
     kept = states.take(picks, axis=1)
-    if relax and not whole:
-        rest = states[:, score < math.inf]
-        # Each surplus state joins the kept one that it drags down least.
-        drag = (kept[:, :, None] - rest[:, None, :]).max(axis=0)
-        np.minimum.at(kept.T, drag.argmin(axis=0), rest.T)
-    return _Front(kept, picks, bool(whole), len(picks) * (_PICK_WORK + states.size // 8))
+    if style.relax and not whole:
+        surplus = (loss > noise).nonzero()[0]
+        nearest = np.array([row.take(surplus) for row in losses]).argmin(axis=0)
+        for times, others in zip(kept, states.take(surplus, axis=1), strict=True):
+            np.minimum.at(times, nearest, others)
+    return _Front(kept, picks, whole)
 
 
 class _Pool:
