@@ -1,0 +1,28 @@
+"""Finds the end of a backward pass, which the end of a pass nested inside it is not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from ascwfbp import torch_private
+
+
+class BackwardEnd:
+    def __init__(self, callback: Callable[[], None]) -> None:
+        self._callback = callback
+        self._watched: set[int] = set()
+
+    def watch(self, *_: object) -> None:
+        """From inside backward: call back once, when the outermost pass ends."""
+        identity = torch_private.backward_id()
+        if identity not in self._watched:
+            self._watched.add(identity)
+            torch_private.after_backward(self._ended)
+
+    def _ended(self) -> None:
+        node = torch_private.enclosing_node()
+        if node is not None:  # Reentrant checkpointing: go on watching when that node returns.
+            node.register_hook(self.watch)
+            return
+        self._watched.clear()
+        self._callback()

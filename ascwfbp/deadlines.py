@@ -1,0 +1,44 @@
+"""Deadlines for calls that have none of their own."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent import futures
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+def in_background(call: Callable[[], T]) -> futures.Future[T]:
+    """Start a call on a daemon thread, which unlike a pool's cannot hold up the exit."""
+    future: futures.Future[T] = futures.Future()
+
+    def run() -> None:
+        try:
+            future.set_result(call())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="ascwfbp", daemon=True).start()
+    return future
+
+
+def within(seconds: float, call: Callable[[], T]) -> T:
+    """The call's result, or TimeoutError. A late call is left running. Ctrl-C works meanwhile."""
+    future = in_background(call)
+    if not futures.wait([future], seconds).done:
+        raise TimeoutError(f"no result after {seconds:g} s")
+    return future.result()
+
+
+def poll(done: Callable[[], object], seconds: float) -> bool:
+    """Whether `done` came true in time. Pauses grow with the wait, so a long one uses no CPU."""
+    began = time.monotonic()
+    while not done():
+        waited = time.monotonic() - began
+        if waited > seconds:
+            return False
+        time.sleep(min(waited / 20, 0.02))
+    return True

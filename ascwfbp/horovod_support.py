@@ -1,0 +1,59 @@
+"""What we rely on inside Horovod 0.28.1, its last release. Horovod itself stays optional."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from types import FrameType
+from typing import Any
+
+from ascwfbp.errors import CommunicationError
+
+# The values of hvd.Average, hvd.Sum and hvd.Adasum.
+OPS = {0: "average", 1: "sum", 2: "adasum"}
+
+
+def loaded() -> Any:
+    """`horovod.torch` if the script has imported it and its extension is built, else None."""
+    hvd = sys.modules.get("horovod.torch")
+    return hvd if hasattr(hvd, "is_initialized") else None
+
+
+def is_elastic() -> bool:
+    return os.environ.get("HOROVOD_ELASTIC") == "1"
+
+
+def generation() -> object:
+    """An object that every `hvd.init()` replaces."""
+    return loaded().mpi_ops._handle_map
+
+
+def is_no_compression(compression: Any) -> bool:
+    return compression is None or (loaded() and compression is loaded().Compression.none)
+
+
+@functools.cache
+def recoverable_error() -> type[CommunicationError]:
+    """Elastic Horovod recovers from its own error type alone, so ours has to be one."""
+    bases = (CommunicationError, loaded().HorovodInternalError)
+    return type("CommunicationError", bases, {"__module__": "ascwfbp"})
+
+
+def state_broadcast_in(frame: FrameType) -> dict[str, Any] | None:
+    """The variables of `hvd.broadcast_optimizer_state`, if that is what the frame is running."""
+    hvd = loaded()
+    if hvd and frame.f_code is hvd.functions.broadcast_optimizer_state.__code__:
+        return frame.f_locals
+    return None
+
+
+def start_join(device: int) -> int:
+    """The first half of `hvd.join()`, which does not block. Returns a Horovod handle."""
+    import torch
+
+    operations = loaded().mpi_ops
+    last_rank = torch.tensor(-1, dtype=torch.int)
+    handle: int = operations.mpi_lib.horovod_torch_join(last_rank, device)
+    operations._handle_map[handle] = (None, last_rank)
+    return handle

@@ -1,0 +1,212 @@
+"""A set of lanes between the same ranks, plus a control lane for the messages that agree things."""
+
+from __future__ import annotations
+
+import os
+import socket
+import time
+import warnings
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NoReturn, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ascwfbp.deadlines import within
+from ascwfbp.errors import name_ranks
+from ascwfbp.lanes import cleanup
+from ascwfbp.lanes.gloo import GlooLane
+from ascwfbp.lanes.interface import find_interface
+from ascwfbp.lanes.lane import Lane, Work
+from ascwfbp.lanes.roll_call import BEAT_SECONDS, SILENCE_SECONDS, RollCall
+from ascwfbp.lanes.transports import TRANSPORTS, choose_transport
+from ascwfbp.world import World
+
+__all__ = ["TRANSPORTS", "Lanes"]
+
+T = TypeVar("T")
+WARN_SECONDS = 60.0
+LISTEN_SECONDS = SILENCE_SECONDS + 2 * BEAT_SECONDS
+
+
+class Lanes:
+    """Every method is a collective except `all_reduce`, `wait` and `close`, and has a deadline.
+
+    After one failure every call raises the same error.
+    """
+
+    def __init__(self, world: World, timeout: float, interface: str | None = None) -> None:
+        self.rank, self.size, self.timeout = world.rank, world.size, timeout
+        self.transports: dict[str, str] = {}
+        self._error = world.error
+        self._failure = ""
+        self._pid = os.getpid()
+        self._lanes: dict[str, list[Lane]] = {}
+        self._owned: list[Lane] = []
+        self._roll_call: RollCall | None = None
+        self.interface, self._address = find_interface(interface)
+        cleanup.watch(self)
+        self._store: Any = self._meet(world)
+        store = dist.PrefixStore("control", self._store)
+        self._control = self._connect(lambda: GlooLane(store, self.rank, self.size, self._address))
+        self._owned.append(self._control)
+        cleanup.set_failed(False)
+
+    def open(self, devices: list[torch.device], count: int, transport: str | None) -> None:
+        """Make sure of `count` lanes for these devices, which are all of one type."""
+        kind = devices[0].type
+        lanes = self._lanes.setdefault(kind, [])
+        if len(lanes) >= count:
+            return
+        name, make = choose_transport(transport, devices, self._address, self.rank, self.gather)
+        self.transports[kind] = name
+        while len(lanes) < count:
+            store = dist.PrefixStore(f"{kind}/{len(lanes)}", self._store)
+            lanes.append(self._connect(lambda store=store: make(store)))  # type: ignore[misc]
+            self._owned.append(lanes[-1])
+
+    def all_reduce(self, lane: int, buffer: torch.Tensor) -> Work:
+        """Start summing a contiguous buffer in place. Ranks must give a lane the same sequence."""
+        self.check()
+        return self._lanes[buffer.device.type][lane].all_reduce(buffer)
+
+    def combine(self, values: torch.Tensor, what: str, op: Any = dist.ReduceOp.SUM) -> torch.Tensor:
+        """Reduce a small CPU tensor in place on the control lane."""
+        self.check()
+        self.wait(self._control.all_reduce(values, op), what)
+        return values
+
+    def broadcast(self, message: bytes, root: int, what: str) -> bytes:
+        """The root's message, on every rank."""
+        length = torch.tensor([len(message) if self.rank == root else 0], device="cpu")
+        data = _padded(message if self.rank == root else b"", int(self.combine(length, what)))
+        self.broadcast_into(data, root, what)
+        return data.numpy().tobytes()[: int(length)]
+
+    def broadcast_into(self, buffer: torch.Tensor, root: int, what: str) -> None:
+        self.check()
+        self.wait(self._control.broadcast(buffer, root), what)
+
+    def gather(self, message: bytes, what: str) -> list[bytes]:
+        """Every rank's message, on every rank."""
+        lengths = torch.zeros(self.size, dtype=torch.int64, device="cpu")
+        lengths[self.rank] = len(message)
+        mine = _padded(message, int(self.combine(lengths, what).max()))
+        parts = [torch.empty_like(mine) for _ in range(self.size)]
+        self.wait(self._control.all_gather(parts, mine), what)
+        return [part[:n].numpy().tobytes() for part, n in zip(parts, lengths, strict=True)]
+
+    def wait(self, work: Work, what: str) -> None:
+        """Wait for an operation, or raise an error that says what it was and who is missing."""
+        try:
+            reason = self._watch(work, what)
+        except RuntimeError as error:
+            reason = self._explain(error)
+        except BaseException as error:  # Ctrl-C: the other ranks cannot finish without this one.
+            self.close(f"was interrupted by {type(error).__name__}")
+            raise
+        if reason:
+            self._fail(what, reason)
+
+    def check(self) -> None:
+        if self._failure:
+            raise self._error(self._failure)
+
+    def close(self, reason: str = "") -> None:
+        """Free the lanes without waiting for other ranks, and tell them the reason if any."""
+        roll_call, self._roll_call = self._roll_call, None
+        if roll_call is None or os.getpid() != self._pid:
+            return
+        if reason:
+            roll_call.announce(f"Rank {self.rank} {reason}")
+        roll_call.leave()
+        owned, self._owned, self._lanes = self._owned, [], {}
+        cleanup.retire(owned, seconds=0 if reason or self._failure else 1)
+        if self.rank == 0 and (reason or self._failure):
+            time.sleep(3 * BEAT_SECONDS)  # The store ends with us: let the others read it first.
+        self._failure = (
+            self._failure or f"These lanes are closed: rank {self.rank} {reason or 'closed them'}."
+        )
+        self._store = None
+
+    def _meet(self, world: World) -> dist.Store:
+        """Start a store on rank 0, listening on the job's interface alone, and bring all to it."""
+        patience = timedelta(seconds=self.timeout)
+        store, message = None, b""
+        if self.rank == 0:
+            listener = socket.create_server((self._address, 0), backlog=4096)
+            port = listener.getsockname()[1]
+            store = dist.TCPStore(
+                self._address,
+                port,
+                is_master=True,
+                timeout=patience,
+                wait_for_workers=False,
+                master_listen_fd=listener.detach(),
+            )
+            message = f"{self._address} {port}".encode()
+        fix = "Every rank must build its optimizers, and call broadcasts, in the same order."
+        try:
+            host, number = world.share(message, self.timeout).decode().split()
+        except TimeoutError:
+            self._fail("Connecting", f"Not every rank came within {self.timeout:g} s. {fix}")
+        store = store or self._connect(lambda: dist.TCPStore(host, int(number), timeout=patience))
+        roll_call = self._roll_call = RollCall(store, self.rank, self.size)
+        if absent := self._connect(lambda: roll_call.assemble(self.timeout), extra=2):
+            self._fail("Connecting", f"No word from {name_ranks(absent)}. {fix}")
+        return store
+
+    def _connect(self, call: Callable[[], T], extra: float = 0) -> T:
+        try:
+            return within(self.timeout + extra, call)
+        except (TimeoutError, RuntimeError) as error:
+            self._fail(
+                f"Connecting over {self.interface} ({self._address})",
+                f"{error}. If the ranks cannot reach each other there, set interface=.",
+            )
+
+    def _watch(self, work: Work, what: str) -> str:
+        began = time.monotonic()
+        warn_at = min(WARN_SECONDS, self.timeout / 2)
+        while not work.wait(BEAT_SECONDS):
+            if (roll_call := self._roll_call) is None:
+                return self._failure
+            waited = time.monotonic() - began
+            roll_call.beat(listen=waited > min(warn_at, self.timeout) - LISTEN_SECONDS)
+            if roll_call.verdict:
+                return roll_call.verdict
+            if waited + BEAT_SECONDS >= self.timeout:
+                return f"No answer within timeout={self.timeout:g} s. {roll_call.missing()}"
+            if waited > max(warn_at, LISTEN_SECONDS):
+                warn_at = 2 * waited
+                warnings.warn(
+                    f"{what} has waited {waited:.0f} s on rank {self.rank}, and gives up at "
+                    f"{self.timeout:g} s. {roll_call.missing()}",
+                    stacklevel=2,
+                )
+        return ""
+
+    def _explain(self, error: RuntimeError) -> str:
+        """A broken connection may be to a rank that only gave up first, so ask who is missing."""
+        if (roll_call := self._roll_call) is None:
+            return self._failure
+        began = time.monotonic()
+        while time.monotonic() - began < LISTEN_SECONDS:
+            roll_call.beat(listen=True)
+            if roll_call.verdict:
+                return roll_call.verdict
+            time.sleep(BEAT_SECONDS / 2)
+        return f"A connection broke. {roll_call.missing()} ({str(error).splitlines()[0][:200]})"
+
+    def _fail(self, what: str, reason: str) -> NoReturn:
+        self._failure = f"{what} failed on rank {self.rank}. {reason}"
+        cleanup.set_failed(True)
+        if self._roll_call is not None:
+            self._roll_call.announce(reason)
+        self.close()
+        raise self._error(self._failure)
+
+
+def _padded(message: bytes, length: int) -> torch.Tensor:
+    return torch.frombuffer(bytearray(message.ljust(max(length, 1))), dtype=torch.uint8)

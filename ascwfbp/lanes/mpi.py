@@ -1,0 +1,128 @@
+"""A lane on an MPI communicator, driven by a thread that sleeps while the lane is idle."""
+
+from __future__ import annotations
+
+import queue
+import threading
+import time
+from typing import Any
+
+import torch
+from mpi4py import MPI
+
+from ascwfbp.lanes.lane import Work
+
+SCRATCH_BYTES = 4 << 20
+# Above this size Open MPI's own Iallreduce is up to three times slower on TCP than a ring.
+# It also refuses float16 and sums bfloat16 wrongly, so those always take the ring.
+LIBRARY_BYTES = 64 << 10
+LIBRARY_TYPES = (torch.float32, torch.float64)
+
+
+def world_rank() -> int:
+    """This process's place in MPI's world, or -1 if threads may not use MPI."""
+    usable = not MPI.Is_finalized() and MPI.Query_thread() == MPI.THREAD_MULTIPLE
+    return int(MPI.COMM_WORLD.rank) if usable else -1
+
+
+class MpiWork:
+    def __init__(self, buffer: torch.Tensor) -> None:
+        self.buffer = buffer
+        self.packed = (
+            torch.cuda.current_stream(buffer.device).record_event() if buffer.is_cuda else None
+        )
+        self.finished = threading.Event()
+        self.error: Exception | None = None
+
+    def wait(self, seconds: float) -> bool:
+        finished = self.finished.wait(seconds)
+        if self.error is not None:
+            raise RuntimeError(f"MPI failed: {self.error}") from self.error
+        return finished
+
+
+class MpiLane:
+    def __init__(self, world_ranks: list[int]) -> None:
+        everyone = MPI.COMM_WORLD.Get_group()
+        members = everyone.Incl(world_ranks)
+        self._comm = MPI.COMM_WORLD.Create_group(members)
+        members.Free()
+        everyone.Free()
+        self._scratch = torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device="cpu")
+        self._requests: list[Any] = []
+        self._stopping = False
+        self._queue: queue.SimpleQueue[MpiWork | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="ascwfbp-mpi", daemon=True)
+        self._thread.start()
+
+    def all_reduce(self, buffer: torch.Tensor) -> Work:
+        work = MpiWork(buffer)
+        self._queue.put(work)
+        return work
+
+    def release(self) -> bool:
+        self._stopping = True
+        self._queue.put(None)
+        self._thread.join(1)
+        if self._thread.is_alive() or any(self._requests):
+            return False  # MPI cannot cancel a request, and may yet write to its buffer.
+        if self._comm and not MPI.Is_finalized():
+            self._comm.Free()
+        return True
+
+    def _serve(self) -> None:
+        failure = None
+        while (work := self._queue.get()) is not None:
+            try:
+                if failure is None:
+                    self._run(work)
+            except Exception as error:
+                failure = error
+            work.error = failure
+            work.finished.set()
+            del work  # An idle lane must not keep a buffer alive.
+
+    def _run(self, work: MpiWork) -> None:
+        buffer = work.buffer
+        parts = buffer.split(SCRATCH_BYTES // buffer.element_size() * self._comm.size)
+        if work.packed is None:
+            for part in parts:
+                self._sum(part)
+            return
+        with torch.cuda.stream(torch.cuda.Stream(buffer.device)):  # MPI may not know CUDA.
+            work.packed.synchronize()
+            for part in parts:
+                staged = part.cpu()
+                self._sum(staged)
+                part.copy_(staged)
+
+    def _sum(self, data: torch.Tensor) -> None:
+        if data.nbytes <= LIBRARY_BYTES and data.dtype in LIBRARY_TYPES:
+            self._finish(self._comm.Iallreduce(MPI.IN_PLACE, data.numpy()))
+            return
+        rank, size = self._comm.rank, self._comm.size
+        chunks = data.tensor_split(size)
+        for turn in range(size - 1):
+            mine = chunks[(rank - turn - 1) % size]
+            theirs = self._scratch[: mine.nbytes].view(data.dtype)
+            self._pass_on(chunks[(rank - turn) % size], theirs)
+            mine.add_(theirs)
+        for turn in range(size - 1):
+            self._pass_on(chunks[(rank + 1 - turn) % size], chunks[(rank - turn) % size])
+
+    def _pass_on(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> None:
+        rank, size = self._comm.rank, self._comm.size
+        self._finish(
+            self._comm.Irecv(incoming.view(torch.uint8).numpy(), (rank - 1) % size),
+            self._comm.Isend(outgoing.view(torch.uint8).numpy(), (rank + 1) % size),
+        )
+
+    def _finish(self, *requests: Any) -> None:
+        """Poll, since MPI's own wait spins on a core and cannot be interrupted."""
+        self._requests = list(requests)
+        began = time.monotonic()
+        while not MPI.Request.Testall(self._requests):
+            if self._stopping:
+                raise RuntimeError("the lane was closed")
+            time.sleep(min((time.monotonic() - began) / 20, 0.002))
+        self._requests = []

@@ -1,0 +1,117 @@
+"""The flat memory that gradients travel in: one block for each type and device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from ascwfbp import torch_private
+from ascwfbp.reducer.layout import Entry
+from ascwfbp.solver import Schedule
+
+Key = tuple[torch.dtype, torch.device]
+Span = tuple[Key, int, int]  # A block, and a range of its elements.
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Consecutive gradients that are packed together, and the memory that they fill."""
+
+    indices: range
+    regions: list[torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Group:
+    """A transfer laid out in memory. It packs the tensors that no earlier transfer touches."""
+
+    lane: int
+    batch: Batch
+    messages: list[torch.Tensor]
+    label: str
+
+
+class Buffers:
+    """Tensors lie in the order of the schedule, so that a transfer is one message for each type."""
+
+    def __init__(self, entries: list[Entry], schedule: Schedule, flag_count: int) -> None:
+        lengths: dict[Key, int] = {}
+
+        def reserve(key: Key, length: int) -> Span:
+            start = lengths.get(key, 0)
+            lengths[key] = start + length
+            return key, start, start + length
+
+        self._spans = [
+            reserve((entry.template.dtype, entry.device), entry.template.numel())
+            for entry in entries
+        ]
+        last = self._spans[-1][0] if entries else (torch.float32, torch.device("cpu"))
+        flag_span = reserve(last, flag_count)
+        self._blocks = {
+            key: torch.zeros(length, dtype=key[0], device=key[1]) for key, length in lengths.items()
+        }
+        self.flags = self._regions([flag_span])[0]
+        self.views = [
+            self._blocks[key].as_strided(entry.template.shape, entry.template.stride(), start)
+            for entry, (key, start, _) in zip(entries, self._spans, strict=True)
+        ]
+        self.groups = self._lay_out(entries, schedule, flag_span)
+        self._own_users = self._users()
+
+    def batch(self, indices: range) -> Batch:
+        return Batch(indices, self._regions(self._spans[index] for index in indices))
+
+    def scale(self, factor: float) -> None:
+        for block in self._blocks.values():
+            block.mul_(factor)
+
+    def is_shared(self) -> bool:
+        """Whether any tensor but our own views can reach this memory."""
+        return self._users() != self._own_users
+
+    def _users(self) -> int:
+        return sum(map(torch_private.storage_users, self._blocks.values()))
+
+    def _lay_out(self, entries: list[Entry], schedule: Schedule, flag_span: Span) -> list[Group]:
+        index = {entry.name: position for position, entry in enumerate(entries)}
+        count = len(schedule.transfers)
+        groups, packed = [], 0
+        for number, transfer in enumerate(schedule.transfers, 1):
+            spans = []
+            for part in transfer.slices:
+                key, start, _ = self._spans[index[part.tensor]]
+                width = key[0].itemsize
+                spans.append(
+                    (key, start + part.start_byte // width, start + part.stop_byte // width)
+                )
+            if number == count:
+                spans.append(flag_span)
+            stop = max(packed, *(index[name] + 1 for name in transfer.tensors))
+            label = f"group {number} of {count} (from {transfer.tensors[0]!r})"
+            groups.append(
+                Group(transfer.lane, self.batch(range(packed, stop)), self._messages(spans), label)
+            )
+            packed = stop
+        return groups or [Group(0, self.batch(range(0)), [self.flags], "the flags")]
+
+    def _messages(self, spans: list[Span]) -> list[torch.Tensor]:
+        return [as_message(region) for region in self._regions(spans)]
+
+    def _regions(self, spans: Iterable[Span]) -> list[torch.Tensor]:
+        """The spans' memory with neighbours merged, in an order that is the same on all ranks."""
+        merged: list[Span] = []
+        latest: dict[Key, int] = {}
+        for key, start, stop in spans:
+            if key in latest and merged[latest[key]][2] == start:
+                merged[latest[key]] = (key, merged[latest[key]][1], stop)
+            else:
+                latest[key] = len(merged)
+                merged.append((key, start, stop))
+        return [self._blocks[key][start:stop] for key, start, stop in merged if stop > start]
+
+
+def as_message(region: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(region).view(-1) if region.is_complex() else region

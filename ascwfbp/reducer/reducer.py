@@ -1,0 +1,167 @@
+"""Runs a schedule, one round for each step.
+
+In a round every rank issues every transfer exactly once, in the schedule's order. When to issue
+is each rank's own guess, and what leaves early is provisional: the last transfer waits for
+`finish` and carries flags that say which gradients were used, and whether any changed after it
+left. Those go again in a correction. So a wrong guess costs time, never the result.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Collection
+
+import torch
+
+from ascwfbp.lanes import Lanes, Work
+from ascwfbp.reducer.buffers import Batch, as_message
+from ascwfbp.reducer.flags import HEADER, Signal, read_flags, write_flags
+from ascwfbp.reducer.layout import Entry, Wire
+from ascwfbp.reducer.packer import Packer
+from ascwfbp.reducer.sparse import reduce_sparse
+from ascwfbp.solver import Schedule
+from ascwfbp.torch_private import version
+
+REFUSED = Signal.NEW_LAYOUT | Signal.ALTERED | Signal.OUT_OF_STEP
+
+
+class Reducer:
+    """Reads each parameter's `.grad`, and writes it only inside `finish`. Not thread-safe."""
+
+    def __init__(
+        self, lanes: Lanes, layout: dict[str, Entry], schedule: Schedule, wire: Wire
+    ) -> None:
+        self.pack_seconds = 0.0  # Spent in the latest round.
+        self._lanes, self._wire = lanes, wire
+        self._entries = [layout[name] for name in schedule.tensor_bytes]
+        self._sparse = [entry for entry in layout.values() if entry.gathered]
+        self._parameters = [entry.parameter for entry in self._entries]
+        self._packer = Packer(self._entries, schedule, wire, HEADER + len(layout))
+        self._group_of = {
+            self._entries[index].name: number
+            for number, group in enumerate(self._packer.buffers.groups)
+            for index in group.batch.indices
+        }
+        self._on_gpu = any(entry.device.type == "cuda" for entry in self._entries)
+        self._awaited: list[int] = []
+        self.expect(self._group_of)
+
+    def expect(self, names: Collection[str]) -> None:
+        """Between rounds: from now on a group waits for these gradients, and for no others."""
+        self._awaited = [0] * len(self._packer.buffers.groups)
+        for name in names:
+            if name in self._group_of:
+                self._awaited[self._group_of[name]] += 1
+        self._reset()
+
+    def ready(self, name: str) -> None:
+        """An expected gradient is complete. Issues the groups that waited for it. Never blocks."""
+        number = self._group_of.get(name)
+        if number is None:
+            return
+        if self._on_gpu:
+            self._streams.add(torch.cuda.current_stream())
+        missing = self._missing
+        missing[number] -= 1
+        while missing[self._issued] <= 0 and self._issued < len(missing) - 1:
+            self._pack_next()
+            self._issue_next()
+
+    def finish(
+        self, step: int, signals: Signal, arrived: Callable[[], None] | None = None
+    ) -> Signal:
+        """Close the round, and return the signals of all ranks. `arrived` marks the wait's end.
+
+        Each `.grad` then holds the sum, unless a signal in REFUSED left them all untouched.
+        """
+        what = f"Step {step}"
+        try:
+            while self._issued < len(self._missing) - 1:
+                self._pack_next()
+                self._issue_next()
+            self._pack_next()
+            stale = self._send_flags(step, signals)
+            for label, work in self._in_flight:
+                self._lanes.wait(work, f"{what}, {label},")
+            if arrived is not None:
+                arrived()
+            signals, used = read_flags(self._packer.buffers.flags)
+            if not signals & REFUSED:
+                if Signal.STALE in signals:
+                    self._correct(stale, what)
+                self._sent = []
+                self._packer.deliver(used)
+                for entry, is_used in zip(self._sparse, used[len(self._entries) :], strict=True):
+                    if is_used:
+                        reduce_sparse(self._lanes, entry, self._wire, what)
+            return signals
+        finally:
+            self._reset()
+
+    def _reset(self) -> None:
+        self._missing = list(self._awaited)
+        self._issued = 0
+        self._sent: list[torch.Tensor | None] = []
+        self._versions: list[int] = []
+        self._in_flight: list[tuple[str, Work]] = []
+        self._streams: set[torch.cuda.Stream] = set()
+        self._fits = True
+
+    def _pack_next(self) -> None:
+        if self._issued == 0:
+            self._packer.begin()
+            self.pack_seconds = 0.0
+        batch = self._packer.buffers.groups[self._issued].batch
+        grads = self._pack(batch)
+        start = batch.indices.start
+        self._sent[start:] = grads
+        self._versions[start:] = [0 if grad is None else version(grad) for grad in grads]
+
+    def _pack(self, batch: Batch) -> list[torch.Tensor | None]:
+        began = time.perf_counter()
+        for stream in self._streams:  # Backward may have made the gradients on other streams.
+            torch.cuda.current_stream(stream.device).wait_stream(stream)
+        grads = [self._parameters[index].grad for index in batch.indices]
+        self._fits &= self._packer.pack(batch, grads)
+        self.pack_seconds += time.perf_counter() - began
+        return grads
+
+    def _issue_next(self) -> None:
+        group = self._packer.buffers.groups[self._issued]
+        for message in group.messages:
+            self._in_flight.append((group.label, self._lanes.all_reduce(group.lane, message)))
+        self._issued += 1
+
+    def _send_flags(self, step: int, signals: Signal) -> list[int]:
+        """Issue the last group. Returns the gradients that are no longer what was sent."""
+        grads = [parameter.grad for parameter in self._parameters]
+        rows = enumerate(zip(grads, self._sent, self._versions, strict=True))
+        stale = [
+            index
+            for index, (grad, sent, sent_version) in rows
+            if grad is not sent or (grad is not None and version(grad) != sent_version)
+        ]
+        unchecked = [self._entries[index] for index in stale] + self._sparse
+        fits = all(e.parameter.grad is None or e.accepts(e.parameter.grad) for e in unchecked)
+        if not (fits and self._fits):
+            signals |= Signal.NEW_LAYOUT
+        if stale:
+            signals |= Signal.STALE
+        grads += [entry.parameter.grad for entry in self._sparse]
+        write_flags(self._packer.buffers.flags, signals, step, [g is not None for g in grads])
+        self._issue_next()
+        return stale
+
+    def _correct(self, stale: list[int], what: str) -> None:
+        """Send again each run of gradients that is stale on any rank."""
+        what += ", the correction,"
+        mask = torch.zeros(len(self._entries) + 2, dtype=torch.int32, device="cpu")
+        mask[1:][stale] = 1
+        edges = self._lanes.combine(mask, what).ne(0).diff().nonzero().flatten().tolist()
+        works = []
+        for start, stop in zip(edges[::2], edges[1::2], strict=True):
+            batch = self._packer.buffers.batch(range(start, stop))
+            self._pack(batch)
+            works += [self._lanes.all_reduce(0, as_message(region)) for region in batch.regions]
+        for work in works:
+            self._lanes.wait(work, what)

@@ -1,0 +1,47 @@
+"""Keeps `op=Sum` from counting a gradient once for each rank when it is reduced a second time.
+
+That happens when more backward passes follow `synchronize()`. Averages need no such care, as
+the average of equal values is that value.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+
+import torch
+
+from ascwfbp.torch_private import version
+
+MARK = "_ascwfbp_summed"
+
+
+class Sums:
+    def __init__(self, parameters: Iterable[torch.Tensor], ranks: int) -> None:
+        self._parameters, self._ranks = list(parameters), ranks
+        self._hooks = [
+            parameter.register_hook(functools.partial(self._share, parameter))
+            for parameter in self._parameters
+            if parameter.requires_grad
+        ]
+
+    def mark(self) -> None:
+        """Each gradient now holds the sum over the ranks."""
+        for parameter in self._parameters:
+            if parameter.grad is not None:
+                setattr(parameter.grad, MARK, version(parameter.grad))
+
+    def share(self) -> None:
+        """Turn each untouched sum into this rank's share of it."""
+        for parameter in self._parameters:
+            self._share(parameter)
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _share(self, parameter: torch.Tensor, *_: object) -> None:
+        grad = parameter.grad
+        if grad is not None and vars(grad).pop(MARK, None) == version(grad):
+            with torch.no_grad():
+                grad.div_(self._ranks)

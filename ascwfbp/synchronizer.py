@@ -1,0 +1,253 @@
+"""Joins the hooks, the reducer and the planner: everything that happens between two updates."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+
+import torch
+
+from ascwfbp import horovod_support
+from ascwfbp.agreement import require_same, warn_if_weights_differ
+from ascwfbp.arrivals import Arrivals
+from ascwfbp.backward_end import BackwardEnd
+from ascwfbp.errors import CommunicationError, MismatchError
+from ascwfbp.lanes import Lanes
+from ascwfbp.options import Options
+from ascwfbp.pinned import check_names
+from ascwfbp.planner import Planner
+from ascwfbp.reducer import Entry, Reducer, Signal, agree_on_layout, describe
+from ascwfbp.solver import Schedule
+from ascwfbp.sums import Sums
+from ascwfbp.world import World, find_world
+
+AUDIT_EVERY = 256
+WEIGHTS_ROUND = 2
+NEEDS_REDUCED = (
+    "Until synchronize() or step(), .grad holds this rank's gradient alone, so clipping or "
+    "unscaling it gives other weights than one process would. Either pass sync='backward' to "
+    "ascwfbp.Optimizer, or call optimizer.synchronize() first and step inside "
+    "`with optimizer.skip_synchronize():`."
+)
+
+
+class Synchronizer:
+    """The first round only observes. It learns the order and the layout, and then sends."""
+
+    def __init__(self, options: Options, parameters: Callable[[], dict[str, torch.Tensor]]) -> None:
+        self.options = options
+        self.step = 1
+        self.passes = options.passes
+        self.reduced = False  # Whether a round has closed since the last update or zero_grad.
+        self.in_closure = False
+        self.closed = False
+        self.lanes: Lanes | None = None
+        self._find_parameters = parameters
+        self.parameters = parameters()
+        self._pid = os.getpid()
+        self._world: World | None = None
+        self._layout: dict[str, Entry] = {}
+        self._unhooked: list[tuple[str, torch.Tensor]] = []
+        self._planner: Planner | None = None
+        self._reducer: Reducer | None = None
+        self._sums: Sums | None = None
+        self._rounds = 0
+        self._passes_ended = 0
+        self._arrivals = Arrivals(options.passes, self._on_arrival)
+        self._backward_end = BackwardEnd(self._on_pass) if options.sync == "backward" else None
+        if isinstance(options.schedule, Schedule):
+            check_names(options.schedule, self.parameters)
+        # A new elastic worker builds its optimizer while the others wait for it elsewhere.
+        if horovod_support.is_elastic():
+            self._arrivals.watch(self.parameters)
+        else:
+            self._connect()
+
+    @property
+    def schedule(self) -> Schedule | None:
+        if self._planner is not None:
+            return self._planner.schedule
+        return self.options.schedule if isinstance(self.options.schedule, Schedule) else None
+
+    def is_final(self) -> bool:
+        """Whether the gradients are those of the last round, so that another would repeat it."""
+        if not self.reduced or self._arrivals.any():
+            return False
+        parameters = self.parameters.values()
+        return self.lanes is None or any(parameter.grad is not None for parameter in parameters)
+
+    def set_passes(self, passes: int) -> None:
+        self.passes = passes
+        with self._arrivals.lock:
+            started = self._arrivals.any()
+            self._arrivals.set_passes(passes)
+            if self._reducer is not None and not started:
+                self._reducer.expect(self._arrivals.expected)
+
+    def gradients_dropped(self) -> None:
+        self.reduced = False
+        self._passes_ended = 0
+
+    def updated(self) -> None:
+        self.step += 1
+        self.reduced = False
+        if self._planner is not None and self._planner.recorder is not None:
+            self._planner.recorder.update_ended()
+
+    def reduce(self, signals: Signal = Signal.TRAINING) -> Signal:
+        """Close a round: each `.grad` becomes final. Returns the signals of all the ranks."""
+        with self._arrivals.lock:
+            self.ensure_connected()
+            if self.in_closure:
+                signals |= Signal.CLOSURE
+            try:
+                if self.lanes is not None:
+                    signals = self._close_round(self.lanes, signals)
+            except CommunicationError:
+                self._reducer = None  # Backward must keep working until an elastic job reconnects.
+                raise
+            finally:
+                self._passes_ended = 0
+                if self._arrivals.end_round() and self._reducer is not None:
+                    self._reducer.expect(self._arrivals.expected)
+            self.reduced = True
+            if self.lanes is not None and Signal.TRAINING in signals:
+                self._after_round(self.lanes)
+            return signals
+
+    def ensure_connected(self) -> None:
+        if self._world is None or not self._world.is_current():
+            self._connect()
+
+    def close(self) -> None:
+        self.closed = True
+        if os.getpid() == self._pid:
+            self._arrivals.close()
+            self._disconnect()
+
+    def _connect(self) -> None:
+        """At the start, and again after each `hvd.init()`, when the ranks may be other ones."""
+        self._disconnect()
+        self.step, self._rounds = 1, 0
+        world = find_world(self.options.process_set)
+        if world.size > 1:
+            lanes = Lanes(world, self.options.timeout, self.options.interface)
+            try:
+                self._compare_ranks(lanes)
+                if self.options.transport == "mpi":  # Fail now if MPI cannot be used.
+                    lanes.open([torch.device("cpu")], 1, "mpi")
+            except BaseException:
+                lanes.close()
+                raise
+            self.lanes = lanes
+            self._arrivals.watch(self.parameters)
+        self._world = world
+
+    def _disconnect(self) -> None:
+        if self._sums is not None:
+            self._sums.close()
+        if self.lanes is not None:
+            self.lanes.close()
+        self.lanes = self._world = self._planner = self._reducer = self._sums = None
+        self._layout = {}
+
+    def _compare_ranks(self, lanes: Lanes) -> None:
+        self.parameters = self._find_parameters()
+        facts = {**self.options.shared(), **describe(self.parameters)}
+        require_same(lanes, facts, "Give every rank the same model and options.")
+
+    def _on_arrival(self, name: str, complete: bool) -> None:
+        if self._backward_end is not None:
+            self._backward_end.watch()
+        if self._reducer is None or self._planner is None:
+            return
+        if self._planner.recorder is not None:
+            self._planner.recorder.gradient_ready(name)
+        if complete:
+            self._reducer.ready(name)
+
+    def _on_pass(self) -> None:
+        self._passes_ended += 1
+        if self._passes_ended >= self.passes:
+            self.reduce()
+
+    def _close_round(self, lanes: Lanes, signals: Signal) -> Signal:
+        lanes.check()
+        recorder = self._planner.recorder if self._planner else None
+        arrived = None
+        if recorder is not None:
+            recorder.backward_ended()
+            arrived = recorder.reduction_ended
+        if (altered := self._arrivals.altered()) is not None:
+            signals |= Signal.ALTERED
+        if self._sums is not None:
+            self._sums.share()
+        result = Signal.NEW_LAYOUT
+        if self._reducer is not None:
+            mine = signals | Signal.NEW_LAYOUT if self._has_new_parameters() else signals
+            result = self._reducer.finish(self.step, mine, arrived)
+        if Signal.NEW_LAYOUT in result and Signal.OUT_OF_STEP not in result:
+            result = self._lay_out(lanes).finish(self.step, signals, None)
+        self._raise_if_refused(lanes, result, altered)
+        if self._sums is not None:
+            self._sums.mark()
+        return result
+
+    def _has_new_parameters(self) -> bool:
+        """Whether the optimizer has gained, lost or begun to train a parameter."""
+        now = self._find_parameters()
+        if now is not self.parameters:
+            return True
+        return any(
+            parameter.requires_grad or (parameter.grad is not None and name not in self._layout)
+            for name, parameter in self._unhooked
+        )
+
+    def _lay_out(self, lanes: Lanes) -> Reducer:
+        self._planner = self._reducer = None
+        self._compare_ranks(lanes)
+        wire = self.options.wire(lanes.size)
+        self._layout = agree_on_layout(lanes, self.parameters, wire, self._layout)
+        self._planner = Planner(lanes, self.options, self._layout, self._arrivals.order())
+        self._arrivals.watch(self.parameters)
+        self._unhooked = [(n, p) for n, p in self.parameters.items() if not p.requires_grad]
+        if self.options.op == "sum":
+            if self._sums is not None:
+                self._sums.close()
+            self._sums = Sums(self.parameters.values(), lanes.size)
+        return self._use_schedule(lanes, self._planner.schedule)
+
+    def _use_schedule(self, lanes: Lanes, schedule: Schedule) -> Reducer:
+        self._reducer = None  # Free the old buffers first.
+        self._reducer = Reducer(lanes, self._layout, schedule, self.options.wire(lanes.size))
+        self._reducer.expect(self._arrivals.expected)
+        return self._reducer
+
+    def _after_round(self, lanes: Lanes) -> None:
+        assert self._planner is not None and self._reducer is not None
+        self._rounds += 1
+        self._arrivals.auditing = self._rounds < 2 or self._rounds % AUDIT_EVERY == 0
+        if self._rounds == WEIGHTS_ROUND:
+            warn_if_weights_differ(lanes, {n: entry.parameter for n, entry in self._layout.items()})
+        if self._planner.end_round(self.step, self._reducer.pack_seconds):
+            self._use_schedule(lanes, self._planner.schedule)
+
+    def _raise_if_refused(self, lanes: Lanes, signals: Signal, altered: str | None) -> None:
+        if Signal.OUT_OF_STEP in signals:
+            steps = [int(step) for step in lanes.gather(b"%d" % self.step, "Comparing steps")]
+            behind, ahead = steps.index(min(steps)), steps.index(max(steps))
+            raise MismatchError(
+                f"Rank {behind} is at step {min(steps)} but rank {ahead} is at step {max(steps)}. "
+                "Every rank must call synchronize() and step() equally often: to skip an update, "
+                "skip it on all."
+            )
+        if Signal.ALTERED in signals:
+            which = "A gradient on another rank" if altered is None else f"Gradient {altered!r}"
+            raise RuntimeError(f"{which} was changed after backward. {NEEDS_REDUCED}")
+        if Signal.NEW_LAYOUT in signals:
+            raise MismatchError(
+                "A gradient's type, shape or sparsity differs between ranks, or from its "
+                "parameter's. Give every rank the same model."
+            )
+        if Signal.JOINED in signals and Signal.CLOSURE in signals:
+            raise MismatchError("join() cannot stand in for step(closure). Even out the data.")

@@ -1,0 +1,78 @@
+"""Measures what an all-reduce costs, alone and beside others, and fits the two curves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import optimize, stats
+
+from ascwfbp.solver import Curve, Network
+
+SMALLEST_BYTES = 4 << 10
+LARGEST_BYTES = 16 << 20
+REPEATS = 3
+TRIAL_SECONDS = 0.03
+BUDGET_SECONDS = 3.0
+
+Trial = Callable[[int, int, int], float]
+"""`trial(bytes, lanes, count)` sends `count` all-reduces down each of `lanes` lanes at once.
+
+It returns the seconds that the slowest rank took, so that all ranks choose the same next trial.
+"""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Seconds per all-reduce of one size, in each repeat."""
+
+    bytes: int
+    alone: tuple[float, ...]
+    together: tuple[float, ...]
+
+
+def measure(trial: Trial, lanes: int, largest_bytes: int) -> list[Sample]:
+    """Time sizes that grow fourfold, up to `largest_bytes` or until the budget is spent.
+
+    Messages go back to back, as in training. One message after a pause would be flattered by
+    the burst that a rate limiter allows.
+    """
+    samples: list[Sample] = []
+    size, spent = SMALLEST_BYTES, 0.0
+    trial(size, lanes, 1)
+    while True:
+        first = trial(size, lanes, 1)  # Also opens TCP's window for this size.
+        count = int(np.clip(TRIAL_SECONDS * lanes / max(first, 1e-6), 1, 16))
+        each = max(count // lanes, 1)
+        alone, together = [], []
+        for _ in range(REPEATS):
+            alone.append(trial(size, 1, count) / count)
+            together.append(trial(size, lanes, each) / (each * lanes))
+        samples.append(Sample(size, tuple(alone), tuple(together)))
+        cost = first + sum(alone) * count + sum(together) * each * lanes
+        spent += cost
+        growth = 4 if count == 1 else 1  # Until then, larger messages are only sent fewer times.
+        enough = size >= min(largest_bytes, LARGEST_BYTES) or spent + growth * cost > BUDGET_SECONDS
+        if enough and len(samples) >= 2:
+            return samples
+        size *= 4
+
+
+def fit(samples: list[Sample], ranks: int) -> Network:
+    """Medians against outliers, isotonic regression against noise, Theil-Sen for the last slope."""
+    sizes = np.array([sample.bytes for sample in samples])
+    alone = optimize.isotonic_regression([np.median(sample.alone) for sample in samples]).x
+    link = optimize.isotonic_regression([np.median(sample.together) for sample in samples]).x
+    link = np.minimum(link, alone)
+    points = [(s.bytes, seconds) for s in samples[-2:] for seconds in (*s.alone, *s.together)]
+    slope = float(stats.theilslopes([y for _, y in points], [x for x, _ in points]).slope)
+    # Past the last size a byte costs no more than it did on average, and no less than half that.
+    average = float(link[-1] / sizes[-1])
+    slope = min(max(slope, average / 2), average)
+
+    def curve(seconds: np.ndarray) -> Curve:
+        beyond = float(seconds[-1]) + slope * int(sizes[-1])
+        return Curve((*sizes.tolist(), 2 * int(sizes[-1])), (*seconds.tolist(), beyond))
+
+    return Network(float(alone[0] - link[0]), curve(alone), curve(link), ranks)

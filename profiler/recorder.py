@@ -1,0 +1,107 @@
+"""Times a job's real steps: when each gradient is ready, and how long the update takes."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from ascwfbp.solver import Gradient, Workload
+
+Array = NDArray[np.float64]
+
+
+@dataclass
+class _Step:
+    """One cycle. It begins when a reduction ends, a moment that all ranks share."""
+
+    began: Any
+    updated: Any = None
+    computed: Any = None
+    ready: dict[str, Any] = field(default_factory=dict)
+
+
+class Recorder:
+    """On a GPU the marks are CUDA events, so recording never waits for the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._steps: list[_Step] = []
+        self._pack_seconds: list[float] = []
+
+    def reduction_ended(self) -> None:
+        self._steps.append(_Step(self._now()))
+
+    def update_ended(self) -> None:
+        if self._steps:
+            self._steps[-1].updated = self._now()
+
+    def gradient_ready(self, name: str) -> None:
+        if self._steps:
+            self._steps[-1].ready[name] = self._now()
+
+    def backward_ended(self) -> None:
+        if self._steps:
+            self._steps[-1].computed = self._now()
+
+    def packed(self, seconds: float) -> None:
+        self._pack_seconds.append(seconds)
+
+    def times(self, names: list[str]) -> Array:
+        """A row for each finished step: update's end, backward's end, packing, ready times."""
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        packing = float(np.median(self._pack_seconds)) if self._device.type == "cpu" else 0.0
+        return np.array(
+            [
+                [
+                    self._since(step, step.updated),
+                    self._since(step, step.computed),
+                    packing,
+                    *(self._since(step, step.ready.get(name)) for name in names),
+                ]
+                for step in self._steps
+                if step.computed is not None
+            ]
+        )
+
+    def _now(self) -> Any:
+        if self._device.type != "cuda":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self._device))
+        return event
+
+    def _since(self, step: _Step, mark: Any) -> float:
+        if mark is None:
+            return 0.0
+        if self._device.type == "cuda":
+            return float(step.began.elapsed_time(mark)) / 1000
+        return float(mark - step.began)
+
+
+def summarise(times: Array, sizes: dict[str, int]) -> Workload:
+    """The typical step, from `Recorder.times` with each cell at its largest over the ranks.
+
+    A gradient that no rank produced is ready at once, as its zeros need no waiting for.
+    """
+    update, computed, packing = map(float, np.median(times[:, :3], axis=0))
+    ready = {
+        name: max(float(np.median(column[column > 0])) - update, 0.0)
+        for name, column in zip(sizes, times[:, 3:].T, strict=True)
+        if column.any()
+    }
+    forward = min(ready.values(), default=max(computed - update, 0.0))
+    end = max(computed - update, forward, *ready.values())
+    gradients = [Gradient(name, size, ready.get(name, forward)) for name, size in sizes.items()]
+    return Workload(
+        gradients=tuple(sorted(gradients, key=lambda gradient: gradient.ready_seconds)),
+        forward_seconds=forward,
+        backward_seconds=end - forward,
+        update_seconds=update,
+        pack_seconds_per_byte=packing / max(sum(sizes.values()), 1),
+    )
