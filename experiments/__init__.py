@@ -1,0 +1,1 @@
+"""Benchmarks of ascwfbp against its peers. Not installed."""
