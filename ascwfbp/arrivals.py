@@ -59,11 +59,16 @@ class Arrivals:
         Version counters miss writes through `.data` and GradScaler's unscaling, so in an
         audited round the norms are compared too.
         """
+        newest: dict[int, int] = {}
         for name, (parameter, grad, grad_version) in self._latest.items():
             now = parameter.grad
             if now is None:
                 continue
             same = now is grad and version(now) == grad_version
+            if not same and now is grad:
+                # Gradients cut from one tensor share a counter, which each arrival moves on.
+                newest = newest or self._newest_versions()
+                same = version(now) == newest[_memory(now)]
             if same and name in self._norms:
                 same = torch.allclose(_norm(now), self._norms[name], 1e-6, 0, equal_nan=True)
             if not same and _norm(now) != 0:
@@ -91,6 +96,10 @@ class Arrivals:
             handle.remove()
         self._hooks = {}
 
+    def _newest_versions(self) -> dict[int, int]:
+        rows = sorted(self._latest.values(), key=lambda row: row[2])
+        return {_memory(grad): grad_version for _, grad, grad_version in rows}
+
     def _arrive(self, name: str, parameter: torch.Tensor) -> None:
         grad = parameter.grad
         if grad is None:
@@ -101,6 +110,10 @@ class Arrivals:
             if self.auditing:
                 self._norms[name] = _norm(grad)
             self._on_arrival(name, count == self.expected.get(name))
+
+
+def _memory(grad: torch.Tensor) -> int:
+    return id(grad) if grad.is_sparse else grad.untyped_storage().data_ptr()
 
 
 def _norm(grad: torch.Tensor) -> torch.Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from concurrent import futures
 
@@ -29,7 +30,7 @@ def join() -> int:
     for _, synchronizer in live:
         synchronizer.ensure_connected()
     live = [(optimizer, sync) for optimizer, sync in live if sync.lanes is not None]
-    others = [in_background(lambda pair=pair: _stand_in(*pair)) for pair in live[1:]]  # type: ignore[misc]
+    others = [in_background(functools.partial(_stand_in, *pair)) for pair in live[1:]]
     missed = [_stand_in(*live[0])] if live else []
     futures.wait(others)  # Their own waits have deadlines.
     missed += [future.result() for future in others]
@@ -40,7 +41,7 @@ def join() -> int:
 
 
 def register(optimizer: torch.optim.Optimizer, synchronizer: Synchronizer) -> None:
-    """Have `join` serve this optimizer, and `hvd.join` too, which answers only Horovod by itself."""
+    """Have `join` serve this optimizer, and `hvd.join`, which by itself serves only Horovod."""
     _live[optimizer] = synchronizer
     if (hvd := horovod_support.loaded()) is not None:
         hvd.join = _horovod_join

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import socket
 import time
@@ -63,7 +64,7 @@ class Lanes:
         self.transports[kind] = name
         while len(lanes) < count:
             store = dist.PrefixStore(f"{kind}/{len(lanes)}", self._store)
-            lanes.append(self._connect(lambda store=store: make(store)))  # type: ignore[misc]
+            lanes.append(self._connect(functools.partial(make, store)))
             self._owned.append(lanes[-1])
 
     def all_reduce(self, lane: int, buffer: torch.Tensor) -> Work:

@@ -1,0 +1,98 @@
+"""Starts real ranks under a real launcher, with a deadline, and ends them by process id."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import pytest
+
+ROOT = Path(__file__).resolve().parent.parent
+RANKS = ROOT / "tests" / "ranks"
+BIN = Path(sys.executable).parent
+ENVIRONMENT = {
+    **os.environ,
+    "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+    "OMP_NUM_THREADS": "1",
+    "HOROVOD_DYNAMIC_PROCESS_SETS": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "OMPI_MCA_mpi_yield_when_idle": "1",
+}
+NEEDS = {
+    "horovod-gloo": [pytest.mark.horovod],
+    "horovod-mpi": [pytest.mark.horovod, pytest.mark.mpi],
+    "torchrun": [],
+    "mpirun": [pytest.mark.mpi],
+}
+
+
+def under(launcher, *values):
+    """A pytest parameter that starts with a launcher, and is skipped where that is missing."""
+    setting = (launcher, *values)
+    return pytest.param(setting, marks=NEEDS[launcher], id="-".join(map(str, setting)))
+
+
+def command(launcher, ranks, script, *arguments):
+    python = [sys.executable, str(script), *map(str, arguments)]
+    torchrun = ["torchrun", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return {
+        "horovod-gloo": ["horovodrun", "--gloo", "-np", str(ranks), *python],
+        "horovod-mpi": ["horovodrun", "--mpi", "-np", str(ranks), *python],
+        "torchrun": [*torchrun, *python[1:]],
+        "mpirun": ["mpirun", "--bind-to", "none", "-np", str(ranks), *python],
+    }[launcher]
+
+
+@dataclass
+class Outcome:
+    status: int | None  # None if the deadline passed.
+    output: str
+
+
+def run(arguments, folder, seconds=120, **environment):
+    log = Path(folder) / "output.log"
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            arguments,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            cwd=folder,
+            env={**ENVIRONMENT, **environment},
+        )
+    family, deadline = {psutil.Process(process.pid)}, time.monotonic() + seconds
+    try:
+        while process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                family.update(psutil.Process(process.pid).children(recursive=True))
+            time.sleep(0.25)
+        return Outcome(process.poll(), log.read_text())
+    finally:
+        for member in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                member.kill()
+        process.wait(30)
+
+
+class Results:
+    """One launch that runs many cases. See ranks/run_cases.py."""
+
+    def __init__(self, folder, launcher, ranks, module, *options):
+        self.folder, self.ranks = folder, ranks
+        script = RANKS / "run_cases.py"
+        self.outcome = run(command(launcher, ranks, script, launcher, module, *options), folder, 400)
+
+    def check(self, case):
+        for rank in range(self.ranks):
+            path = self.folder / f"{case}.{rank}.json"
+            assert path.exists(), f"rank {rank} did not finish:\n{self.outcome.output[-6000:]}"
+            error = json.loads(path.read_text())
+            assert error is None, f"rank {rank}:\n{error}"
+        assert self.outcome.status == 0, self.outcome.output[-6000:]

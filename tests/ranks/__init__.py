@@ -1,0 +1,1 @@
+"""Programs and cases that run on real ranks. The tests one folder up launch them."""

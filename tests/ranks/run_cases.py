@@ -1,0 +1,41 @@
+"""Usage: run_cases.py LAUNCHER MODULE [key=value ...]. Writes each case's error, or null."""
+
+import importlib
+import json
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+import torch
+
+sys.path[0] = str(Path(__file__).resolve().parent.parent)
+
+import ascwfbp
+from ranks.jobs import Job, cases_of
+
+launcher, module, *pairs = sys.argv[1:]
+options = dict(pair.split("=") for pair in pairs)
+only = options.pop("only", None)
+if launcher.startswith("horovod"):
+    import horovod.torch as hvd
+
+    if module == "with_horovod" and launcher == "horovod-mpi":
+        importlib.import_module("mpi4py.MPI")  # Lets MPI outlive hvd.shutdown().
+    hvd.init()
+torch.set_default_dtype(torch.float64)
+assert ascwfbp.size() > 1
+
+for name, case in cases_of(importlib.import_module(f"ranks.{module}")).items():
+    if only is not None and name not in only.split(","):
+        continue
+    job, error = Job(**options), None
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", UserWarning)
+            warnings.filterwarnings("ignore", "The schedule omits")
+            case(job)
+    except BaseException:
+        error = traceback.format_exc()
+    job.close()
+    Path(f"{name}.{ascwfbp.rank()}.json").write_text(json.dumps(error))
