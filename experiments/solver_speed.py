@@ -31,6 +31,7 @@ SHAPES = {
     "huge-last": ("huge-last", 0.2, 2.0),
     "huge-first": ("huge-first", 0.2, 1.2),
     "short-step": ("mixed", 0.03, 1.0),
+    "short-step-equal": ("equal", 0.03, 0.9),
 }
 
 

@@ -25,7 +25,7 @@ def consolidate(problem: Problem, plan: Plan, lanes: int, beam: Sweep) -> Plan:
     while stop := stops[-1]:
         low, high = boundaries.searchsorted([in_time[stop], stop])
         after, ends = problem.send(states[:, low:high], sent[low:high], stop)
-        fitting = (after <= deadlines[:, None]).all(axis=0).nonzero()[0]
+        fitting = np.flatnonzero((after <= deadlines[:, None]).all(axis=0))
         if not len(fitting) or len(stops) >= len(plan.stops):
             return plan
         pick = fitting[0]

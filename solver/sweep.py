@@ -85,7 +85,7 @@ def sweep(
             front = _front(after.take(parents, axis=1), style, problem.noise)
             pool.add(front.states, parents[front.picks] + pool.first, stop, problem.sent[stop])
             complete &= style.relax or front.whole
-            work += len(front.picks) * (_PICK_WORK + len(after) * len(parents) // 4)
+            work += front.work
     bound = min(cutoff_seconds, max(finish, problem.compute) + problem.update) if complete else 0.0
     return Sweep(pool.states[:, : pool.size], pool.boundaries[: pool.size], stops, bound, work)
 
@@ -95,6 +95,7 @@ class _Front:
     states: Floats
     picks: list[int]
     whole: bool  # Every state that was left out is dominated by one that was kept.
+    work: int
 
 
 def _front(states: Floats, style: Pass, noise: float) -> _Front:
@@ -105,11 +106,20 @@ def _front(states: Floats, style: Pass, noise: float) -> _Front:
     bias = 1e-6 * (weighted.sum(axis=0) + 3 * len(states) * states[0])
     best = int(bias.argmin())
     picks, losses = [], []
+    left = np.arange(len(bias))
     loss = np.full(len(bias), math.inf)
+    work = 0
     while True:
-        picks.append(best)
+        picks.append(int(left[best]))
         losses.append((weighted[:, best, None] - weighted).max(axis=0))
         np.minimum(loss, losses[-1], out=loss)
+        work += _PICK_WORK + weighted.size // 4
+        if len(left) > 200 and len(picks) in (2, 5, 12) and len(picks) < style.width:
+            # By now most states are dominated, and need not be looked at again.
+            alive = np.flatnonzero(loss > noise)
+            if len(alive):
+                weighted, losses = weighted.take(alive, axis=1), [row[alive] for row in losses]
+                left, loss, bias = left[alive], loss[alive], bias[alive]
         best = int((loss - bias).argmax())
         if loss[best] <= noise:
             best = int(loss.argmax())
@@ -118,11 +128,11 @@ def _front(states: Floats, style: Pass, noise: float) -> _Front:
             break
     kept = states.take(picks, axis=1)
     if style.relax and not whole:
-        surplus = (loss > noise).nonzero()[0]
-        nearest = np.array([row.take(surplus) for row in losses]).argmin(axis=0)
-        for times, others in zip(kept, states.take(surplus, axis=1), strict=True):
+        surplus = np.flatnonzero(loss > noise)
+        nearest = np.array(losses).take(surplus, axis=1).argmin(axis=0)
+        for times, others in zip(kept, states.take(left[surplus], axis=1), strict=True):
             np.minimum.at(times, nearest, others)
-    return _Front(kept, picks, whole)
+    return _Front(kept, picks, whole, work)
 
 
 class _Pool:
