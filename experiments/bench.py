@@ -29,7 +29,7 @@ def tune_ddp(model: str, measure: Callable[[Trial], float]) -> Trial:
         seconds.update({trial: measure(trial) for trial in trials})
         return min(seconds, key=seconds.__getitem__)
 
-    best = best_with(*(Trial(model, "best-ddp", SWEEP_STEPS, mib) for mib in SWEEP_MIB))
+    best = best_with(*(Trial(model, "best-ddp", SWEEP_STEPS, mib, True) for mib in SWEEP_MIB))
     # A winner at the edge may not be the best there is, so look one size further.
     beyond: dict[float | None, float] = {
         SWEEP_MIB[0]: SWEEP_MIB[0] / 2,
@@ -37,7 +37,7 @@ def tune_ddp(model: str, measure: Callable[[Trial], float]) -> Trial:
     }
     if best.bucket_mib in beyond:
         best = best_with(replace(best, bucket_mib=beyond[best.bucket_mib]))
-    return best_with(replace(best, batched_copy=True))
+    return best_with(replace(best, batched_copy=False))
 
 
 def interleave(
@@ -72,7 +72,7 @@ def _run_models(models: list[str], args: argparse.Namespace, records: list[Recor
 
         trials = {(m, peer): Trial(m, peer, args.steps) for m in models for peer in args.peers}
         for model in models if "best-ddp" in args.peers else []:
-            chosen = replace(trials[model, "best-ddp"], bucket_mib=args.ddp_bucket_mib)
+            chosen = Trial(model, "best-ddp", args.steps, args.ddp_bucket_mib, batched_copy=True)
             if chosen.bucket_mib is None:
                 chosen = replace(tune_ddp(model, measure), steps=args.steps)
             trials[model, "best-ddp"] = chosen
@@ -92,7 +92,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="default: all")
     add("--peers", nargs="+", choices=PEERS, default=usual, help=f"default: {' '.join(usual)}")
     add("--rounds", type=int, default=5, help="trials of each peer on each model (default: 5)")
-    add("--steps", type=int, default=4, help="timed steps in a trial (default: 4)")
+    add("--steps", type=int, default=3, help="timed steps in a trial (default: 3)")
     add("--ddp-bucket-mib", type=float, help="the best DDP's bucket size, in place of the sweep")
     add("--output", type=Path, default=folder, help="folder (default: a new one under results/)")
     args = parser.parse_args(argv)

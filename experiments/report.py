@@ -22,7 +22,7 @@ def render(records: Iterable[Record]) -> str:
     heading = (
         f"CPU replay on {RATE} links, without GPUs or NCCL; a row marked (real) is real CPU "
         f"training.\nMilliseconds per step: the median (least-most) of "
-        f"{max(record.round for record in timed)} rounds of {timed[0].trial.steps} steps."
+        f"{max(record.round for record in timed)} round(s) of {timed[0].trial.steps} step(s)."
     )
     rows = [
         [WORKLOADS[model].title, *(_spread(by_peer[peer]) for peer in peers)]
