@@ -144,7 +144,8 @@ class Optimizer(torch.optim.Optimizer):
         else:
             if not synchronizer.is_final():
                 # GradScaler leaves this for a fused optimizer, having looked at local gradients.
-                if getattr(self, "found_inf", None) is not None and synchronizer.lanes is not None:
+                if synchronizer.lanes and vars(self).pop("found_inf", None) is not None:
+                    vars(self).pop("grad_scale", None)
                     raise RuntimeError(f"GradScaler ran before the reduction. {NEEDS_REDUCED}")
                 wrapping.reduce(self)
             elif wrapping.synchronized and not wrapping.skipping:

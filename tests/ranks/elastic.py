@@ -1,0 +1,60 @@
+"""Usage: elastic.py HOSTS_FILE. Three workers lose one in step 12, and gain one after step 26."""
+
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import horovod.torch as hvd
+import torch
+
+sys.path[0] = str(Path(__file__).resolve().parent.parent)
+
+import ascwfbp
+from ranks.jobs import assert_same, layers, loss
+
+hvd.init()
+torch.set_default_dtype(torch.float64)
+torch.manual_seed(0)
+model = layers()
+optimizer = ascwfbp.Optimizer(
+    torch.optim.AdamW(model.parameters(), 0.01), model.named_parameters(), timeout=60
+)
+hosts = Path(sys.argv[1])
+
+
+@hvd.elastic.run
+def train(state):
+    while state.sizes[-12:] != [3] * 12 or 2 not in state.sizes:
+        step = len(state.sizes)
+        assert step < 400, "the new worker never came"
+        optimizer.zero_grad()
+        loss(model, hvd.rank(), step).backward()
+        if step == 12 and os.environ["HOROVOD_HOSTNAME"] == "127.0.0.1":
+            os.kill(os.getpid(), signal.SIGKILL)
+        optimizer.step()
+        state.sizes = [*state.sizes, hvd.size()]
+        state.plans = [*state.plans, optimizer.schedule.strategy]
+        if step >= 26 and hvd.size() == 2:
+            if hvd.rank() == 0:
+                hosts.with_suffix(".new").write_text("localhost:3\n")
+                hosts.with_suffix(".new").replace(hosts)
+            time.sleep(0.2)
+        state.commit()
+
+
+state = hvd.elastic.TorchState(model, optimizer, sizes=[], plans=[])
+train(state)
+
+torch.manual_seed(0)
+reference = layers()
+alone = torch.optim.AdamW(reference.parameters(), 0.01)
+for step, size in enumerate(state.sizes):
+    alone.zero_grad()
+    (sum(loss(reference, rank, step) for rank in range(size)) / size).backward()
+    alone.step()
+assert_same(model, reference, 1e-7)
+Path(f"done.{hvd.rank()}.json").write_text(json.dumps([state.sizes, state.plans]))
+hvd.barrier()

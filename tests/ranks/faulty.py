@@ -1,0 +1,68 @@
+"""Usage: faulty.py LAUNCHER FAULT VICTIM TRANSPORT. One rank misbehaves in step 5."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import torch
+
+sys.path[0] = str(Path(__file__).resolve().parent.parent)
+
+import ascwfbp
+from ranks.jobs import Job, OneProcess, assert_same, layers, loss, sgd, train
+
+TIMEOUT = 3
+launcher, fault, victim, transport = sys.argv[1:]
+if launcher.startswith("horovod"):
+    import horovod.torch as hvd
+
+    hvd.init()
+torch.set_default_dtype(torch.float64)
+job, models = Job(transport=transport), []
+for _ in range(2):
+    torch.manual_seed(0)
+    models.append(layers())
+model, reference = models
+train(OneProcess(), reference, sgd(reference.parameters()), steps=range(4))
+ascwfbp.broadcast_parameters(model, 0)  # Ranks start at different times, and TIMEOUT is short.
+if fault == "absent" and job.rank == int(victim):
+    time.sleep(TIMEOUT + 2)
+    sys.exit()
+optimizer = job.wrap(sgd(model.parameters()), model, timeout=60 if fault == "ctrl-c" else TIMEOUT)
+train(job, model, optimizer, steps=range(4))
+
+
+def misbehave(parameter):
+    """In the middle of backward, when some of the step's transfers have left."""
+    if fault == "killed":
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif fault == "frozen":
+        os.kill(os.getpid(), signal.SIGSTOP)
+    elif fault == "raises":
+        raise KeyError("bad batch")
+    elif fault == "cut":
+        subprocess.run(["ip", "link", "set", "eth0", "down"], check=True)
+    elif fault == "finishes":
+        sys.exit()
+    else:
+        time.sleep(TIMEOUT + 2)
+        os._exit(0)
+
+
+if job.rank == int(victim):
+    model[1][0].weight.register_post_accumulate_grad_hook(misbehave)
+elif fault == "ctrl-c":
+    threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
+optimizer.zero_grad()
+loss(model, job.rank, 4).backward()
+try:
+    optimizer.step()
+except BaseException as error:
+    assert_same(model, reference)  # Nothing of the failed step was applied.
+    Path(f"error.{job.rank}.json").write_text(json.dumps(f"{type(error).__name__}: {error}"))
+    raise

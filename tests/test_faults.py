@@ -1,0 +1,108 @@
+"""A fault on one rank becomes an error that names it on the others, and every process ends."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from launching import ENVIRONMENT, RANKS, command, run, under
+
+SCRIPT = RANKS / "faulty.py"
+
+
+def errors_in(folder):
+    return {int(p.name.split(".")[1]): json.loads(p.read_text()) for p in folder.glob("error.*")}
+
+
+def without_launcher(folder, fault, victim):
+    """Three ranks that nobody ends for them. Returns each survivor's status and output."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    shared = {**ENVIRONMENT, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "3"}
+    processes = [
+        subprocess.Popen(
+            [sys.executable, SCRIPT, "none", fault, str(victim), "gloo"],
+            cwd=folder,
+            env={**shared, "RANK": str(rank)},
+            stderr=subprocess.PIPE,
+            text=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+        for rank in range(3)
+    ]
+    try:
+        outputs = {r: p.communicate(timeout=50)[1] for r, p in enumerate(processes) if r != victim}
+        return {rank: (processes[rank].returncode, text) for rank, text in outputs.items()}
+    finally:
+        for process in processes:
+            process.kill()
+            process.communicate(timeout=10)
+
+
+@pytest.mark.parametrize(
+    ("fault", "victim", "message"),
+    [
+        ("killed", 2, "connection broke. No word from rank 2:"),
+        ("killed", 0, "Rank 0 has ended"),
+        ("frozen", 1, "timeout=3 s. No word from rank 1:"),
+        ("frozen", 0, "Rank 0 has ended, is frozen"),
+        ("raises", 1, "Rank 1 raised KeyError: 'bad batch'"),
+        ("raises", 0, "Rank 0 raised KeyError: 'bad batch'"),
+        ("skips", 2, "No word from rank 2:"),
+        ("finishes", 1, r"Training has ended on rank 1\..*ascwfbp\.join"),
+    ],
+)
+def test_survivors_name_the_step_the_group_and_the_rank(tmp_path, fault, victim, message):
+    for rank, (status, output) in without_launcher(tmp_path, fault, victim).items():
+        assert status == 1 and "Traceback" in output, output
+        pattern = rf"CommunicationError: Step 5, group \d of 8 .* on rank {rank}\..*{message}"
+        assert re.match(pattern, errors_in(tmp_path)[rank]), output
+
+
+def test_a_rank_that_never_builds_its_optimizer_is_named(tmp_path):
+    for status, output in without_launcher(tmp_path, "absent", 2).values():
+        assert status == 1 and "No word from rank 2. Every rank must build" in output, output
+
+
+def test_ctrl_c_ends_a_wait(tmp_path):
+    for status, output in without_launcher(tmp_path, "ctrl-c", 1).values():
+        assert status in (1, -signal.SIGINT) and "KeyboardInterrupt" in output, output
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        under("horovod-gloo", "frozen", "gloo"),
+        under("horovod-gloo", "raises", "gloo"),
+        under("horovod-mpi", "frozen", "mpi"),
+        under("horovod-mpi", "raises", "mpi"),
+        under("mpirun", "frozen", "mpi"),
+        under("mpirun", "raises", "mpi"),
+        under("mpirun", "killed", "mpi"),
+        under("mpirun", "finishes", "mpi"),
+    ],
+)
+def test_the_launcher_ends_with_a_failure(tmp_path, setting):
+    launcher, fault, transport = setting
+    outcome = run(command(launcher, 2, SCRIPT, launcher, fault, 1, transport), tmp_path, 80)
+    assert outcome.status not in (0, None), outcome.output
+    expected = {"raises": "bad batch", "killed": "Killed"}.get(fault, r"Step 5, .* rank 1\b")
+    assert re.search(expected, outcome.output), outcome.output
+
+
+@pytest.mark.horovod
+@pytest.mark.parametrize("transport", ["gloo", pytest.param("mpi", marks=pytest.mark.mpi)])
+def test_a_lost_link_is_an_error(tmp_path, transport):
+    testbed = ["ascwfbp", "testbed", "--hosts", "3", "--rate", "1gbit", "--launcher", transport]
+    if (probe := run([*testbed, "--", "true"], tmp_path)).status != 0:
+        assert not os.environ.get("CI"), probe.output
+        pytest.skip(probe.output)
+    script = [sys.executable, str(SCRIPT), "horovod", "cut", "2", transport]
+    outcome = run([*testbed, "--", *script], tmp_path, 100)
+    assert outcome.status not in (0, None), outcome.output
+    assert "No word from rank 2:" in errors_in(tmp_path)[0], outcome.output
