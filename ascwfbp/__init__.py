@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ascwfbp.broadcast import broadcast_optimizer_state, broadcast_parameters
     from ascwfbp.errors import CommunicationError, MismatchError
-    from ascwfbp.uneven import join
     from ascwfbp.optimizer import Optimizer
     from ascwfbp.solver import Schedule
+    from ascwfbp.uneven import join
     from ascwfbp.world import local_rank, rank, size
 
 __all__ = [

@@ -1,123 +1,125 @@
-"""Follows one rank's gradients through backward, by a hook on each parameter."""
+"""Follows one rank's gradients through backward, and guesses when each is complete."""
 
 from __future__ import annotations
 
-import functools
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from ascwfbp.torch_private import version
+HISTORY = 3
 
 
 class Arrivals:
-    """Guesses when a gradient is complete, from how often it arrived in the last few rounds.
+    """A gradient is complete when it has arrived as often as it did in the last few rounds.
 
     Accumulation, a GAN's extra passes, a block used twice and an unused layer all repeat from
     step to step. The reducer corrects a wrong guess.
+
+    Running Python for every gradient is a large part of a short step. So each parameter's hook is
+    only a list's `append`, and a second hook, the trigger, reads that list. While the order of
+    arrival stays the same, only the last gradient of each group has a trigger.
     """
 
-    def __init__(self, passes: int, on_arrival: Callable[[str, bool], None]) -> None:
+    def __init__(self, passes: int, on_trigger: Callable[[str], None]) -> None:
         self.lock = threading.RLock()  # Autograd has a thread for each device.
-        self.auditing = True
         self.expected: dict[str, int] = {}
         self._passes = passes
-        self._on_arrival = on_arrival
-        self._hooks: dict[str, RemovableHandle] = {}
-        self._history: deque[dict[str, int]] = deque(maxlen=3)
-        self._counts: dict[str, int] = {}
-        self._latest: dict[str, tuple[torch.Tensor, torch.Tensor, int]] = {}
-        self._norms: dict[str, torch.Tensor] = {}
+        self._on_trigger = on_trigger
+        self._watched: dict[str, torch.Tensor] = {}
+        self._names: dict[int, str] = {}
+        self._hooks: list[RemovableHandle] = []
+        self._triggers: dict[str, RemovableHandle] = {}
+        self._unread: list[torch.Tensor] = []
+        self._counts: dict[str, int] = {}  # In order of latest arrival.
+        self._history: deque[dict[str, int]] = deque(maxlen=HISTORY)
+        self._repeats = 0
+        self._placed_for: Mapping[str, int] | None = None
 
     def watch(self, parameters: dict[str, torch.Tensor]) -> None:
         """Hook exactly these parameters, as far as they can have gradients."""
+        self.read()
         self.close()
-        for name, parameter in parameters.items():
-            if parameter.requires_grad:
-                hook = functools.partial(self._arrive, name)
-                self._hooks[name] = parameter.register_post_accumulate_grad_hook(hook)
+        self._watched = {name: p for name, p in parameters.items() if p.requires_grad}
+        self._names = {id(parameter): name for name, parameter in self._watched.items()}
+        self._hooks = [
+            parameter.register_post_accumulate_grad_hook(self._unread.append)
+            for parameter in self._watched.values()
+        ]
+        self._set_triggers(self._watched)
+        self._placed_for = None
         self.set_passes(self._passes)
 
     def set_passes(self, passes: int) -> None:
-        self._passes = passes
+        self._passes, self._repeats = passes, 0
         self._history.clear()
-        self.expected = dict.fromkeys(self._hooks, passes)
+        self.expected = dict.fromkeys(self._watched, passes)
+
+    def read(self) -> list[str]:
+        """Count what has arrived since the last call. Returns the gradients that it completed."""
+        arrived = self._unread[:]
+        del self._unread[: len(arrived)]
+        counts, expected, complete = self._counts, self.expected, []
+        for name in map(self._names.__getitem__, map(id, arrived)):
+            count = counts[name] = counts.pop(name, 0) + 1
+            if count == expected.get(name):
+                complete.append(name)
+        return complete
+
+    def has_unread(self) -> bool:
+        return bool(self._unread)
 
     def any(self) -> bool:
-        return bool(self._counts)
+        return bool(self._counts or self._unread)
 
     def order(self) -> list[str]:
-        """This round's gradients, in the order in which they first arrived."""
+        self.read()
         return list(self._counts)
 
-    def altered(self) -> str | None:
-        """A gradient that the script changed after backward, other than by dropping it.
-
-        Version counters miss writes through `.data` and GradScaler's unscaling, so in an
-        audited round the norms are compared too.
-        """
-        newest: dict[int, int] = {}
-        for name, (parameter, grad, grad_version) in self._latest.items():
-            now = parameter.grad
-            if now is None:
-                continue
-            same = now is grad and version(now) == grad_version
-            if not same and now is grad:
-                # Gradients cut from one tensor share a counter, which each arrival moves on.
-                newest = newest or self._newest_versions()
-                same = version(now) == newest[_memory(now)]
-            if same and name in self._norms:
-                same = torch.allclose(_norm(now), self._norms[name], 1e-6, 0, equal_nan=True)
-            if not same and _norm(now) != 0:
-                return name
-        return None
-
     def end_round(self) -> bool:
-        """Forget this round's gradients. Returns whether `expected` has changed."""
-        counts = self._counts
-        self._counts, self._latest, self._norms = {}, {}, {}
+        """Learn from this round. Returns whether other gradients are expected from now on."""
+        self.read()
+        counts, self._counts = self._counts, {}
         if not counts:
             return False
+        last = self._history[-1] if self._history else {}
+        self._repeats = self._repeats + 1 if counts == last and list(counts) == list(last) else 0
         self._history.append(counts)
-        if counts == self.expected == self._history[0]:
+        if self._repeats >= HISTORY:
             return False
         before, self.expected = self.expected, {}
-        for name in self._hooks:
-            recent = sorted(past[name] for past in self._history if name in past)
-            if recent:
+        for name in self._watched:
+            if recent := sorted(past[name] for past in self._history if name in past):
                 self.expected[name] = recent[len(recent) // 2]
-        return self.expected.keys() != before.keys()
+        return self.expected.keys() != before.keys() or len(self._history) == 1
+
+    def place_triggers(self, group_of: Mapping[str, int] | None) -> None:
+        """Between rounds. Given None, or while the order keeps changing, every gradient has one."""
+        if self._repeats < HISTORY - 1:
+            group_of = None
+        if group_of is self._placed_for:
+            return
+        self._placed_for = group_of
+        if group_of is None:
+            self._set_triggers(self._watched)
+        else:
+            self._set_triggers({group_of.get(name): name for name in self._history[-1]}.values())
 
     def close(self) -> None:
-        for handle in self._hooks.values():
-            handle.remove()
-        self._hooks = {}
+        self._set_triggers(())
+        while self._hooks:
+            self._hooks.pop().remove()
 
-    def _newest_versions(self) -> dict[int, int]:
-        rows = sorted(self._latest.values(), key=lambda row: row[2])
-        return {_memory(grad): grad_version for _, grad, grad_version in rows}
+    def _set_triggers(self, names: Iterable[str]) -> None:
+        wanted = set(names)
+        for name in self._triggers.keys() - wanted:
+            self._triggers.pop(name).remove()
+        for name in wanted - self._triggers.keys():
+            if (parameter := self._watched[name]).requires_grad:
+                self._triggers[name] = parameter.register_post_accumulate_grad_hook(self._trigger)
 
-    def _arrive(self, name: str, parameter: torch.Tensor) -> None:
-        grad = parameter.grad
-        if grad is None:
-            return
+    def _trigger(self, parameter: torch.Tensor) -> None:
         with self.lock:
-            count = self._counts[name] = self._counts.get(name, 0) + 1
-            self._latest[name] = (parameter, grad, version(grad))
-            if self.auditing:
-                self._norms[name] = _norm(grad)
-            self._on_arrival(name, count == self.expected.get(name))
-
-
-def _memory(grad: torch.Tensor) -> int:
-    return id(grad) if grad.is_sparse else grad.untyped_storage().data_ptr()
-
-
-def _norm(grad: torch.Tensor) -> torch.Tensor:
-    values = grad.detach().coalesce().values() if grad.is_sparse else grad.detach()
-    wide = torch.promote_types(values.dtype, torch.float32)
-    norm: torch.Tensor = torch.linalg.vector_norm(values, dtype=wide)
-    return norm
+            self._on_trigger(self._names[id(parameter)])

@@ -12,6 +12,8 @@ from ascwfbp.errors import CommunicationError
 
 # The values of hvd.Average, hvd.Sum and hvd.Adasum.
 OPS = {0: "average", 1: "sum", 2: "adasum"}
+REST_MILLISECONDS = 250
+_resting_for: set[int] = set()
 
 
 def loaded() -> Any:
@@ -27,6 +29,19 @@ def is_elastic() -> bool:
 def generation() -> object:
     """An object that every `hvd.init()` replaces."""
     return loaded().mpi_ops._handle_map
+
+
+def let_rest(owner: object, rest: bool) -> None:
+    """While any owner asks for it, Horovod's thread sleeps when it has no work, and does not poll.
+
+    Only the build that `ascwfbp install-horovod` makes can. Its collectives wake it at once.
+    """
+    rest = rest and os.environ.get("ASCWFBP_HOROVOD_REST") != "0"
+    (_resting_for.add if rest else _resting_for.discard)(id(owner))
+    if (hvd := loaded()) is not None:
+        library = hvd.mpi_ops._basics.MPI_LIB_CTYPES
+        if hasattr(library, "horovod_set_rest_milliseconds"):
+            library.horovod_set_rest_milliseconds(REST_MILLISECONDS if _resting_for else 0)
 
 
 def is_no_compression(compression: Any) -> bool:

@@ -15,6 +15,7 @@ import torch
 
 from ascwfbp import horovod_support, torch_private, uneven
 from ascwfbp.broadcast import broadcast_optimizer_state
+from ascwfbp.guard import NEEDS_REDUCED
 from ascwfbp.options import (
     DEFAULT_TIMEOUT,
     Options,
@@ -26,7 +27,7 @@ from ascwfbp.options import (
 )
 from ascwfbp.parameters import Parameters
 from ascwfbp.solver import Schedule
-from ascwfbp.synchronizer import NEEDS_REDUCED, Synchronizer
+from ascwfbp.synchronizer import Synchronizer
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -92,7 +93,8 @@ class Optimizer(torch.optim.Optimizer):
         )
         if options.op == "adasum":
             return _hand_to_horovod(optimizer, pairs, options)
-        self: Optimizer = object.__new__(_combined_class(cls, type(optimizer)))
+        bases: tuple[type, type] = (cls, type(optimizer))
+        self: Optimizer = object.__new__(_combined_class(*bases))
         # An LR scheduler replaces `step` on the instance, with one that is bound to the original.
         vars(self).update({key: value for key, value in vars(optimizer).items() if key != "step"})
         self._ascwfbp = _Wrapping(self, optimizer, parameters, options)
@@ -259,7 +261,7 @@ def _close(synchronizer: Synchronizer, hook: Any) -> None:
 
 
 @functools.cache
-def _combined_class(ours: type[Optimizer], theirs: type[torch.optim.Optimizer]) -> Any:
+def _combined_class(ours: type, theirs: type) -> Any:
     return type(theirs.__name__, (ours, theirs), {"__module__": "ascwfbp"})
 
 

@@ -19,14 +19,14 @@ from ascwfbp.pinned import complete
 from ascwfbp.profiler import network
 from ascwfbp.profiler.recorder import Recorder, summarise
 from ascwfbp.reducer import Entry
-from ascwfbp.solver import Network, Schedule, Workload, buckets, solve
+from ascwfbp.solver import Network, Schedule, Workload, buckets, solve, solve_robustly
 
 FIRST_TIMED_ROUND = 3  # The first two allocate memory, and have their gradients audited.
 PLAN_ROUND = 8
 DEFAULT_LANES = 2
 MOST_LANES = 2
 SOLVE_SECONDS = 30.0
-SLACK = 0.002
+CANDIDATE_SECONDS = 2.0
 
 
 class Planner:
@@ -150,24 +150,14 @@ class Planner:
 
 
 def choose(workload: Workload, found: Network, strategy: str, lanes: int | None) -> Schedule:
-    """The strategy's schedule. Of the optimal ones within SLACK, that with the smallest groups.
-
-    The model's optimum is often a few huge groups, each ready just as the link falls idle. Real
-    steps jitter, and smaller groups keep a queue that absorbs it.
-    """
-    best = solve(workload, found, strategy, lanes, max_lanes=MOST_LANES)
     if strategy != "optimal":
-        return best
-    total = sum(gradient.bytes for gradient in workload.gradients)
-    for share in (16, 8, 4):
-        capped = solve(
-            workload,
-            found,
-            strategy,
-            lanes,
-            max_lanes=MOST_LANES,
-            max_group_bytes=total // share + 1,
-        )
-        if (capped.step_seconds or 0) <= (best.step_seconds or 0) * (1 + SLACK):
-            return replace(capped, lower_bound_seconds=best.lower_bound_seconds)
-    return best
+        return solve(workload, found, strategy, lanes)
+    # A small all-reduce that runs beside others is all processor time, which backward then lacks.
+    return solve_robustly(
+        workload,
+        found,
+        lanes,
+        max_lanes=MOST_LANES,
+        group_seconds=found.link.seconds[0] / 2,
+        budget_seconds=CANDIDATE_SECONDS,
+    )

@@ -12,6 +12,7 @@ from ascwfbp.agreement import require_same, warn_if_weights_differ
 from ascwfbp.arrivals import Arrivals
 from ascwfbp.backward_end import BackwardEnd
 from ascwfbp.errors import CommunicationError, MismatchError
+from ascwfbp.guard import NEEDS_REDUCED, Guard
 from ascwfbp.lanes import Lanes
 from ascwfbp.options import Options
 from ascwfbp.pinned import check_names
@@ -23,12 +24,6 @@ from ascwfbp.world import World, find_world
 
 AUDIT_EVERY = 256
 WEIGHTS_ROUND = 2
-NEEDS_REDUCED = (
-    "Until synchronize() or step(), .grad holds this rank's gradient alone, so clipping or "
-    "unscaling it gives other weights than one process would. Either pass sync='backward' to "
-    "ascwfbp.Optimizer, or call optimizer.synchronize() first and step inside "
-    "`with optimizer.skip_synchronize():`."
-)
 
 
 class Synchronizer:
@@ -53,8 +48,9 @@ class Synchronizer:
         self._sums: Sums | None = None
         self._rounds = 0
         self._passes_ended = 0
-        self._arrivals = Arrivals(options.passes, self._on_arrival)
-        self._backward_end = BackwardEnd(self._on_pass) if options.sync == "backward" else None
+        self._arrivals = Arrivals(options.passes, self._on_trigger)
+        self._backward_end = BackwardEnd(self._on_pass)
+        self._guard: Guard | None = None
         if isinstance(options.schedule, Schedule):
             check_names(options.schedule, self.parameters)
         # A new elastic worker builds its optimizer while the others wait for it elsewhere.
@@ -85,7 +81,7 @@ class Synchronizer:
                 self._reducer.expect(self._arrivals.expected)
 
     def gradients_dropped(self) -> None:
-        self.reduced = False
+        self.reduced, self._guard = False, None
         self._passes_ended = 0
 
     def updated(self) -> None:
@@ -140,10 +136,12 @@ class Synchronizer:
                 lanes.close()
                 raise
             self.lanes = lanes
+            horovod_support.let_rest(self, True)
             self._arrivals.watch(self.parameters)
         self._world = world
 
     def _disconnect(self) -> None:
+        horovod_support.let_rest(self, False)
         if self._sums is not None:
             self._sums.close()
         if self.lanes is not None:
@@ -156,20 +154,27 @@ class Synchronizer:
         facts = {**self.options.shared(), **describe(self.parameters)}
         require_same(lanes, facts, "Give every rank the same model and options.")
 
-    def _on_arrival(self, name: str, complete: bool) -> None:
-        if self._backward_end is not None:
-            self._backward_end.watch()
-        if self._reducer is None or self._planner is None:
-            return
-        if self._planner.recorder is not None:
+    def _on_trigger(self, name: str) -> None:
+        self._backward_end.watch()
+        if self._planner is not None and self._planner.recorder is not None:
             self._planner.recorder.gradient_ready(name)
-        if complete:
-            self._reducer.ready(name)
+        self._pass_on_arrivals()
+
+    def _pass_on_arrivals(self) -> None:
+        self._guard = None
+        complete = self._arrivals.read()
+        if self._reducer is not None:
+            self._reducer.ready(complete)
 
     def _on_pass(self) -> None:
-        self._passes_ended += 1
-        if self._passes_ended >= self.passes:
-            self.reduce()
+        with self._arrivals.lock:
+            self._pass_on_arrivals()
+            self._passes_ended += 1
+            if self.options.sync == "backward" and self._passes_ended >= self.passes:
+                self.reduce()
+            elif self.lanes is not None:
+                audit = self._rounds < 2 or self._rounds % AUDIT_EVERY == 0
+                self._guard = Guard(self.parameters, audit)
 
     def _close_round(self, lanes: Lanes, signals: Signal) -> Signal:
         lanes.check()
@@ -178,7 +183,9 @@ class Synchronizer:
         if recorder is not None:
             recorder.backward_ended()
             arrived = recorder.reduction_ended
-        if (altered := self._arrivals.altered()) is not None:
+        guard, self._guard = self._guard, None
+        altered = guard.altered() if guard and not self._arrivals.has_unread() else None
+        if altered is not None:
             signals |= Signal.ALTERED
         if self._sums is not None:
             self._sums.share()
@@ -226,11 +233,13 @@ class Synchronizer:
     def _after_round(self, lanes: Lanes) -> None:
         assert self._planner is not None and self._reducer is not None
         self._rounds += 1
-        self._arrivals.auditing = self._rounds < 2 or self._rounds % AUDIT_EVERY == 0
         if self._rounds == WEIGHTS_ROUND:
             warn_if_weights_differ(lanes, {n: entry.parameter for n, entry in self._layout.items()})
         if self._planner.end_round(self.step, self._reducer.pack_seconds):
             self._use_schedule(lanes, self._planner.schedule)
+        # A profile needs every arrival's time, a GPU its stream, and sync="backward" every pass.
+        every = self._planner.recorder or self._reducer.on_gpu or self.options.sync == "backward"
+        self._arrivals.place_triggers(None if every else self._reducer.group_of)
 
     def _raise_if_refused(self, lanes: Lanes, signals: Signal, altered: str | None) -> None:
         if Signal.OUT_OF_STEP in signals:

@@ -154,7 +154,7 @@ def _store_world(store: dist.Store, rank: int, size: int) -> World:
             store.set(key, message.decode())
         if not within(seconds + 1, lambda: poll(lambda: store.check([key]), seconds)):
             raise TimeoutError
-        return store.get(key)
+        return bytes(store.get(key))
 
     return World(rank, size, share)
 

@@ -25,6 +25,7 @@ DDP_FIRST_BUCKET_MIB, DDP_BUCKET_MIB = 1, 25
 _DDP_ARGUMENTS = inspect.signature(DistributedDataParallel).parameters
 _OUR_OPTIONS: dict[str, dict[str, Any]] = {
     "ours": {},
+    "ours-polling": {},
     "ours-buckets": {"schedule": "buckets:2.5MiB", "lanes": 2},
     "ours-wfbp": {"schedule": "wfbp"},
 }
@@ -35,6 +36,7 @@ def distribute(job: Job, trial: Trial, rank: int, store: Path) -> AbstractContex
     if trial.peer == "alone":
         return nullcontext(job)
     if trial.peer in _OUR_OPTIONS:
+        os.environ["ASCWFBP_HOROVOD_REST"] = "0" if trial.peer == "ours-polling" else "1"
         return _ours(job, _OUR_OPTIONS[trial.peer])
     if trial.peer in ("ddp", "best-ddp"):
         return _ddp(job, trial, rank, store)

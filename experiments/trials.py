@@ -22,6 +22,7 @@ PEERS = {
     "ours": Peer("ascwfbp", 10),
     "ours-buckets": Peer("ascwfbp, plain buckets", 10, optional=True),
     "ours-wfbp": Peer("ascwfbp, WFBP", 10, optional=True),
+    "ours-polling": Peer("ascwfbp, Horovod polling", 10, optional=True),
     "alone": Peer("No communication", 2, optional=True),
 }
 

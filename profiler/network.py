@@ -15,6 +15,7 @@ LARGEST_BYTES = 16 << 20
 REPEATS = 3
 TRIAL_SECONDS = 0.03
 BUDGET_SECONDS = 3.0
+NOISE = 0.1
 
 Trial = Callable[[int, int, int], float]
 """`trial(bytes, lanes, count)` sends `count` all-reduces down each of `lanes` lanes at once.
@@ -59,12 +60,20 @@ def measure(trial: Trial, lanes: int, largest_bytes: int) -> list[Sample]:
         size *= 4
 
 
+def _even_out(sizes: np.ndarray, seconds: np.ndarray) -> np.ndarray:
+    """Give one cost per byte to the sizes that fill the link, or a solver would chase the noise."""
+    per_byte = seconds / sizes
+    full = per_byte <= per_byte.min() * (1 + NOISE)
+    return np.maximum.accumulate(np.where(full, np.median(per_byte[full]) * sizes, seconds))
+
+
 def fit(samples: list[Sample], ranks: int) -> Network:
     """Medians against outliers, isotonic regression against noise, Theil-Sen for the last slope."""
     sizes = np.array([sample.bytes for sample in samples])
     alone = optimize.isotonic_regression([np.median(sample.alone) for sample in samples]).x
     link = optimize.isotonic_regression([np.median(sample.together) for sample in samples]).x
-    link = np.minimum(link, alone)
+    link = _even_out(sizes, link)
+    alone = np.maximum(alone, link)
     points = [(s.bytes, seconds) for s in samples[-2:] for seconds in (*s.alone, *s.together)]
     slope = float(stats.theilslopes([y for _, y in points], [x for x, _ in points]).slope)
     # Past the last size a byte costs no more than it did on average, and no less than half that.

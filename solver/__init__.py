@@ -3,6 +3,7 @@
 from ascwfbp.solver.baselines import buckets
 from ascwfbp.solver.bounds import lower_bound
 from ascwfbp.solver.network import Curve, Network
+from ascwfbp.solver.robust import solve_robustly
 from ascwfbp.solver.schedule import MAX_LANES, Schedule, Slice, Transfer
 from ascwfbp.solver.simulator import Span, Timeline, simulate
 from ascwfbp.solver.strategies import STRATEGIES, check_strategy, is_strategy, solve
@@ -26,4 +27,5 @@ __all__ = [
     "lower_bound",
     "simulate",
     "solve",
+    "solve_robustly",
 ]

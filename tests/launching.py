@@ -87,7 +87,9 @@ class Results:
     def __init__(self, folder, launcher, ranks, module, *options):
         self.folder, self.ranks = folder, ranks
         script = RANKS / "run_cases.py"
-        self.outcome = run(command(launcher, ranks, script, launcher, module, *options), folder, 400)
+        self.outcome = run(
+            command(launcher, ranks, script, launcher, module, *options), folder, 400
+        )
 
     def check(self, case):
         for rank in range(self.ranks):

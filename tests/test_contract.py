@@ -1,7 +1,6 @@
 """The optimizer's contract with torch and with Horovod, on real ranks."""
 
 import pytest
-
 from conftest import AVAILABLE
 from launching import Results, under
 from ranks import contract

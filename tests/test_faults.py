@@ -9,7 +9,6 @@ import subprocess
 import sys
 
 import pytest
-
 from launching import ENVIRONMENT, RANKS, command, run, under
 
 SCRIPT = RANKS / "faulty.py"
@@ -23,7 +22,12 @@ def without_launcher(folder, fault, victim):
     """Three ranks that nobody ends for them. Returns each survivor's status and output."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    shared = {**ENVIRONMENT, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "3"}
+    shared = {
+        **ENVIRONMENT,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": "3",
+    }
     processes = [
         subprocess.Popen(
             [sys.executable, SCRIPT, "none", fault, str(victim), "gloo"],

@@ -6,7 +6,6 @@ import re
 import sys
 
 import pytest
-
 from launching import RANKS, ROOT, command, run, under
 
 EXAMPLE = ROOT / "examples" / "train.py"
@@ -45,7 +44,17 @@ def test_elastic_horovod_loses_and_gains_a_worker(tmp_path):
     hosts.write_text("localhost:2\n127.0.0.1:1\n")
     discover.write_text(f"#!/bin/sh\ncat '{hosts}'\n")
     discover.chmod(0o755)
-    launcher = ["horovodrun", "-np", "3", "--min-np", "2", "--max-np", "3", "--network-interface", "lo"]
+    launcher = [
+        "horovodrun",
+        "-np",
+        "3",
+        "--min-np",
+        "2",
+        "--max-np",
+        "3",
+        "--network-interface",
+        "lo",
+    ]
     script = [sys.executable, str(RANKS / "elastic.py"), str(hosts)]
     outcome = run([*launcher, "--host-discovery-script", str(discover), *script], tmp_path, 200)
     done = [json.loads(path.read_text()) for path in tmp_path.glob("done.*")]

@@ -1,7 +1,6 @@
 """Real ranks end with the weights of one process that trains on all their batches."""
 
 import pytest
-
 from launching import Results, under
 from ranks import situations, strategies
 from ranks.jobs import cases_of

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import os
 from collections import deque
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -12,10 +16,13 @@ import torch.distributed as dist
 from ascwfbp import torch_private
 from ascwfbp.lanes.lane import LIBRARY_TIMEOUT, Work
 
+DIRECT_BYTES = 512 << 10
+DIRECT_RANKS = 16
+
 
 class GlooWork:
-    def __init__(self, work: Any) -> None:
-        self._work = work
+    def __init__(self, work: Any, then: Callable[[], object] | None = None) -> None:
+        self._work, self._then = work, then
 
     def wait(self, seconds: float) -> bool:
         try:
@@ -24,6 +31,9 @@ class GlooWork:
             if not self._work.is_completed():
                 return False
             self._work.wait()  # Raises unless the operation finished just after the timeout.
+        then, self._then = self._then, None
+        if then is not None:
+            then()
         return True
 
 
@@ -31,13 +41,28 @@ class GlooLane:
     """Takes CPU and CUDA buffers. Gloo stages the latter through pinned memory."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, address: str) -> None:
-        self._group = torch_private.gloo_group(store, rank, size, address, LIBRARY_TIMEOUT)
+        with _threads_that_do_not_preempt():
+            self._group = torch_private.gloo_group(store, rank, size, address, LIBRARY_TIMEOUT)
         # If Gloo's worker dropped the last reference to an operation, it would need the GIL
         # for its tensors, and asking for the GIL during the interpreter's exit aborts.
         self._started: deque[Any] = deque()
 
     def all_reduce(self, buffer: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> Work:
         return self._keep(self._group.allreduce([buffer], op))
+
+    def all_reduce_now(self, buffer: torch.Tensor) -> Work:
+        """A small buffer goes straight to every rank, in one hop and not the ring's 2 (N - 1)."""
+        size = self._group.size()
+        if size > DIRECT_RANKS or buffer.nbytes * (size - 1) > DIRECT_BYTES or buffer.is_cuda:
+            return self.all_reduce(buffer)
+        copies = buffer.expand(size, -1).contiguous()
+        parts = torch.empty_like(copies)
+        work = self._group.alltoall_base(parts, copies, [], [], dist.AllToAllOptions())
+
+        def add_up() -> None:  # One by one, so that every rank rounds alike.
+            buffer.copy_(functools.reduce(torch.Tensor.add_, parts))
+
+        return self._keep(work, add_up)
 
     def broadcast(self, buffer: torch.Tensor, root: int) -> Work:
         return self._keep(self._group.broadcast(buffer, root))
@@ -53,8 +78,27 @@ class GlooLane:
         self._started.clear()
         return True
 
-    def _keep(self, work: Any) -> Work:
+    def _keep(self, work: Any, then: Callable[[], object] | None = None) -> Work:
         while len(self._started) > 1 and self._started[1].is_completed():
             self._started.popleft()
         self._started.append(work)
-        return GlooWork(work)
+        return GlooWork(work, then)
+
+
+@contextlib.contextmanager
+def _threads_that_do_not_preempt() -> Iterator[None]:
+    """Threads started in this block get Linux's batch policy, which keeps their share of the CPU.
+
+    Gloo's socket thread spins while its worker holds a lock. Under the usual policy it wakes,
+    takes the core from that very worker, and spins for a whole time slice.
+    """
+    changed = False
+    with contextlib.suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

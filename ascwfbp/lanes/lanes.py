@@ -67,10 +67,16 @@ class Lanes:
             lanes.append(self._connect(functools.partial(make, store)))
             self._owned.append(lanes[-1])
 
-    def all_reduce(self, lane: int, buffer: torch.Tensor) -> Work:
-        """Start summing a contiguous buffer in place. Ranks must give a lane the same sequence."""
+    def all_reduce(self, lane: int, buffer: torch.Tensor, awaited: bool = False) -> Work:
+        """Start summing a flat buffer in place. All ranks must give a lane the same sequence.
+
+        `awaited` says that the caller waits next, which is worth some scratch memory to shorten.
+        """
         self.check()
-        return self._lanes[buffer.device.type][lane].all_reduce(buffer)
+        chosen = self._lanes[buffer.device.type][lane]
+        if awaited and isinstance(chosen, GlooLane):
+            return chosen.all_reduce_now(buffer)
+        return chosen.all_reduce(buffer)
 
     def combine(self, values: torch.Tensor, what: str, op: Any = dist.ReduceOp.SUM) -> torch.Tensor:
         """Reduce a small CPU tensor in place on the control lane."""

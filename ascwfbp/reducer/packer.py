@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from ascwfbp import torch_private
 from ascwfbp.reducer.buffers import Batch, Buffers
 from ascwfbp.reducer.layout import Entry, Wire
+from ascwfbp.reducer.snapshot import Grads
 from ascwfbp.solver import Schedule
 
 
@@ -19,80 +22,104 @@ class Packer:
     Once the script is seen to drop its gradients between steps, as `zero_grad()` does by default,
     `.grad` is lent the buffer's memory instead. If the script still holds any of it when the
     next round begins, the script keeps that memory, and we take new buffers and copy from then on.
+
+    A round is plain while every gradient is dense and no parameter has moved in memory, as it
+    would on a change of type, device or shape. Plain rounds skip the checks on each gradient.
     """
 
     def __init__(self, entries: list[Entry], schedule: Schedule, wire: Wire, flags: int) -> None:
         self._entries, self._wire = entries, wire
-        self._allocate = lambda: Buffers(entries, schedule, flags)
+        self._parameters = [entry.parameter for entry in entries]
+        self._allocate = functools.partial(Buffers, entries, schedule, flags)
         self.buffers = self._allocate()
-        self._strides = [view.stride() for view in self.buffers.views]
         self._contexts: list[Any] = [None] * len(entries)
-        self._lending = False
-        self._may_lend = wire.compression is None and all(e.device.type == "cpu" for e in entries)
+        self._addresses: list[int] = []
+        self._may_be_plain = self._plain = self._lending = False
+        self._may_lend = all(entry.device.type == "cpu" for entry in entries)
         self._delivered: list[StorageWeakRef] = []
 
     def begin(self) -> None:
-        """Make sure that nothing which the script can reach shares the buffers."""
+        """Start a round. Afterwards nothing that the script can reach shares the buffers."""
         if self._lending and self.buffers.is_shared():
             self.buffers = self._allocate()
             self._lending = False
         if self._delivered:
             self._lending = all(storage.expired() for storage in self._delivered)
             self._may_lend, self._delivered = False, []
+        addresses = list(map(torch.Tensor.data_ptr, self._parameters))
+        if addresses != self._addresses:
+            self._addresses = addresses
+            self._may_be_plain = self._wire.compression is None and all(
+                entry.accepts(entry.parameter) and entry.parameter.stride() == view.stride()
+                for entry, view in zip(self._entries, self.buffers.views, strict=True)
+            )
+        self._plain = self._may_be_plain
 
     @torch.no_grad()
-    def pack(self, batch: Batch, grads: list[torch.Tensor | None]) -> bool:
+    def pack(self, batch: Batch, grads: Grads) -> bool:
         """Write zeros for a missing gradient. False if one does not fit its entry."""
-        views, compression = self.buffers.views, self._wire.compression
-        targets, sources, fits = [], [], True
-        for index, grad in zip(batch.indices, grads, strict=True):
-            entry = self._entries[index]
-            if grad is not None and not entry.accepts(grad):
-                grad, fits = None, False
-            if grad is not None and grad.is_sparse:
-                grad = grad.to_dense()
-            if compression is not None:
-                dtype, device, shape = entry.form
-                grad = torch.zeros(shape, dtype=dtype, device=device) if grad is None else grad
-                grad, self._contexts[index] = compression.compress(grad * self._wire.before)
-                views[index].copy_(grad)
-            elif grad is None:
-                views[index].zero_()
-            else:
-                targets.append(views[index])
-                sources.append(grad)
-        torch_private.copy_all(targets, sources)
-        if compression is None and self._wire.before != 1:
+        fits = (self._plain and self._pack_plain(batch, grads)) or self._pack_each(batch, grads)
+        if self._wire.compression is None and self._wire.before != 1:
             for region in batch.regions:  # Dividing before the sum keeps fp16 from overflowing.
                 region.mul_(self._wire.before)
         return fits
 
     @torch.no_grad()
-    def deliver(self, used: list[bool]) -> None:
+    def deliver(self, grads: Grads, used: list[bool]) -> None:
         """Set `.grad` to the sum for each gradient that any rank had. The rest stay None."""
-        compression, after, lending = self._wire.compression, self._wire.after, self._lending
+        compression, after = self._wire.compression, self._wire.after
         if compression is None and after != 1:
             self.buffers.scale(after)
-        targets, sources = [], []
-        rows = zip(self._entries, self.buffers.views, self._strides, self._contexts, strict=True)
-        for (entry, total, strides, context), is_used in zip(rows, used, strict=False):
-            if not is_used:
-                continue
-            grad = entry.parameter.grad
-            if compression is not None:
-                total = compression.decompress(total, context) * after
-            if entry.sparse_dim:
-                entry.parameter.grad = total.to_sparse(entry.sparse_dim)
-            elif grad is None or grad.is_sparse:
-                empty = torch.empty_like(entry.parameter, dtype=entry.form[0])
-                entry.parameter.grad = empty.copy_(total)
-            elif lending and grad.stride() == strides:
-                grad.data = total
-            elif compression is not None:
-                grad.copy_(total)
-            else:
+        targets, totals = [], []
+        for index, (grad, total) in enumerate(zip(grads, self.buffers.views, strict=True)):
+            if grad is not None and self._plain:
                 targets.append(grad)
-                sources.append(total)
-        torch_private.copy_all(targets, sources)
+                totals.append(total)
+            elif used[index]:
+                if compression is not None:
+                    total = compression.decompress(total, self._contexts[index]) * after
+                _deliver_one(self._entries[index], grad, total)
+        if self._lending:
+            for grad, total in zip(targets, totals, strict=True):
+                grad.data = total
+            return
+        torch_private.copy_all(targets, totals)
         if self._may_lend:
             self._delivered = [StorageWeakRef(grad.untyped_storage()) for grad in targets]
+
+    def _pack_plain(self, batch: Batch, grads: Grads) -> bool:
+        views = self.buffers.views[batch.indices.start : batch.indices.stop]
+        present = [grad for grad in grads if grad is not None]
+        if len(present) < len(grads):
+            for view in [view for view, grad in zip(views, grads, strict=True) if grad is None]:
+                view.zero_()
+            views = [view for view, grad in zip(views, grads, strict=True) if grad is not None]
+        with contextlib.suppress(RuntimeError):  # Raised for a sparse gradient.
+            torch_private.copy_all(views, present)
+            return True
+        self._plain = False
+        return False
+
+    def _pack_each(self, batch: Batch, grads: Grads) -> bool:
+        compression, fits = self._wire.compression, True
+        for index, grad in zip(batch.indices, grads, strict=True):
+            entry, view = self._entries[index], self.buffers.views[index]
+            if grad is not None and not entry.accepts(grad):
+                grad, fits = None, False
+            if grad is None:
+                dtype, device, shape = entry.form
+                grad = torch.zeros((), dtype=dtype, device=device).expand(shape)
+            grad = grad.to_dense()
+            if compression is not None:
+                grad, self._contexts[index] = compression.compress(grad * self._wire.before)
+            view.copy_(grad)
+        return fits
+
+
+def _deliver_one(entry: Entry, grad: torch.Tensor | None, total: torch.Tensor) -> None:
+    if entry.sparse_dim:
+        entry.parameter.grad = total.to_sparse(entry.sparse_dim)
+    elif grad is None or grad.is_sparse:
+        entry.parameter.grad = torch.empty_like(entry.parameter, dtype=entry.form[0]).copy_(total)
+    else:
+        grad.copy_(total)

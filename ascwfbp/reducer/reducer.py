@@ -18,9 +18,9 @@ from ascwfbp.reducer.buffers import Batch, as_message
 from ascwfbp.reducer.flags import HEADER, Signal, read_flags, write_flags
 from ascwfbp.reducer.layout import Entry, Wire
 from ascwfbp.reducer.packer import Packer
+from ascwfbp.reducer.snapshot import Grads, changed, grads_of, versions_of
 from ascwfbp.reducer.sparse import reduce_sparse
 from ascwfbp.solver import Schedule
-from ascwfbp.torch_private import version
 
 REFUSED = Signal.NEW_LAYOUT | Signal.ALTERED | Signal.OUT_OF_STEP
 
@@ -37,32 +37,31 @@ class Reducer:
         self._sparse = [entry for entry in layout.values() if entry.gathered]
         self._parameters = [entry.parameter for entry in self._entries]
         self._packer = Packer(self._entries, schedule, wire, HEADER + len(layout))
-        self._group_of = {
+        self.group_of = {
             self._entries[index].name: number
             for number, group in enumerate(self._packer.buffers.groups)
             for index in group.batch.indices
         }
-        self._on_gpu = any(entry.device.type == "cuda" for entry in self._entries)
+        self.on_gpu = any(entry.device.type == "cuda" for entry in self._entries)
         self._awaited: list[int] = []
-        self.expect(self._group_of)
+        self.expect(self.group_of)
 
     def expect(self, names: Collection[str]) -> None:
         """Between rounds: from now on a group waits for these gradients, and for no others."""
         self._awaited = [0] * len(self._packer.buffers.groups)
         for name in names:
-            if name in self._group_of:
-                self._awaited[self._group_of[name]] += 1
+            if name in self.group_of:
+                self._awaited[self.group_of[name]] += 1
         self._reset()
 
-    def ready(self, name: str) -> None:
-        """An expected gradient is complete. Issues the groups that waited for it. Never blocks."""
-        number = self._group_of.get(name)
-        if number is None:
-            return
-        if self._on_gpu:
+    def ready(self, names: list[str]) -> None:
+        """Expected gradients are complete: issue the groups that waited for them. Never blocks."""
+        if self.on_gpu:
             self._streams.add(torch.cuda.current_stream())
         missing = self._missing
-        missing[number] -= 1
+        for number in map(self.group_of.get, names):
+            if number is not None:
+                missing[number] -= 1
         while missing[self._issued] <= 0 and self._issued < len(missing) - 1:
             self._pack_next()
             self._issue_next()
@@ -80,7 +79,9 @@ class Reducer:
                 self._pack_next()
                 self._issue_next()
             self._pack_next()
-            stale = self._send_flags(step, signals)
+            grads = grads_of(self._parameters)
+            stale = changed(self._sent, self._versions, grads)
+            self._send_flags(step, signals, grads, stale)
             for label, work in self._in_flight:
                 self._lanes.wait(work, f"{what}, {label},")
             if arrived is not None:
@@ -89,8 +90,7 @@ class Reducer:
             if not signals & REFUSED:
                 if Signal.STALE in signals:
                     self._correct(stale, what)
-                self._sent = []
-                self._packer.deliver(used)
+                self._packer.deliver(grads, used)
                 for entry, is_used in zip(self._sparse, used[len(self._entries) :], strict=True):
                     if is_used:
                         reduce_sparse(self._lanes, entry, self._wire, what)
@@ -101,7 +101,7 @@ class Reducer:
     def _reset(self) -> None:
         self._missing = list(self._awaited)
         self._issued = 0
-        self._sent: list[torch.Tensor | None] = []
+        self._sent: Grads = []
         self._versions: list[int] = []
         self._in_flight: list[tuple[str, Work]] = []
         self._streams: set[torch.cuda.Stream] = set()
@@ -115,42 +115,36 @@ class Reducer:
         grads = self._pack(batch)
         start = batch.indices.start
         self._sent[start:] = grads
-        self._versions[start:] = [0 if grad is None else version(grad) for grad in grads]
+        self._versions[start:] = versions_of(grads)
 
-    def _pack(self, batch: Batch) -> list[torch.Tensor | None]:
+    def _pack(self, batch: Batch) -> Grads:
         began = time.perf_counter()
         for stream in self._streams:  # Backward may have made the gradients on other streams.
             torch.cuda.current_stream(stream.device).wait_stream(stream)
-        grads = [self._parameters[index].grad for index in batch.indices]
+        grads = grads_of(self._parameters[batch.indices.start : batch.indices.stop])
         self._fits &= self._packer.pack(batch, grads)
         self.pack_seconds += time.perf_counter() - began
         return grads
 
     def _issue_next(self) -> None:
         group = self._packer.buffers.groups[self._issued]
+        last = self._issued == len(self._missing) - 1
         for message in group.messages:
-            self._in_flight.append((group.label, self._lanes.all_reduce(group.lane, message)))
+            work = self._lanes.all_reduce(group.lane, message, awaited=last)
+            self._in_flight.append((group.label, work))
         self._issued += 1
 
-    def _send_flags(self, step: int, signals: Signal) -> list[int]:
-        """Issue the last group. Returns the gradients that are no longer what was sent."""
-        grads = [parameter.grad for parameter in self._parameters]
-        rows = enumerate(zip(grads, self._sent, self._versions, strict=True))
-        stale = [
-            index
-            for index, (grad, sent, sent_version) in rows
-            if grad is not sent or (grad is not None and version(grad) != sent_version)
-        ]
+    def _send_flags(self, step: int, signals: Signal, grads: Grads, stale: list[int]) -> None:
+        """Issue the last group. `stale` are the gradients that are no longer what was sent."""
         unchecked = [self._entries[index] for index in stale] + self._sparse
         fits = all(e.parameter.grad is None or e.accepts(e.parameter.grad) for e in unchecked)
         if not (fits and self._fits):
             signals |= Signal.NEW_LAYOUT
         if stale:
             signals |= Signal.STALE
-        grads += [entry.parameter.grad for entry in self._sparse]
+        grads = grads + [entry.parameter.grad for entry in self._sparse]
         write_flags(self._packer.buffers.flags, signals, step, [g is not None for g in grads])
         self._issue_next()
-        return stale
 
     def _correct(self, stale: list[int], what: str) -> None:
         """Send again each run of gradients that is stale on any rank."""

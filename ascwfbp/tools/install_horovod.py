@@ -19,6 +19,7 @@ from pathlib import Path
 
 import psutil
 
+from ascwfbp.tools.horovod_edits import EDITS
 from ascwfbp.tools.processes import CommandError, end_tree
 
 VERSION = "0.28.1"
@@ -101,7 +102,7 @@ def _cache_folder(mpi: bool) -> Path:
     """One folder for each combination of things that the binary depends on."""
     options = sorted(item for item in os.environ.items() if item[0].startswith("HOROVOD_"))
     compiler = shutil.which("mpicxx") if mpi else None
-    detail = repr((options, compiler and os.path.realpath(compiler))).encode()
+    detail = repr((EDITS, options, compiler and os.path.realpath(compiler))).encode()
     parts = (
         f"horovod-{VERSION}",
         f"torch-{importlib.metadata.version('torch')}",
@@ -147,11 +148,9 @@ def _unpack(archive: Path) -> Path:
 
 
 def _patch(source: Path) -> None:
-    """Raise the C++ standard to torch's, and drop the debug information, which is slow to make."""
-    for name in ("CMakeLists.txt", "horovod/torch/CMakeLists.txt"):
+    for name, old, new in EDITS:
         path = source / name
-        settings = 'set(CMAKE_CXX_STANDARD 17)\nset(CMAKE_CXX_FLAGS_RELWITHDEBINFO "-O2 -DNDEBUG")'
-        path.write_text(path.read_text().replace("set(CMAKE_CXX_STANDARD 14)", settings))
+        path.write_text(path.read_text(encoding="utf-8").replace(old, new), encoding="utf-8")
 
 
 def _build_environment(mpi: bool) -> dict[str, str]:

@@ -161,7 +161,12 @@ def changing_a_local_gradient_is_an_error(job):
         model[0][0].weight.grad.data.clamp_(-1e-4, 1e-4)
         optimizer.step()
 
-    for misuse, steps, fused in ((clip, 4, None), (scale, 0, None), (scale, 4, True), (clamp_data, 1, None)):
+    for misuse, steps, fused in (
+        (clip, 4, None),
+        (scale, 0, None),
+        (scale, 4, True),
+        (clamp_data, 1, None),
+    ):
         model, optimizer = fresh(job, lambda parameters: sgd(parameters, fused=fused))
         train(job, model, optimizer, steps=range(steps))
         before = copy.deepcopy(model.state_dict())
@@ -352,7 +357,9 @@ def uneven(job, join, after_step=lambda: None):
     """Rank r has 2 + 5r batches, so one of them sits out the profile and the switch."""
     torch.manual_seed(0)
     model = layers()
-    optimizers = [job.wrap(sgd(part.parameters()), model, schedule="wfbp") for part in (model[:2], model[2:])]
+    optimizers = [
+        job.wrap(sgd(part.parameters()), model, schedule="wfbp") for part in (model[:2], model[2:])
+    ]
     for epoch in range(2):
         steps = range(2 + 5 * (job.ranks[-1] if epoch == 0 else 0) + 4 * (job.ranks[-1] > 0))
         for step in steps:

@@ -10,7 +10,7 @@ from pathlib import Path
 import horovod.torch as hvd
 import torch
 
-sys.path[0] = str(Path(__file__).resolve().parent.parent)
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import ascwfbp
 from ranks.jobs import assert_same, layers, loss

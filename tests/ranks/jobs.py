@@ -112,7 +112,9 @@ def loss(model, rank, step):
 
 def sgd(parameters, **options):
     """Momentum and decay move a weight whose gradient is zero, but not one whose is None."""
-    return torch.optim.SGD(parameters, **{"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01, **options})
+    return torch.optim.SGD(
+        parameters, **{"lr": 0.1, "momentum": 0.9, "weight_decay": 0.01, **options}
+    )
 
 
 def train(job, model, optimizer, loss_of=loss, steps=range(STEPS)):

@@ -485,14 +485,18 @@ def random_models_and_schedules(job):
     for seed in range(20):
         rng = random.Random(seed)
         count = rng.randint(1, 6)
-        model = Mixed(layer.to(rng.choice([torch.float32, torch.float64])) for layer in layers(count))
+        model = Mixed(
+            layer.to(rng.choice([torch.float32, torch.float64])) for layer in layers(count)
+        )
         optimizer = job.wrap(sgd(model.parameters()), model, schedule=random_schedule(model, rng))
         for step in range(6):
             optimizer.zero_grad(set_to_none=seed % 3 > 0)
             for n in range(rng.randint(1, 3)):
                 used = [rng.choices(range(count), k=rng.randrange(5)) for _ in range(job.size)]
                 job.backward(
-                    lambda r: loss(Mixed(model[i] for i in used[r]), r, step + n) if used[r] else None
+                    lambda r: (
+                        loss(Mixed(model[i] for i in used[r]), r, step + n) if used[r] else None
+                    )
                 )
             optimizer.step()
         models.append(model)

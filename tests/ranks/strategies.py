@@ -22,7 +22,9 @@ def strategy(name, groups=None, **options):
         train(job, model, optimizer, steps=range(9, 14))
         torch.manual_seed(0)
         reference = layers()
-        assert_same(model, train(OneProcess(), reference, sgd(reference.parameters()), steps=range(14)))
+        assert_same(
+            model, train(OneProcess(), reference, sgd(reference.parameters()), steps=range(14))
+        )
 
     return compare
 

@@ -1,0 +1,74 @@
+"""Picks, among optimal schedules for nearby networks, the one that best survives a real job."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from dataclasses import replace
+
+from ascwfbp.solver.network import Curve, Network
+from ascwfbp.solver.schedule import Schedule
+from ascwfbp.solver.simulator import simulate
+from ascwfbp.solver.strategies import solve
+from ascwfbp.solver.workload import Workload
+
+# Factors on the start-up time and on the rest. Start-up is measured on idle cores and grows most
+# when they are busy. A faster link stands for gradients that come late.
+SCENARIOS = ((1.0, 0.85), (1.0, 1.0), (2.0, 1.0), (4.0, 1.15), (4.0, 1.4))
+CAP_SHARES = (8, 4, 16)
+
+
+def solve_robustly(
+    workload: Workload,
+    network: Network,
+    lanes: int | None,
+    *,
+    max_lanes: int,
+    group_seconds: float,
+    budget_seconds: float,
+) -> Schedule:
+    """The candidate with the best mean over SCENARIOS, when each group costs `group_seconds`.
+
+    The plain optimum has no slack: each group is ready just as the link falls idle, so any jitter
+    shows in the step. It also takes the CPU time of an all-reduce to be free. The first candidate
+    is that optimum, and no other is begun after `budget_seconds`.
+    """
+    deadline = time.monotonic() + budget_seconds
+    worlds = [_scaled(network, *factors) for factors in SCENARIOS]
+    total = sum(gradient.bytes for gradient in workload.gradients)
+    caps = [None, *(total // share + 1 for share in CAP_SHARES)]
+    optimum = solve(workload, network, "optimal", lanes, max_lanes=max_lanes)
+    candidates = [optimum]
+    for cap in caps:
+        for world in (worlds[2], worlds[4]):
+            if time.monotonic() < deadline:
+                candidates.append(
+                    solve(
+                        workload, world, "optimal", lanes, max_lanes=max_lanes, max_group_bytes=cap
+                    )
+                )
+
+    def cost(schedule: Schedule) -> float:
+        steps = [simulate(schedule, workload, world).step_seconds for world in worlds]
+        return statistics.mean(steps) + group_seconds * len(schedule.transfers)
+
+    best = min(candidates, key=cost)
+    return replace(
+        best,
+        step_seconds=simulate(best, workload, network).step_seconds,
+        lower_bound_seconds=optimum.lower_bound_seconds,
+    )
+
+
+def _scaled(network: Network, start_up: float, rest: float) -> Network:
+    def scale(curve: Curve) -> Curve:
+        first = curve.seconds[0]
+        return Curve(
+            curve.bytes, tuple(first * start_up + (s - first) * rest for s in curve.seconds)
+        )
+
+    def delay(curve: Curve) -> Curve:
+        return Curve(curve.bytes, tuple(s * rest for s in curve.seconds))
+
+    latency = network.latency_seconds * start_up + network.link.seconds[0] * max(start_up - rest, 0)
+    return Network(latency, scale(network.alone), delay(network.link), network.ranks)

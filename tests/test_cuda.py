@@ -1,0 +1,47 @@
+"""What one GPU can show: two ranks over Gloo or MPI, and NCCL with one rank."""
+
+import contextlib
+
+import pytest
+import torch
+from launching import Results, under
+from ranks import on_gpu
+from ranks.jobs import cases_of, layers, one_by_one, sgd
+
+from ascwfbp.lanes import Lanes
+from ascwfbp.reducer import Reducer, Signal, Wire, agree_on_layout
+from ascwfbp.world import World
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(scope="module", params=[under("torchrun"), under("mpirun", "transport=mpi")])
+def launched(request, tmp_path_factory):
+    launcher, *options = request.param
+    return Results(tmp_path_factory.mktemp("ranks"), launcher, 2, "on_gpu", *options)
+
+
+@needs_gpu
+@pytest.mark.parametrize("case", cases_of(on_gpu))
+def test_two_ranks_on_one_gpu(launched, case):
+    launched.check(case)
+
+
+@pytest.mark.parametrize(
+    ("device", "transport"), [("cpu", "gloo"), pytest.param("cuda:0", "nccl", marks=needs_gpu)]
+)
+def test_the_lower_layers_with_one_rank(device, transport):
+    model, wire = layers().to(device), Wire(before=0.5)
+    parameters = dict(model.named_parameters())
+    with contextlib.closing(Lanes(World(rank=0, size=1), 60, "lo")) as lanes:
+        lanes.open([torch.device(device)], 2, transport)
+        assert list(lanes.transports.values()) == [transport]
+        layout = agree_on_layout(lanes, parameters, wire, {})
+        reducer = Reducer(lanes, layout, one_by_one(sgd(model.parameters()), model), wire)
+        for step in range(3):
+            model.zero_grad()
+            model(torch.ones(8, device=device)).sum().backward()
+            halves = [parameter.grad / 2 for parameter in model.parameters()]
+            reducer.ready(list(parameters))
+            assert reducer.finish(step, Signal.TRAINING) == Signal.TRAINING
+            torch.testing.assert_close([p.grad for p in model.parameters()], halves)

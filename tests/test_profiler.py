@@ -1,0 +1,58 @@
+"""The profiler recovers a known network and workload from noisy timings."""
+
+import random
+
+import numpy as np
+import pytest
+
+from ascwfbp.profiler import network
+from ascwfbp.profiler.recorder import summarise
+from ascwfbp.solver import Gradient, Network, Workload, simulate, solve, solve_robustly
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize(("latency", "per_byte"), [(1e-3, 1.2e-8), (5e-5, 1e-10), (2e-2, 1e-7)])
+def test_the_fit_ignores_outliers_and_keeps_to_its_budget(seed, latency, per_byte):
+    rng, spent, calls = random.Random(seed), [], iter(range(10**6))
+
+    def trial(size, lanes, count):
+        each = latency + per_byte * size if lanes == 1 else 0.8 * per_byte * size + latency / 2
+        spent.append(each * lanes * count * rng.uniform(0.98, 1.02))
+        return spent[-1] * (3 if next(calls) % 7 == seed % 7 else 1)
+
+    samples = network.measure(trial, 2, 1 << 30)
+    found = network.fit(samples, 4)
+    for size in (4096, samples[-1].bytes // 2, samples[-1].bytes):
+        assert found.alone(size) == pytest.approx(latency + per_byte * size, rel=0.05)
+        assert found.link(size) == pytest.approx(0.8 * per_byte * size + latency / 2, rel=0.08)
+    assert sum(spent) < 1.2 * network.BUDGET_SECONDS
+
+
+def test_the_workload_is_the_median_step_in_order_of_arrival():
+    #         update, backward's end, packing, a, b, never used
+    times = np.array([[1, 9, 0.6, 8, 4, 0], [1, 9, 0.6, 8, 0, 0], [50, 90, 9, 80, 4, 0]])
+    workload = summarise(times, {"a": 100, "b": 150, "unused": 50})
+    assert [(g.name, g.ready_seconds) for g in workload.gradients] == [
+        ("b", 3),
+        ("unused", 3),
+        ("a", 7),
+    ]
+    assert (workload.forward_seconds, workload.backward_seconds, workload.update_seconds) == (
+        3,
+        5,
+        1,
+    )
+    assert workload.pack_seconds_per_byte == pytest.approx(0.002)
+
+
+def test_a_robust_plan_is_near_the_optimum_and_better_on_a_slower_link():
+    gradients = tuple(Gradient(f"g{i}", 100_000, 0.1 + i / 500) for i in range(100))
+    workload, link = Workload(gradients, 0.1, 0.2), Network.linear(1e-3, 1e-8, 2)
+    plain = solve(workload, link, lanes=2)
+    robust = solve_robustly(workload, link, 2, max_lanes=2, group_seconds=1e-4, budget_seconds=60)
+    assert robust.lower_bound_seconds <= robust.step_seconds < 1.02 * plain.step_seconds
+    slower = Network.linear(2e-3, 1.3e-8, 2)
+    assert (
+        simulate(robust, workload, slower).step_seconds
+        < simulate(plain, workload, slower).step_seconds
+    )

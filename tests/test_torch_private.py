@@ -1,0 +1,42 @@
+"""Fails when torch moves a private name. Those that make groups are used by every real job."""
+
+import torch
+from torch.utils.checkpoint import checkpoint
+
+from ascwfbp import torch_private
+from ascwfbp.backward_end import BackwardEnd
+
+
+def test_version_counts_writes():
+    tensor = torch.zeros(2)
+    before = torch_private.version(tensor)
+    torch_private.copy_all([tensor], [torch.ones(2)])
+    assert tensor.tolist() == [1, 1] and torch_private.version(tensor) > before
+
+
+def test_storage_users_counts_views():
+    tensor = torch.zeros(2)
+    alone = torch_private.storage_users(tensor)
+    view = tensor[1:]
+    assert torch_private.storage_users(tensor) == alone + 1
+    del view
+    assert torch_private.storage_users(tensor) == alone
+
+
+def test_only_the_outermost_backward_ends():
+    layer, events = torch.nn.Linear(2, 2), []
+    end = BackwardEnd(lambda: events.append("end"))
+    layer.weight.register_post_accumulate_grad_hook(lambda _: events.append("grad") or end.watch())
+    values = torch.ones(2, requires_grad=True)
+    for _ in range(2):
+        values = checkpoint(layer, values, use_reentrant=True)
+    values.sum().backward()
+    assert events == ["grad", "grad", "end"]
+
+
+def test_a_noted_step_satisfies_a_scheduler(recwarn):
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    torch_private.note_step(optimizer)
+    scheduler.step()
+    assert not recwarn
