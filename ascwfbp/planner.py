@@ -24,7 +24,7 @@ from ascwfbp.solver import Network, Schedule, Workload, buckets, solve, solve_ro
 FIRST_TIMED_ROUND = 3  # The first two allocate memory, and have their gradients audited.
 PLAN_ROUND = 8
 DEFAULT_LANES = 2
-MOST_LANES = 2
+MOST_LANES = 3
 SOLVE_SECONDS = 30.0
 CANDIDATE_SECONDS = 2.0
 

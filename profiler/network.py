@@ -63,7 +63,7 @@ def measure(trial: Trial, lanes: int, largest_bytes: int) -> list[Sample]:
 def _even_out(sizes: np.ndarray, seconds: np.ndarray) -> np.ndarray:
     """Give one cost per byte to the sizes that fill the link, or a solver would chase the noise."""
     per_byte = seconds / sizes
-    full = per_byte <= per_byte.min() * (1 + NOISE)
+    full = np.maximum.accumulate(per_byte <= per_byte.min() * (1 + NOISE))
     return np.maximum.accumulate(np.where(full, np.median(per_byte[full]) * sizes, seconds))
 
 

@@ -13,9 +13,10 @@ from ascwfbp.solver.strategies import solve
 from ascwfbp.solver.workload import Workload
 
 # Factors on the start-up time and on the rest. Start-up is measured on idle cores and grows most
-# when they are busy. A faster link stands for gradients that come late.
-SCENARIOS = ((1.0, 0.85), (1.0, 1.0), (2.0, 1.0), (4.0, 1.15), (4.0, 1.4))
-CAP_SHARES = (8, 4, 16)
+# when they are busy. A faster link also stands for gradients that come late.
+SCENARIOS = ((1.0, 0.7), (1.0, 0.85), (2.0, 1.0), (4.0, 1.15), (4.0, 1.4))
+# Which scenario each candidate is solved for, and the share of all bytes that caps its groups.
+CANDIDATES = ((2, 8), (0, 8), (4, 4), (4, 1), (2, 16), (0, 4), (4, 8))
 
 
 def solve_robustly(
@@ -27,7 +28,8 @@ def solve_robustly(
     group_seconds: float,
     budget_seconds: float,
 ) -> Schedule:
-    """The candidate with the best mean over SCENARIOS, when each group costs `group_seconds`.
+    """The candidate with the best mean over SCENARIOS, when a group slows backward by
+    `group_seconds`.
 
     The plain optimum has no slack: each group is ready just as the link falls idle, so any jitter
     shows in the step. It also takes the CPU time of an all-reduce to be free. The first candidate
@@ -36,21 +38,18 @@ def solve_robustly(
     deadline = time.monotonic() + budget_seconds
     worlds = [_scaled(network, *factors) for factors in SCENARIOS]
     total = sum(gradient.bytes for gradient in workload.gradients)
-    caps = [None, *(total // share + 1 for share in CAP_SHARES)]
     optimum = solve(workload, network, "optimal", lanes, max_lanes=max_lanes)
     candidates = [optimum]
-    for cap in caps:
-        for world in (worlds[2], worlds[4]):
-            if time.monotonic() < deadline:
-                candidates.append(
-                    solve(
-                        workload, world, "optimal", lanes, max_lanes=max_lanes, max_group_bytes=cap
-                    )
-                )
+    for scenario, share in CANDIDATES:
+        if time.monotonic() < deadline:
+            world, cap = worlds[scenario], total // share + 1
+            candidates.append(
+                solve(workload, world, "optimal", lanes, max_lanes=max_lanes, max_group_bytes=cap)
+            )
 
     def cost(schedule: Schedule) -> float:
-        steps = [simulate(schedule, workload, world).step_seconds for world in worlds]
-        return statistics.mean(steps) + group_seconds * len(schedule.transfers)
+        slowed = _slowed(workload, group_seconds * len(schedule.transfers))
+        return statistics.mean(simulate(schedule, slowed, world).step_seconds for world in worlds)
 
     best = min(candidates, key=cost)
     return replace(
@@ -58,6 +57,16 @@ def solve_robustly(
         step_seconds=simulate(best, workload, network).step_seconds,
         lower_bound_seconds=optimum.lower_bound_seconds,
     )
+
+
+def _slowed(workload: Workload, seconds: float) -> Workload:
+    start, stretch = workload.forward_seconds, seconds / (workload.backward_seconds or 1)
+    gradients = tuple(
+        replace(g, ready_seconds=g.ready_seconds + max(g.ready_seconds - start, 0) * stretch)
+        for g in workload.gradients
+    )
+    backward = workload.backward_seconds * (1 + stretch)
+    return replace(workload, gradients=gradients, backward_seconds=backward)
 
 
 def _scaled(network: Network, start_up: float, rest: float) -> Network:
