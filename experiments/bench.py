@@ -92,7 +92,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="default: all")
     add("--peers", nargs="+", choices=PEERS, default=usual, help=f"default: {' '.join(usual)}")
     add("--rounds", type=int, default=5, help="trials of each peer on each model (default: 5)")
-    add("--steps", type=int, default=3, help="timed steps in a trial (default: 3)")
+    add("--steps", type=int, default=5, help="timed steps in a trial (default: 5)")
     add("--ddp-bucket-mib", type=float, help="the best DDP's bucket size, in place of the sweep")
     add("--output", type=Path, default=folder, help="folder (default: a new one under results/)")
     args = parser.parse_args(argv)

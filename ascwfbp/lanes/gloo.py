@@ -21,8 +21,9 @@ DIRECT_RANKS = 16
 
 
 class GlooWork:
-    def __init__(self, work: Any, then: Callable[[], object] | None = None) -> None:
-        self._work, self._then = work, then
+    def __init__(self, work: Any, then: Callable[[], object]) -> None:
+        self._work = work
+        self._then: Callable[[], object] | None = then
 
     def wait(self, seconds: float) -> bool:
         try:
@@ -79,10 +80,16 @@ class GlooLane:
         return True
 
     def _keep(self, work: Any, then: Callable[[], object] | None = None) -> Work:
-        while len(self._started) > 1 and self._started[1].is_completed():
-            self._started.popleft()
-        self._started.append(work)
-        return GlooWork(work, then)
+        started = self._started
+        started.append(work)
+
+        def finish() -> None:
+            while started and started[0].is_completed():  # They would keep their buffers alive.
+                started.popleft()
+            if then is not None:
+                then()
+
+        return GlooWork(work, finish)
 
 
 @contextlib.contextmanager
