@@ -21,7 +21,10 @@ def in_background(call: Callable[[], T]) -> futures.Future[T]:
         except Exception as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="ascwfbp", daemon=True).start()
+    try:
+        threading.Thread(target=run, name="ascwfbp", daemon=True).start()
+    except RuntimeError:  # From Python 3.12, no thread starts during exit.
+        run()
     return future
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import ctypes
 import faulthandler
 import os
 import sys
+import threading
 import weakref
 from typing import Protocol
 
@@ -22,6 +24,7 @@ class Closable(Protocol):
 
 _open: weakref.WeakSet[Closable] = weakref.WeakSet()
 _busy: list[Lane] = []
+_lingering: list[object] = []
 _failed = False
 
 
@@ -50,6 +53,15 @@ def retire(lanes: list[Lane], seconds: float = 0) -> None:
     poll(sweep, seconds)
 
 
+def linger(value: object, seconds: float) -> None:
+    """Keep something alive a little longer, even if the process exits meanwhile."""
+    _lingering.append(value)
+    timer = threading.Timer(seconds, _lingering.remove, [value])
+    timer.daemon = True
+    with contextlib.suppress(RuntimeError):  # From Python 3.12, no thread starts during exit.
+        timer.start()
+
+
 def _at_exit() -> None:
     error = getattr(sys, "last_value", None)  # Python sets it when an exception ends the script.
     if error is not None or _failed:
@@ -66,6 +78,7 @@ def _at_exit() -> None:
     for lanes in list(_open):
         lanes.close(f"raised {type(error).__name__}: {error}"[:500] if error else "")
     retire([])
+    poll(lambda: not _lingering, 1)
     _leak(_busy)
 
 

@@ -131,7 +131,7 @@ class Lanes:
         owned, self._owned, self._lanes = self._owned, [], {}
         cleanup.retire(owned, seconds=0 if reason or self._failure else 1)
         if self.rank == 0 and (reason or self._failure):
-            time.sleep(3 * BEAT_SECONDS)  # The store ends with us: let the others read it first.
+            cleanup.linger(self._store, 3 * BEAT_SECONDS)  # Until the others have read why.
         self._failure = (
             self._failure or f"These lanes are closed: rank {self.rank} {reason or 'closed them'}."
         )
@@ -183,7 +183,7 @@ class Lanes:
             roll_call.beat(listen=waited > min(warn_at, self.timeout) - LISTEN_SECONDS)
             if roll_call.verdict:
                 return roll_call.verdict
-            if waited + BEAT_SECONDS >= self.timeout:
+            if waited + 2 * BEAT_SECONDS >= self.timeout:  # Leaves time to tell the others.
                 return f"No answer within timeout={self.timeout:g} s. {roll_call.missing()}"
             if waited > max(warn_at, LISTEN_SECONDS):
                 warn_at = 2 * waited

@@ -72,16 +72,16 @@ class RollCall:
 
     def announce(self, verdict: str) -> None:
         """Give every waiting rank this reason to stop, unless another rank was first."""
-        self._send(lambda: self._store.compare_set("verdict", "-", verdict), 0.3)
+        self._send(lambda: self._store.compare_set("verdict", "-", verdict), 0.1)
 
     def leave(self) -> None:
         if self._rank != 0:
-            self._send(lambda: self._store.set(self._keys[self._rank], LEFT), 0.3)
+            self._send(lambda: self._store.set(self._keys[self._rank], LEFT), 0.1)
 
     def _send(self, call: Callable[[], object], seconds: float) -> None:
         """The store blocks when rank 0 is frozen and raises when it is gone. Neither reaches us."""
         last = self._request
-        if last is not None and (not futures.wait([last], seconds).done or last.exception()):
+        if last is not None and (not futures.wait([last], 0.02).done or last.exception()):
             return
         self._request = in_background(call)
         futures.wait([self._request], seconds)
