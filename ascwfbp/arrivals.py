@@ -5,11 +5,23 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 import torch
 from torch.utils.hooks import RemovableHandle
 
 HISTORY = 3
+
+
+def add_hook(
+    register: Callable[[Any], RemovableHandle], parameter: torch.Tensor, hook: Any
+) -> RemovableHandle:
+    """torch refuses to hook a frozen parameter, though a hook outlasts freezing."""
+    trainable = parameter.requires_grad
+    parameter.requires_grad_(True)
+    handle = register(hook)
+    parameter.requires_grad_(trainable)
+    return handle
 
 
 class Arrivals:
@@ -39,13 +51,13 @@ class Arrivals:
         self._placed_for: Mapping[str, int] | None = None
 
     def watch(self, parameters: dict[str, torch.Tensor]) -> None:
-        """Hook exactly these parameters, as far as they can have gradients."""
+        """Hook exactly these parameters."""
         self.read()
         self.close()
-        self._watched = {name: p for name, p in parameters.items() if p.requires_grad}
+        self._watched = parameters
         self._names = {id(parameter): name for name, parameter in self._watched.items()}
         self._hooks = [
-            parameter.register_post_accumulate_grad_hook(self._unread.append)
+            add_hook(parameter.register_post_accumulate_grad_hook, parameter, self._unread.append)
             for parameter in self._watched.values()
         ]
         self._set_triggers(self._watched)
@@ -117,8 +129,9 @@ class Arrivals:
         for name in self._triggers.keys() - wanted:
             self._triggers.pop(name).remove()
         for name in wanted - self._triggers.keys():
-            if (parameter := self._watched[name]).requires_grad:
-                self._triggers[name] = parameter.register_post_accumulate_grad_hook(self._trigger)
+            parameter = self._watched[name]
+            register = parameter.register_post_accumulate_grad_hook
+            self._triggers[name] = add_hook(register, parameter, self._trigger)
 
     def _trigger(self, parameter: torch.Tensor) -> None:
         with self.lock:

@@ -68,7 +68,7 @@ def start_join(device: int) -> int:
     import torch
 
     operations = loaded().mpi_ops
-    last_rank = torch.tensor(-1, dtype=torch.int)
+    last_rank = torch.tensor(-1, dtype=torch.int, device="cpu")
     handle: int = operations.mpi_lib.horovod_torch_join(last_rank, device)
     operations._handle_map[handle] = (None, last_rank)
     return handle

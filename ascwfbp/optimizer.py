@@ -176,7 +176,10 @@ class Optimizer(torch.optim.Optimizer):
         # Horovod's broadcast takes a real dummy step on ranks without state, and cannot send
         # partial state. So do its job here, and then show it an optimizer with nothing to send.
         if "state_dict" not in call:
-            broadcast_optimizer_state(self, call["root_rank"], timeout=self._ascwfbp.timeout)
+            options = self._ascwfbp.synchronizer.options
+            broadcast_optimizer_state(
+                self, call["root_rank"], interface=options.interface, timeout=options.timeout
+            )
             self._ascwfbp.save_gradients(self)
         return {"state": {}, "param_groups": []}
 
@@ -200,7 +203,6 @@ class _Wrapping:
         options: Options,
     ) -> None:
         self.original = original
-        self.timeout = options.timeout
         self.skipping = False
         self.synchronized = False
         self.saved_grads: dict[torch.Tensor, torch.Tensor | None] | None = None

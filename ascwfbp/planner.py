@@ -73,6 +73,8 @@ class Planner:
 
     def _open_lanes(self, count: int) -> None:
         devices = {entry.device for entry in self._entries.values()} or {torch.device("cpu")}
+        if self._options.transport == "nccl" and all(d.type != "cuda" for d in devices):
+            raise ValueError("transport='nccl' needs CUDA gradients. On the CPU, leave it out.")
         for kind in sorted({device.type for device in devices}):
             of_kind = [device for device in devices if device.type == kind]
             self._lanes.open(of_kind, max(count, 1), self._options.transport)
@@ -158,6 +160,6 @@ def choose(workload: Workload, found: Network, strategy: str, lanes: int | None)
         found,
         lanes,
         max_lanes=MOST_LANES,
-        group_seconds=found.link.seconds[0] / 2,
+        group_seconds=found.link.seconds[0],
         budget_seconds=CANDIDATE_SECONDS,
     )

@@ -11,6 +11,7 @@ from collections.abc import Iterable
 
 import torch
 
+from ascwfbp.arrivals import add_hook
 from ascwfbp.torch_private import version
 
 MARK = "_ascwfbp_summed"
@@ -20,9 +21,8 @@ class Sums:
     def __init__(self, parameters: Iterable[torch.Tensor], ranks: int) -> None:
         self._parameters, self._ranks = list(parameters), ranks
         self._hooks = [
-            parameter.register_hook(functools.partial(self._share, parameter))
+            add_hook(parameter.register_hook, parameter, functools.partial(self._share, parameter))
             for parameter in self._parameters
-            if parameter.requires_grad
         ]
 
     def mark(self) -> None:

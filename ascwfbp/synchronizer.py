@@ -42,7 +42,7 @@ class Synchronizer:
         self._pid = os.getpid()
         self._world: World | None = None
         self._layout: dict[str, Entry] = {}
-        self._unhooked: list[tuple[str, torch.Tensor]] = []
+        self._unhooked: list[torch.Tensor] = []
         self._planner: Planner | None = None
         self._reducer: Reducer | None = None
         self._sums: Sums | None = None
@@ -55,7 +55,7 @@ class Synchronizer:
             check_names(options.schedule, self.parameters)
         # A new elastic worker builds its optimizer while the others wait for it elsewhere.
         if horovod_support.is_elastic():
-            self._arrivals.watch(self.parameters)
+            self._watch()
         else:
             self._connect()
 
@@ -137,7 +137,7 @@ class Synchronizer:
                 raise
             self.lanes = lanes
             horovod_support.let_rest(self, True)
-            self._arrivals.watch(self.parameters)
+            self._watch()
         self._world = world
 
     def _disconnect(self) -> None:
@@ -153,6 +153,13 @@ class Synchronizer:
         self.parameters = self._find_parameters()
         facts = {**self.options.shared(), **describe(self.parameters)}
         require_same(lanes, facts, "Give every rank the same model and options.")
+
+    def _watch(self) -> None:
+        """Hook each parameter that trains now, or has done."""
+        pairs = self.parameters.items()
+        active = {name: p for name, p in pairs if p.requires_grad or name in self._layout}
+        self._unhooked = [p for name, p in pairs if name not in active]
+        self._arrivals.watch(active)
 
     def _on_trigger(self, name: str) -> None:
         self._backward_end.watch()
@@ -205,10 +212,7 @@ class Synchronizer:
         now = self._find_parameters()
         if now is not self.parameters:
             return True
-        return any(
-            parameter.requires_grad or (parameter.grad is not None and name not in self._layout)
-            for name, parameter in self._unhooked
-        )
+        return any(p.requires_grad or p.grad is not None for p in self._unhooked)
 
     def _lay_out(self, lanes: Lanes) -> Reducer:
         self._planner = self._reducer = None
@@ -216,12 +220,11 @@ class Synchronizer:
         wire = self.options.wire(lanes.size)
         self._layout = agree_on_layout(lanes, self.parameters, wire, self._layout)
         self._planner = Planner(lanes, self.options, self._layout, self._arrivals.order())
-        self._arrivals.watch(self.parameters)
-        self._unhooked = [(n, p) for n, p in self.parameters.items() if not p.requires_grad]
+        self._watch()
         if self.options.op == "sum":
             if self._sums is not None:
                 self._sums.close()
-            self._sums = Sums(self.parameters.values(), lanes.size)
+            self._sums = Sums([entry.parameter for entry in self._layout.values()], lanes.size)
         return self._use_schedule(lanes, self._planner.schedule)
 
     def _use_schedule(self, lanes: Lanes, schedule: Schedule) -> Reducer:

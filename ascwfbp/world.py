@@ -123,7 +123,7 @@ def _horovod_world(hvd: Any, process_set: Any) -> World:
     generation = horovod_support.generation()
 
     def share(message: bytes, seconds: float) -> bytes:
-        data = torch.tensor(list(message.ljust(MESSAGE_BYTES)), dtype=torch.uint8)
+        data = torch.tensor(list(message.ljust(MESSAGE_BYTES)), dtype=torch.uint8, device="cpu")
         handle = hvd.broadcast_async_(data, process_set.ranks[0], "ascwfbp.address", process_set)
         if not poll(lambda: hvd.poll(handle), seconds):
             raise TimeoutError

@@ -16,7 +16,10 @@ from ascwfbp.solver.workload import Workload
 # when they are busy. A faster link also stands for gradients that come late.
 SCENARIOS = ((1.0, 0.7), (1.0, 0.85), (2.0, 1.0), (4.0, 1.15), (4.0, 1.4))
 # Which scenario each candidate is solved for, and the share of all bytes that caps its groups.
-CANDIDATES = ((2, 8), (0, 8), (4, 4), (4, 1), (2, 16), (0, 4), (4, 8))
+CANDIDATES = ((2, 11), (4, 4), (0, 11), (2, 7), (4, 1), (2, 16))
+# The share of the largest fused group's time that a real step loses. A large group mostly travels
+# alone, and whenever one rank is late the link then has nothing else to carry.
+STALL_SHARE = 0.4
 
 
 def solve_robustly(
@@ -39,24 +42,31 @@ def solve_robustly(
     worlds = [_scaled(network, *factors) for factors in SCENARIOS]
     total = sum(gradient.bytes for gradient in workload.gradients)
     optimum = solve(workload, network, "optimal", lanes, max_lanes=max_lanes)
-    candidates = [optimum]
+    most, candidates = lanes or max_lanes, []
     for scenario, share in CANDIDATES:
         if time.monotonic() < deadline:
-            world, cap = worlds[scenario], total // share + 1
-            candidates.append(
-                solve(workload, world, "optimal", lanes, max_lanes=max_lanes, max_group_bytes=cap)
-            )
+            cap = total // share + 1
+            found = solve(workload, worlds[scenario], "optimal", most, max_group_bytes=cap)
+            candidates.append(_dealt(found, most))
 
     def cost(schedule: Schedule) -> float:
         slowed = _slowed(workload, group_seconds * len(schedule.transfers))
-        return statistics.mean(simulate(schedule, slowed, world).step_seconds for world in worlds)
+        steps = [simulate(schedule, slowed, world).step_seconds for world in worlds]
+        largest = max((t.bytes for t in schedule.transfers if len(t.slices) > 1), default=0)
+        return statistics.mean(steps) + STALL_SHARE * float(network.link(largest))
 
-    best = min(candidates, key=cost)
+    best = min([*candidates, optimum if optimum.lanes == 1 else _dealt(optimum, most)], key=cost)
     return replace(
         best,
         step_seconds=simulate(best, workload, network).step_seconds,
         lower_bound_seconds=optimum.lower_bound_seconds,
     )
+
+
+def _dealt(schedule: Schedule, lanes: int) -> Schedule:
+    """Use the lanes in turn: one more than the model needs covers for another's stall."""
+    transfers = (replace(t, lane=i % lanes) for i, t in enumerate(schedule.transfers))
+    return replace(schedule, transfers=tuple(transfers))
 
 
 def _slowed(workload: Workload, seconds: float) -> Workload:

@@ -64,10 +64,6 @@ class Buffers:
     def batch(self, indices: range) -> Batch:
         return Batch(indices, self._regions(self._spans[index] for index in indices))
 
-    def scale(self, factor: float) -> None:
-        for block in self._blocks.values():
-            block.mul_(factor)
-
     def is_shared(self) -> bool:
         """Whether any tensor but our own views can reach this memory."""
         return self._users() != self._own_users

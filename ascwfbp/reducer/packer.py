@@ -15,6 +15,9 @@ from ascwfbp.reducer.layout import Entry, Wire
 from ascwfbp.reducer.snapshot import Grads
 from ascwfbp.solver import Schedule
 
+# These have the range to be divided after the sum, which spares backward a pass over them.
+WIDE_TYPES = (torch.float32, torch.float64, torch.complex64, torch.complex128)
+
 
 class Packer:
     """Copying the sums back would sit on the critical path, so on the CPU it is avoided.
@@ -60,16 +63,22 @@ class Packer:
         """Write zeros for a missing gradient. False if one does not fit its entry."""
         fits = (self._plain and self._pack_plain(batch, grads)) or self._pack_each(batch, grads)
         if self._wire.compression is None and self._wire.before != 1:
-            for region in batch.regions:  # Dividing before the sum keeps fp16 from overflowing.
-                region.mul_(self._wire.before)
+            for region in batch.regions:
+                if region.dtype not in WIDE_TYPES:
+                    region.mul_(self._wire.before)
         return fits
+
+    def scale_sum(self, message: torch.Tensor) -> None:
+        """Finish a message that has arrived. This overlaps the wait for the later ones."""
+        wire = self._wire
+        factor = wire.after * (wire.before if message.dtype in WIDE_TYPES else 1)
+        if wire.compression is None and factor != 1:
+            message.mul_(factor)
 
     @torch.no_grad()
     def deliver(self, grads: Grads, used: list[bool]) -> None:
         """Set `.grad` to the sum for each gradient that any rank had. The rest stay None."""
         compression, after = self._wire.compression, self._wire.after
-        if compression is None and after != 1:
-            self.buffers.scale(after)
         targets, totals = [], []
         for index, (grad, total) in enumerate(zip(grads, self.buffers.views, strict=True)):
             if grad is not None and self._plain:

@@ -82,8 +82,8 @@ class Reducer:
             grads = grads_of(self._parameters)
             stale = changed(self._sent, self._versions, grads)
             self._send_flags(step, signals, grads, stale)
-            for label, work in self._in_flight:
-                self._lanes.wait(work, f"{what}, {label},")
+            for label, message, work in self._in_flight:
+                self._collect(message, work, f"{what}, {label},")
             if arrived is not None:
                 arrived()
             signals, used = read_flags(self._packer.buffers.flags)
@@ -103,7 +103,7 @@ class Reducer:
         self._issued = 0
         self._sent: Grads = []
         self._versions: list[int] = []
-        self._in_flight: list[tuple[str, Work]] = []
+        self._in_flight: list[tuple[str, torch.Tensor, Work]] = []
         self._streams: set[torch.cuda.Stream] = set()
         self._fits = True
 
@@ -131,8 +131,12 @@ class Reducer:
         last = self._issued == len(self._missing) - 1
         for message in group.messages:
             work = self._lanes.all_reduce(group.lane, message, awaited=last)
-            self._in_flight.append((group.label, work))
+            self._in_flight.append((group.label, message, work))
         self._issued += 1
+
+    def _collect(self, message: torch.Tensor, work: Work, what: str) -> None:
+        self._lanes.wait(work, what)
+        self._packer.scale_sum(message)
 
     def _send_flags(self, step: int, signals: Signal, grads: Grads, stale: list[int]) -> None:
         """Issue the last group. `stale` are the gradients that are no longer what was sent."""
@@ -152,10 +156,11 @@ class Reducer:
         mask = torch.zeros(len(self._entries) + 2, dtype=torch.int32, device="cpu")
         mask[1:][stale] = 1
         edges = self._lanes.combine(mask, what).ne(0).diff().nonzero().flatten().tolist()
-        works = []
+        messages = []
         for start, stop in zip(edges[::2], edges[1::2], strict=True):
             batch = self._packer.buffers.batch(range(start, stop))
             self._pack(batch)
-            works += [self._lanes.all_reduce(0, as_message(region)) for region in batch.regions]
-        for work in works:
-            self._lanes.wait(work, what)
+            messages += [as_message(region) for region in batch.regions]
+        works = [self._lanes.all_reduce(0, message) for message in messages]
+        for message, work in zip(messages, works, strict=True):
+            self._collect(message, work, what)

@@ -139,6 +139,23 @@ def groups_leave_during_backward_and_only_once(job):
 
 
 @like_one_process
+def layers_that_take_turns_still_get_a_plan(job):
+    model, optimizer = fresh(job, schedule="optimal")
+    for step in range(14):
+        model[:2].requires_grad_(step % 2 == 0)
+        model[2:].requires_grad_(step % 2 == 1)
+        train(job, model, optimizer, steps=[step])
+    assert isinstance(job, OneProcess) or optimizer.schedule.strategy == "optimal"
+    return model
+
+
+@case
+def nccl_is_refused_on_the_cpu(job):
+    with pytest.raises(ValueError, match="needs CUDA gradients"):
+        train(job, *fresh(job, transport="nccl"))
+
+
+@like_one_process
 def skipping_without_synchronize_still_reduces(job):
     model, optimizer = fresh(job)
     with optimizer.skip_synchronize():
