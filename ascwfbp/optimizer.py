@@ -122,8 +122,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def synchronize(self) -> None:
         """Make each `.grad` final: the average over the ranks, or None if no rank has one."""
-        self._ascwfbp.reduce(self)
-        self._ascwfbp.synchronized = True
+        wrapping = self._ascwfbp
+        if wrapping.synchronized:  # The script may have set gradients by hand since the last call.
+            wrapping.synchronizer.reduced = False
+        wrapping.reduce(self)
+        wrapping.synchronized = True
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
@@ -166,6 +169,7 @@ class Optimizer(torch.optim.Optimizer):
     step.hooked = True  # type: ignore[attr-defined]
 
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        self._ascwfbp.synchronized = False
         self._ascwfbp.synchronizer.gradients_dropped()
         super().zero_grad(*args, **kwargs)
 
@@ -216,7 +220,9 @@ class _Wrapping:
                 optimizer.state, optimizer.param_groups = loaded.state, loaded.param_groups
             parameters.groups = loaded.param_groups
 
-        hook = original.register_load_state_dict_post_hook(share_loaded_state)
+        hook = None
+        with contextlib.suppress(AttributeError):  # Old optimizers may skip torch's __init__.
+            hook = original.register_load_state_dict_post_hook(share_loaded_state)
         self.close = weakref.finalize(wrapper, _close, self.synchronizer, hook)
         self.close.atexit = False  # The lanes see to that, in the right order with Horovod.
         uneven.register(wrapper, self.synchronizer)
@@ -258,7 +264,8 @@ class _Wrapping:
 
 
 def _close(synchronizer: Synchronizer, hook: Any) -> None:
-    hook.remove()
+    if hook is not None:
+        hook.remove()
     synchronizer.close()
 
 

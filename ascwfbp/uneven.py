@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import weakref
 from concurrent import futures
 
@@ -24,14 +25,15 @@ def join() -> int:
     Until all have called it, this rank adds zeros to each step, and the divisor stays the number
     of ranks. Then every optimizer's parameters and state are brought up to date from the last.
     """
+    gc.collect()  # A dropped optimizer must be gone on every rank, or on none.
     live = [(optimizer, sync) for optimizer, sync in list(_live.items()) if not sync.closed]
     # The other ranks may step their optimizers in any order, so each is served by a thread.
     # Connecting is not: it must happen in one order.
     for _, synchronizer in live:
         synchronizer.ensure_connected()
     live = [(optimizer, sync) for optimizer, sync in live if sync.lanes is not None]
-    others = [in_background(functools.partial(_stand_in, *pair)) for pair in live[1:]]
-    missed = [_stand_in(*live[0])] if live else []
+    others = [in_background(functools.partial(_stand_in, sync)) for _, sync in live[1:]]
+    missed = [_stand_in(live[0][1])] if live else []
     futures.wait(others)  # Their own waits have deadlines.
     missed += [future.result() for future in others]
     last = [
@@ -53,11 +55,12 @@ def _horovod_join(device: int = -1) -> int:
     return int(horovod_support.loaded().synchronize(handle))
 
 
-def _stand_in(optimizer: torch.optim.Optimizer, synchronizer: Synchronizer) -> int:
+def _stand_in(synchronizer: Synchronizer) -> int:
     """Returns the number of rounds that this rank sat out."""
     missed = 0
     while True:
-        optimizer.zero_grad(set_to_none=True)
+        for parameter in synchronizer.parameters.values():
+            parameter.grad = None
         if Signal.TRAINING not in synchronizer.reduce(Signal.JOINED):
             synchronizer.gradients_dropped()
             return missed

@@ -12,13 +12,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from experiments import report, results
-from experiments.cluster import ROOT, Cluster, TrialError
+from experiments.cluster import ROOT, Cluster, RankEnded, TrialError
 from experiments.trials import PEERS, Record, Trial
 from experiments.workloads import WORKLOADS
 
 # Gradients are 8 to 44 MB in all, and every workload has the same link.
-SWEEP_MIB = (0.5, 1.0, 2.0, 4.0, 8.0)
-SWEEP_STEPS = 3
+SWEEP_MIB = (1.0, 2.0, 4.0)
+SWEEP_STEPS = 2
 
 
 def tune_ddp(model: str, measure: Callable[[Trial], float]) -> Trial:
@@ -26,17 +26,17 @@ def tune_ddp(model: str, measure: Callable[[Trial], float]) -> Trial:
     seconds: dict[Trial, float] = {}
 
     def best_with(*trials: Trial) -> Trial:
-        seconds.update({trial: measure(trial) for trial in trials})
+        # Twice each, apart in time: other load on the machine must not pick a poor size for DDP.
+        for trial in (*trials, *trials):
+            seconds[trial] = min(seconds.get(trial, math.inf), measure(trial))
         return min(seconds, key=seconds.__getitem__)
 
     best = best_with(*(Trial(model, "best-ddp", SWEEP_STEPS, mib, True) for mib in SWEEP_MIB))
-    # A winner at the edge may not be the best there is, so look one size further.
-    beyond: dict[float | None, float] = {
-        SWEEP_MIB[0]: SWEEP_MIB[0] / 2,
-        SWEEP_MIB[-1]: SWEEP_MIB[-1] * 2,
-    }
-    if best.bucket_mib in beyond:
-        best = best_with(replace(best, bucket_mib=beyond[best.bucket_mib]))
+    # A winner at the edge may not be the best there is, so look further while that gains.
+    for edge, factor in ((SWEEP_MIB[0], 0.5), (SWEEP_MIB[-1], 2.0)):
+        while best.bucket_mib == edge and 0.25 < edge < 16:
+            edge *= factor
+            best = best_with(replace(best, bucket_mib=edge))
     return best_with(replace(best, batched_copy=False))
 
 
@@ -55,13 +55,25 @@ def _run_models(models: list[str], args: argparse.Namespace, records: list[Recor
     """Benchmark models that have the same number of hosts, and save each record as it comes."""
     with contextlib.ExitStack() as stack:
         clusters = {}
-        for launcher in sorted({PEERS[peer].launcher for peer in args.peers}):
+
+        def start(launcher: str) -> None:
             hosts = WORKLOADS[models[0]].hosts
             _progress(f"starting {hosts} hosts under horovodrun --{launcher}")
             clusters[launcher] = stack.enter_context(contextlib.closing(Cluster(hosts, launcher)))
 
+        for launcher in sorted({PEERS[peer].launcher for peer in args.peers}):
+            start(launcher)
+
         def measure(trial: Trial, number: int = 0) -> float:
-            outcome = clusters[PEERS[trial.peer].launcher].run(trial)
+            launcher = PEERS[trial.peer].launcher
+            try:
+                outcome = clusters[launcher].run(trial)
+            except RankEnded as error:
+                # Horovod's rendezvous server sometimes hands out the last hvd.init()'s addresses.
+                _progress(f"{error}, so it runs once more on new ranks")
+                clusters[launcher].close()
+                start(launcher)
+                outcome = clusters[launcher].run(trial)
             records.append(Record(number, trial, outcome))
             results.write_records(args.output, records)
             stage = f"round {number}/{args.rounds}" if number else "sweep"
@@ -92,7 +104,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--models", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="default: all")
     add("--peers", nargs="+", choices=PEERS, default=usual, help=f"default: {' '.join(usual)}")
     add("--rounds", type=int, default=5, help="trials of each peer on each model (default: 5)")
-    add("--steps", type=int, default=5, help="timed steps in a trial (default: 5)")
+    add("--steps", type=int, default=4, help="timed steps in a trial (default: 4)")
     add("--ddp-bucket-mib", type=float, help="the best DDP's bucket size, in place of the sweep")
     add("--output", type=Path, default=folder, help="folder (default: a new one under results/)")
     args = parser.parse_args(argv)

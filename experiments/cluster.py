@@ -26,6 +26,10 @@ class TrialError(Exception):
     """The ranks failed, hung or disagreed."""
 
 
+class RankEnded(TrialError):
+    """A rank's process is gone."""
+
+
 class Cluster:
     def __init__(self, hosts: int, launcher: str) -> None:
         with contextlib.ExitStack() as stack:
@@ -64,7 +68,7 @@ class Cluster:
             with rank.makefile() as replies:
                 reply = replies.readline()
             if not reply:
-                raise TrialError(f"a rank ended during {what}")
+                raise RankEnded(f"a rank ended during {what}")
             outcomes.append(Outcome(**json.loads(reply)))
         sums = [outcome.weight_sum for outcome in outcomes]
         if trial.peer != "alone" and not all(math.isclose(total, sums[0]) for total in sums):
@@ -78,7 +82,7 @@ class Cluster:
         while not select.select([source], [], [], 1.0)[0]:
             if self._testbed.poll() is not None:
                 status = self._testbed.returncode
-                raise TrialError(f"the testbed ended with status {status} during {what}")
+                raise RankEnded(f"the testbed ended with status {status} during {what}")
             if time.monotonic() > deadline:
                 raise TrialError(f"{what} took too long")
 

@@ -9,7 +9,10 @@ from experiments.trials import PEERS, Record
 from experiments.workloads import RATE, WORKLOADS
 
 Times = dict[str, dict[str, list[float]]]  # Seconds per step, by model, peer and round.
-RIVALS = {"Over stock Horovod": ("horovod-gloo", "horovod-mpi"), "Over the best DDP": ("best-ddp",)}
+RIVALS = {
+    "Over stock Horovod": ("horovod-gloo", "horovod-mpi"),
+    "Over the best DDP": ("best-ddp", "ddp"),
+}
 
 
 def render(records: Iterable[Record]) -> str:

@@ -31,12 +31,12 @@ def solve_robustly(
     group_seconds: float,
     budget_seconds: float,
 ) -> Schedule:
-    """The candidate with the best mean over SCENARIOS, when a group slows backward by
-    `group_seconds`.
+    """The candidate with the best mean simulated step over SCENARIOS.
 
     The plain optimum has no slack: each group is ready just as the link falls idle, so any jitter
-    shows in the step. It also takes the CPU time of an all-reduce to be free. The first candidate
-    is that optimum, and no other is begun after `budget_seconds`.
+    shows in the step. It also takes the CPU time of an all-reduce to be free, whereas here each
+    group slows backward by `group_seconds`. The first candidate is that optimum, and no other is
+    begun after `budget_seconds`.
     """
     deadline = time.monotonic() + budget_seconds
     worlds = [_scaled(network, *factors) for factors in SCENARIOS]

@@ -174,6 +174,41 @@ def gradients_assigned_by_hand(job):
     return model
 
 
+@like_one_process
+def gradients_assigned_and_synchronized_twice(job):
+    model = layers()
+    optimizer = job.wrap(sgd(model.parameters()), model)
+    for step in range(2 * STEPS):
+        total = sum(loss(model, rank, step) for rank in job.ranks) * job.share
+        grads = torch.autograd.grad(total, list(model.parameters()))
+        for parameter, grad in zip(model.parameters(), grads, strict=True):
+            parameter.grad = grad
+        optimizer.synchronize()
+        if step % 2:
+            with optimizer.skip_synchronize():
+                optimizer.step()
+    return model
+
+
+class OldWrapper(torch.optim.Optimizer):
+    """In the style of Lookahead: it never calls torch's constructor."""
+
+    def __init__(self, inner):
+        self.inner, self.param_groups, self.state = inner, inner.param_groups, inner.state
+
+    def zero_grad(self):
+        self.inner.zero_grad()
+
+    def step(self, closure=None):
+        self.inner.step()
+
+
+@like_one_process
+def an_optimizer_that_wraps_another(job):
+    model = layers()
+    return train(job, model, job.wrap(OldWrapper(sgd(model.parameters())), model))
+
+
 def gan(**options):
     def run(job):
         maker, judge = layers(2), layers(2)  # Their parameters have the same names.
