@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import itertools
 import os
 import socket
 import sys
@@ -30,7 +29,6 @@ LOCAL_RANKS = (
     "MV2_COMM_WORLD_LOCAL_RANK",
     "SLURM_LOCALID",
 )
-_messages = itertools.count()
 
 
 @dataclass(frozen=True)
@@ -149,7 +147,10 @@ def _rendezvous() -> tuple[dist.Store, int, int]:
 
 def _store_world(store: dist.Store, rank: int, size: int) -> World:
     def share(message: bytes, seconds: float) -> bytes:
-        key = f"ascwfbp/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_messages)}"
+        # Counted in the store, not in this process, which may have replaced one that died.
+        prefix = f"ascwfbp/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        number = within(seconds, lambda: store.add(f"{prefix}/count/{rank}", 1))
+        key = f"{prefix}/{number}"
         if rank == 0:
             store.set(key, message.decode())
         if not within(seconds + 1, lambda: poll(lambda: store.check([key]), seconds)):

@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 import pytest
-from launching import ENVIRONMENT, RANKS, command, run, under
+from launching import ENVIRONMENT, RANKS, ROOT, command, run, under
 
 SCRIPT = RANKS / "faulty.py"
 
@@ -110,3 +110,10 @@ def test_a_lost_link_is_an_error(tmp_path, transport):
     outcome = run([*testbed, "--", *script], tmp_path, 100)
     assert outcome.status not in (0, None), outcome.output
     assert "No word from rank 2:" in errors_in(tmp_path)[0], outcome.output
+
+
+def test_a_short_soak_survives_each_fault_and_a_replaced_rank(tmp_path):
+    soak = [sys.executable, "-m", "experiments.soak", "--steps", "100", "--faults", "6"]
+    outcome = run(soak, tmp_path, 200, PYTHONPATH=str(ROOT))
+    assert outcome.status == 0, outcome.output[-6000:]
+    assert re.search(r"killed +1 +3 +3 ", outcome.output), outcome.output[-6000:]

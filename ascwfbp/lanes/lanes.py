@@ -45,10 +45,11 @@ class Lanes:
         self._pid = os.getpid()
         self._lanes: dict[str, list[Lane]] = {}
         self._owned: list[Lane] = []
+        self._store: Any = None
         self._roll_call: RollCall | None = None
         self.interface, self._address = find_interface(interface)
         cleanup.watch(self)
-        self._store: Any = self._meet(world)
+        self._meet(world)
         store = dist.PrefixStore("control", self._store)
         self._control = self._connect(lambda: GlooLane(store, self.rank, self.size, self._address))
         self._owned.append(self._control)
@@ -137,7 +138,7 @@ class Lanes:
         )
         self._store = None
 
-    def _meet(self, world: World) -> dist.Store:
+    def _meet(self, world: World) -> None:
         """Start a store on rank 0, listening on the job's interface alone, and bring all to it."""
         patience = timedelta(seconds=self.timeout)
         store, message = None, b""
@@ -151,6 +152,7 @@ class Lanes:
                 timeout=patience,
                 wait_for_workers=False,
                 master_listen_fd=listener.detach(),
+                use_libuv=torch.__version__ >= "2.13",  # Older ones may refuse a ready socket.
             )
             message = f"{self._address} {port}".encode()
         fix = "Every rank must build its optimizers, and call broadcasts, in the same order."
@@ -159,10 +161,10 @@ class Lanes:
         except TimeoutError:
             self._fail("Connecting", f"Not every rank came within {self.timeout:g} s. {fix}")
         store = store or self._connect(lambda: dist.TCPStore(host, int(number), timeout=patience))
+        self._store = store
         roll_call = self._roll_call = RollCall(store, self.rank, self.size)
         if absent := self._connect(lambda: roll_call.assemble(self.timeout), extra=2):
             self._fail("Connecting", f"No word from {name_ranks(absent)}. {fix}")
-        return store
 
     def _connect(self, call: Callable[[], T], extra: float = 0) -> T:
         try:
