@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from torch.utils.hooks import RemovableHandle
+
 from ascwfbp import torch_private
 
 
@@ -11,6 +13,7 @@ class BackwardEnd:
     def __init__(self, callback: Callable[[], None]) -> None:
         self._callback = callback
         self._watched: set[int] = set()
+        self._hooks: list[RemovableHandle] = []
 
     def watch(self, *_: object) -> None:
         """From inside backward: call back once, when the outermost pass ends."""
@@ -21,8 +24,14 @@ class BackwardEnd:
 
     def _ended(self) -> None:
         node = torch_private.enclosing_node()
-        if node is not None:  # Reentrant checkpointing: go on watching when that node returns.
-            node.register_hook(self.watch)
+        if node is not None:
+            # Reentrant checkpointing: go on watching when that node returns. Older torch skips
+            # a hook that is added to a running node, so its successors get one too.
+            successors = [after for after, _ in node.next_functions if after is not None]
+            self._hooks += [after.register_prehook(self.watch) for after in successors]
+            self._hooks.append(node.register_hook(self.watch))
             return
+        while self._hooks:
+            self._hooks.pop().remove()
         self._watched.clear()
         self._callback()

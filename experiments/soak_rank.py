@@ -23,6 +23,7 @@ import torch.distributed as dist
 from torch import nn
 
 import ascwfbp
+import ascwfbp.optimizer  # Now, or a new rank would spend its short timeout loading scipy.
 
 RANKS = 4
 FAULTS = ("killed", "frozen", "raises", "skips", "cut")
@@ -68,8 +69,8 @@ def _run(rank: int, episode: Episode, report: Report) -> None:
     )
     if episode.fault:  # Measured before the fault, when the last one's sockets have all closed.
         report.usage.append(_usage(0))
-    others = _sockets()
     model, plain = _build(episode.seed)
+    others = _sockets()
     timeout = TIMEOUT_SECONDS if episode.fault else 60
     dist.barrier()
     optimizer = ascwfbp.Optimizer(
