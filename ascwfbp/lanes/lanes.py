@@ -107,10 +107,11 @@ class Lanes:
 
     def wait(self, work: Work, what: str) -> None:
         """Wait for an operation, or raise an error that says what it was and who is missing."""
+        began = time.monotonic()
         try:
-            reason = self._watch(work, what)
+            reason = self._watch(work, what, began)
         except RuntimeError as error:
-            reason = self._explain(error)
+            reason = self._explain(error, began + self.timeout - 2 * BEAT_SECONDS)
         except BaseException as error:  # Ctrl-C: the other ranks cannot finish without this one.
             self.close(f"was interrupted by {type(error).__name__}")
             raise
@@ -175,8 +176,7 @@ class Lanes:
                 f"{error}. If the ranks cannot reach each other there, set interface=.",
             )
 
-    def _watch(self, work: Work, what: str) -> str:
-        began = time.monotonic()
+    def _watch(self, work: Work, what: str, began: float) -> str:
         warn_at = min(WARN_SECONDS, self.timeout / 2)
         while not work.wait(BEAT_SECONDS):
             if (roll_call := self._roll_call) is None:
@@ -196,12 +196,12 @@ class Lanes:
                 )
         return ""
 
-    def _explain(self, error: RuntimeError) -> str:
+    def _explain(self, error: RuntimeError, deadline: float) -> str:
         """A broken connection may be to a rank that only gave up first, so ask who is missing."""
         if (roll_call := self._roll_call) is None:
             return self._failure
-        began = time.monotonic()
-        while time.monotonic() - began < LISTEN_SECONDS:
+        deadline = min(deadline, time.monotonic() + LISTEN_SECONDS)
+        while time.monotonic() < deadline:
             roll_call.beat(listen=True)
             if roll_call.verdict:
                 return roll_call.verdict
