@@ -77,7 +77,7 @@ class Planner:
             raise ValueError("transport='nccl' needs CUDA gradients. On the CPU, leave it out.")
         for kind in sorted({device.type for device in devices}):
             of_kind = [device for device in devices if device.type == kind]
-            self._lanes.open(of_kind, max(count, 1), self._options.transport)
+            self._lanes.open(of_kind, count, self._options.transport)
 
     def _main_entry(self) -> Entry:
         return max(self._entries.values(), key=lambda entry: entry.template.nbytes)

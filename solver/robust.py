@@ -40,7 +40,7 @@ def solve_robustly(
     """
     deadline = time.monotonic() + budget_seconds
     worlds = [_scaled(network, *factors) for factors in SCENARIOS]
-    total = sum(gradient.bytes for gradient in workload.gradients)
+    total = workload.bytes
     optimum = solve(workload, network, "optimal", lanes, max_lanes=max_lanes)
     most, candidates = lanes or max_lanes, []
     for scenario, share in CANDIDATES:

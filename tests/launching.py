@@ -98,3 +98,14 @@ class Results:
             error = json.loads(path.read_text())
             assert error is None, f"rank {rank}:\n{error}"
         assert self.outcome.status == 0, self.outcome.output[-6000:]
+
+
+def launches(module, *settings):
+    """A fixture that runs a module's cases once for each `under(launcher, ranks, *options)`."""
+
+    @pytest.fixture(scope="module", params=settings)
+    def results(request, tmp_path_factory):
+        launcher, ranks, *options = request.param
+        return Results(tmp_path_factory.mktemp("ranks"), launcher, ranks, module, *options)
+
+    return results

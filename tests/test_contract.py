@@ -2,7 +2,7 @@
 
 import pytest
 from conftest import AVAILABLE
-from launching import Results, under
+from launching import launches, under
 from ranks import contract
 from ranks.jobs import cases_of
 
@@ -10,10 +10,7 @@ if AVAILABLE["horovod"]:
     from ranks import with_horovod
 
 
-@pytest.fixture(scope="module", params=[under("torchrun", 3), under("mpirun", 2, "transport=mpi")])
-def launched(request, tmp_path_factory):
-    launcher, ranks, *options = request.param
-    return Results(tmp_path_factory.mktemp("ranks"), launcher, ranks, "contract", *options)
+launched = launches("contract", under("torchrun", 3), under("mpirun", 2, "transport=mpi"))
 
 
 @pytest.mark.parametrize("case", cases_of(contract))
@@ -21,17 +18,12 @@ def test_contract(launched, case):
     launched.check(case)
 
 
-@pytest.fixture(
-    scope="module",
-    params=[
-        under("horovod-gloo", 3),
-        under("horovod-mpi", 2),
-        under("horovod-mpi", 3, "transport=mpi"),
-    ],
+beside_horovod = launches(
+    "with_horovod",
+    under("horovod-gloo", 3),
+    under("horovod-mpi", 2),
+    under("horovod-mpi", 3, "transport=mpi"),
 )
-def beside_horovod(request, tmp_path_factory):
-    launcher, ranks, *options = request.param
-    return Results(tmp_path_factory.mktemp("ranks"), launcher, ranks, "with_horovod", *options)
 
 
 @pytest.mark.parametrize("case", cases_of(with_horovod) if AVAILABLE["horovod"] else ["all"])

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 import torch
-from launching import Results, under
+from launching import launches, under
 from ranks import on_gpu
 from ranks.jobs import cases_of, layers, one_by_one, sgd
 
@@ -15,10 +15,7 @@ from ascwfbp.world import World
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.fixture(scope="module", params=[under("torchrun"), under("mpirun", "transport=mpi")])
-def launched(request, tmp_path_factory):
-    launcher, *options = request.param
-    return Results(tmp_path_factory.mktemp("ranks"), launcher, 2, "on_gpu", *options)
+launched = launches("on_gpu", under("torchrun", 2), under("mpirun", 2, "transport=mpi"))
 
 
 @needs_gpu

@@ -14,7 +14,6 @@ STEP_BITS = 8
 
 
 class Signal(enum.IntFlag):
-    NONE = 0
     STALE = enum.auto()  # A gradient got more, or was dropped, after it left.
     NEW_LAYOUT = enum.auto()  # A gradient has no place in the buffers.
     ALTERED = enum.auto()  # The script changed a gradient that it believed to be reduced.

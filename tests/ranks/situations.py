@@ -161,15 +161,19 @@ def gradients_cut_from_one_tensor(job):
     return model
 
 
+def assign_gradients(job, model, step):
+    total = sum(loss(model, rank, step) for rank in job.ranks) * job.share
+    grads = torch.autograd.grad(total, list(model.parameters()))
+    for parameter, grad in zip(model.parameters(), grads, strict=True):
+        parameter.grad = grad
+
+
 @like_one_process
 def gradients_assigned_by_hand(job):
     model = layers()
     optimizer = job.wrap(sgd(model.parameters()), model)
     for step in range(STEPS):
-        total = sum(loss(model, rank, step) for rank in job.ranks) * job.share
-        grads = torch.autograd.grad(total, list(model.parameters()))
-        for parameter, grad in zip(model.parameters(), grads, strict=True):
-            parameter.grad = grad
+        assign_gradients(job, model, step)
         optimizer.step()
     return model
 
@@ -179,10 +183,7 @@ def gradients_assigned_and_synchronized_twice(job):
     model = layers()
     optimizer = job.wrap(sgd(model.parameters()), model)
     for step in range(2 * STEPS):
-        total = sum(loss(model, rank, step) for rank in job.ranks) * job.share
-        grads = torch.autograd.grad(total, list(model.parameters()))
-        for parameter, grad in zip(model.parameters(), grads, strict=True):
-            parameter.grad = grad
+        assign_gradients(job, model, step)
         optimizer.synchronize()
         if step % 2:
             with optimizer.skip_synchronize():
