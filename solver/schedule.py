@@ -11,7 +11,11 @@ from ascwfbp.solver.document import Document
 
 MAX_LANES = 16
 
-_CHOICES = {"collective": ("all_reduce",), "algorithm": ("auto",), "needed_at": ("step",)}
+_CHOICES = {
+    "collective": ("all_reduce", "reduce_scatter"),
+    "algorithm": ("auto",),
+    "needed_at": ("step", "forward"),
+}
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,15 @@ class Schedule(Document):
     def lanes(self) -> int:
         """How many lanes a runtime needs for it: at least one."""
         return 1 + max((transfer.lane for transfer in self.transfers), default=0)
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether any transfer may still be travelling when `step()` returns."""
+        return any(transfer.needed_at == "forward" for transfer in self.transfers)
+
+    @property
+    def sharded(self) -> bool:
+        return any(transfer.collective == "reduce_scatter" for transfer in self.transfers)
 
     @property
     def tensor_bytes(self) -> dict[str, int]:
