@@ -10,7 +10,10 @@ from collections.abc import Sequence
 from ascwfbp.tools.processes import CommandError
 
 COMMANDS = {
-    "plan": "plan a schedule for a table of layers",
+    "plan": "plan a schedule for a model's layers and a network, and compare the strategies",
+    "show": "say what a file of layers, all-reduce times or a schedule holds",
+    "profile": "measure the network under a launcher, or a model's layers on one device",
+    "doctor": "check torch, Horovod, MPI, NCCL and the network interface",
     "testbed": "run a command under horovodrun on rate-limited hosts on this machine",
     "install-horovod": "build and install Horovod for the installed torch",
 }
