@@ -1,0 +1,102 @@
+"""Tells why a job is as slow as it is, from what it has measured about itself."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import warnings
+from pathlib import Path
+
+from ascwfbp.profiler.observation import Observation
+from ascwfbp.report import page, perfetto, sections, text
+from ascwfbp.report.advice import advise
+from ascwfbp.report.diagnosis import diagnose
+from ascwfbp.report.tracks import charts
+from ascwfbp.report.what_if import Job
+
+__all__ = ["Report", "is_asked", "save_if_asked"]
+
+VARIABLE = "ASCWFBP_REPORT"
+
+
+class Report:
+    """Print it, or save it as a page or a trace.
+
+    `cause` is "link", "rank" or "compute", or "unknown" if the job waits for longer than its
+    profile explains. Each of `advice` has a `name`, a simulated `gain` and a `text`.
+    """
+
+    def __init__(self, observation: Observation) -> None:
+        job = Job(observation.schedule, observation.workload, observation.network)
+        found = diagnose(observation, job)
+        self.cause = found.cause
+        self.slowest_rank = found.slowest_rank
+        self.settled = observation.settled
+        self.step_seconds = found.step_seconds
+        self.compute_seconds = found.compute_seconds
+        self.exposed_seconds = found.exposed_seconds
+        self.hidden_seconds = found.hidden_seconds
+        self.workload, self.network = job.workload, job.network
+        self.advice = advise(observation, job, found)
+        self._sections = [
+            sections.verdict(observation, found),
+            *sections.details(observation, job, found, self.advice),
+        ]
+        self._parts = sections.parts(found)
+        self._charts = charts(observation, job)
+
+    def __repr__(self) -> str:
+        return text.render(self._sections)
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write one page that needs no network and no scripts."""
+        _write(path, page.render(self._sections, self._parts, self._charts))
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write the predicted and the measured step for Perfetto, with a track for each lane."""
+        _write(path, perfetto.render(self._charts))
+
+
+def is_asked() -> bool:
+    return bool(os.environ.get(VARIABLE))
+
+
+def save_if_asked(observation: Observation, number: int = 0) -> None:
+    """Write the page and the trace where ASCWFBP_REPORT says. A failure is only a warning.
+
+    `number` counts the job's optimizers from 0, and keeps their files apart.
+    """
+    if not is_asked():
+        return
+    asked = os.environ[VARIABLE]
+    try:
+        path = Path(asked).expanduser()
+        if path.suffix.lower() not in (".html", ".htm"):
+            path /= "report.html"
+        if number:
+            path = path.with_stem(f"{path.stem}-{number + 1}")
+        trace = path.with_suffix(".trace.json")
+        report = Report(observation)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        report.save_html(path)
+        report.save_trace(trace)
+        verdict = report._sections[0].title
+        print(f"ascwfbp: {verdict}. See {path} and {trace}", file=sys.stderr, flush=True)
+    except Exception as error:
+        with contextlib.suppress(Warning):  # Under -W error too, training matters more.
+            warnings.warn(
+                f"ascwfbp could not write its report ({error}). {VARIABLE} is {asked!r}, and "
+                "should name a folder or an .html file that can be written.",
+                stacklevel=2,
+            )
+
+
+def _write(path: str | os.PathLike[str], content: str) -> None:
+    target = Path(path).resolve()
+    partial = target.with_name(f".{os.urandom(8).hex()}.partial")
+    try:
+        partial.write_text(content, encoding="utf-8")
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,168 @@
+"""What a report says. The text and the page lay out the same sections."""
+
+from __future__ import annotations
+
+import statistics
+from dataclasses import dataclass
+
+from ascwfbp.profiler.observation import Observation
+from ascwfbp.report.advice import LEAST_GAIN, Advice
+from ascwfbp.report.diagnosis import Diagnosis
+from ascwfbp.report.what_if import Job
+from ascwfbp.report.words import count, megabytes, milliseconds, plain, rank_name, shape
+
+SHOWN_RANKS = 8
+MODEL_TOLERANCE = 0.25
+
+
+@dataclass(frozen=True)
+class Section:
+    """Sentences, then a table. `columns` has a "<" or ">" for the alignment of each."""
+
+    title: str
+    sentences: tuple[str, ...]
+    rows: tuple[tuple[str, ...], ...] = ()
+    columns: str = ""
+
+
+def verdict(observation: Observation, found: Diagnosis) -> Section:
+    step, ranks = milliseconds(found.step_seconds), len(observation.hosts)
+    slowest = rank_name(observation, found.slowest_rank)
+    title, reason = {
+        "link": (
+            "The link is the bottleneck",
+            f"Of each {step} step, {milliseconds(found.exposed_seconds)} is spent waiting for "
+            f"{megabytes(observation.workload.bytes)} of gradients to cross "
+            f"{plain(observation.interface)}.",
+        ),
+        "rank": (
+            f"One rank is slow: {slowest}",
+            f"It computes {found.slowness:.2f} times as long as a typical rank, which keeps the "
+            f"others waiting for {milliseconds(found.lag_seconds)} of each {step} step.",
+        ),
+        "compute": (
+            "The job is compute-bound",
+            f"Of each {step} step, {milliseconds(found.compute_seconds)} is the script's own "
+            "work: loading data, forward, backward and the update.",
+        ),
+        "unknown": (
+            "The job waits for longer than its profile explains",
+            f"Of each {step} step, {milliseconds(found.unexplained_seconds)} is a wait that the "
+            "first steps did not show. A rank or the link has slowed since, or cores are short.",
+        ),
+    }[found.cause]
+    if ranks == 1 or not found.compute_seconds:
+        return Section(title, (reason,))
+    worth = ranks * found.compute_seconds / found.step_seconds
+    scaling = f"These {ranks} ranks do the work of {worth:.1f} that never wait"
+    return Section(
+        title, (reason, scaling + (", so one alone would be faster." * (worth < 1) or "."))
+    )
+
+
+def details(
+    observation: Observation, job: Job, found: Diagnosis, advice: tuple[Advice, ...]
+) -> list[Section]:
+    return [
+        _advice(advice),
+        _step(found),
+        _network(observation),
+        _ranks(observation, found),
+        _plan(observation, job),
+        _tuner(observation),
+    ]
+
+
+def parts(found: Diagnosis) -> list[tuple[str, str, float]]:
+    """The kind, name and seconds of each part of the measured step."""
+    always = [
+        ("compute", "Compute, on a typical rank", found.compute_seconds),
+        ("lag", "Waiting for the slowest rank", found.lag_seconds),
+        ("exposed", "Exposed communication", found.exposed_seconds),
+    ]
+    rest = ("unexplained", "Other waiting", found.unexplained_seconds)
+    return [*always, rest] if found.unexplained_seconds else always
+
+
+def _advice(advice: tuple[Advice, ...]) -> Section:
+    title = "What would help (simulated)"
+    if not advice:
+        nothing = f"No change to the link, the batch or the options gains {LEAST_GAIN - 1:.0%}."
+        return Section(title, (nothing,))
+    rows = [("Gain", "Change"), *((f"{item.gain:.2f}x", item.text) for item in advice)]
+    return Section(
+        title, ("Gains are in samples per second, for each change alone.",), (*rows,), "><"
+    )
+
+
+def _step(found: Diagnosis) -> Section:
+    rows = [("Part", "Time", "Share")]
+    for _, name, seconds in parts(found):
+        rows.append((name, milliseconds(seconds), f"{seconds / (found.step_seconds or 1):.0%}"))
+    hidden = f"Compute hides another {milliseconds(found.hidden_seconds)} of communication"
+    return Section("The step (measured)", (f"{hidden} (simulated).",), (*rows,), "<>>")
+
+
+def _network(observation: Observation) -> Section:
+    network, ranks = observation.network, len(observation.hosts)
+    sentences = [
+        f"{count(ranks, 'rank')} on {count(len(set(observation.hosts)), 'host')}, over "
+        f"{plain(observation.transport)} on {plain(observation.interface)}.",
+        f"Latency: a small all-reduce takes {milliseconds(network.alone.seconds[0])}.",
+    ]
+    if network.link.seconds[-1]:
+        rate = network.link.bytes[-1] / network.link.seconds[-1]
+        wire = rate * 8 * 2 * (ranks - 1) / ranks
+        sentences.append(
+            f"Bandwidth: large ones move {rate / 1e6:.1f} MB/s of gradients, for which a ring "
+            f"has each rank send {wire / 1e9:.2f} Gbit/s."
+        )
+    return Section("The network (measured)", (*sentences,))
+
+
+def _ranks(observation: Observation, found: Diagnosis) -> Section:
+    computes = observation.rank_compute_seconds
+    typical = statistics.median_low(computes) or 1
+    rows = [("Rank", "Host", "Compute", "Over typical")]
+    for rank in sorted(range(len(computes)), key=lambda rank: -computes[rank])[:SHOWN_RANKS]:
+        host, seconds = plain(observation.hosts[rank]), computes[rank]
+        rows.append((str(rank), host, milliseconds(seconds), f"{seconds / typical:.2f}x"))
+    sentence = f"The slowest in the profile was {rank_name(observation, found.slowest_rank)}."
+    if len(computes) > SHOWN_RANKS:
+        sentence += f" These are the {SHOWN_RANKS} slowest of {len(computes)}."
+    return Section("The ranks (measured)", (sentence,), (*rows,), "><>>")
+
+
+def _plan(observation: Observation, job: Job) -> Section:
+    predicted, measured = job.timeline.step_seconds, observation.step_seconds
+
+    def row(name: str, layout: str, seconds: float) -> tuple[str, ...]:
+        return name, layout, milliseconds(seconds), f"{seconds / (predicted or 1):.2f}x"
+
+    rows = [
+        ("Schedule", "Shape", "Step", "Over the plan"),
+        row(f"In force: {plain(job.schedule.strategy)}", shape(job.schedule), predicted),
+        *(row(name, shape(s), s.step_seconds or 0) for name, s in job.baselines.items()),
+        row("Lower bound", "", job.bound_seconds),
+    ]
+    sentences = [
+        f"For {count(len(job.workload.gradients), 'gradient')} ({megabytes(job.workload.bytes)}), "
+        f"the predicted step is {milliseconds(predicted)} and the measured one "
+        f"{milliseconds(measured)}."
+    ]
+    if abs(measured - predicted) > MODEL_TOLERANCE * measured:
+        sentences.append("They are far apart, so take the simulated figures as rough.")
+    return Section("The plan (simulated)", (*sentences,), (*rows,), "<<>>")
+
+
+def _tuner(observation: Observation) -> Section:
+    state = "has finished" if observation.settled else "is still running"
+    sentence = f"Tuning {state} at step {observation.step}."
+    if not observation.trials:
+        return Section("The tuner (measured)", (f"{sentence} It has timed no candidates.",))
+    rows = [("Candidate", "Shape", "Step", "")]
+    for schedule, seconds in observation.trials:
+        chosen = observation.settled and schedule.transfers == observation.schedule.transfers
+        name = plain(schedule.strategy)
+        rows.append((name, shape(schedule), milliseconds(seconds), "chosen" * chosen))
+    return Section("The tuner (measured)", (sentence,), (*rows,), "<<><")

@@ -1,0 +1,36 @@
+"""Figures and users' names, as a report writes them."""
+
+from __future__ import annotations
+
+from ascwfbp.profiler.observation import Observation
+from ascwfbp.solver import Schedule
+
+LONGEST_NAME = 120
+
+
+def plain(name: str) -> str:
+    """A name with nothing left in it that a terminal would obey, or that UTF-8 cannot hold."""
+    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name[:LONGEST_NAME])
+    return text + "..." if name[LONGEST_NAME:] else text
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.{2 if seconds < 0.01 else 1}f} ms"
+
+
+def megabytes(size: float) -> str:
+    return f"{size / 1e6:.1f} MB" if size >= 1e5 else f"{size / 1e3:.1f} kB"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def shape(schedule: Schedule) -> str:
+    kinds = [", overlapped" * schedule.overlaps, ", sharded" * schedule.sharded]
+    groups, lanes = count(len(schedule.transfers), "group"), count(schedule.lanes, "lane")
+    return f"{groups} on {lanes}{''.join(kinds)}"
+
+
+def rank_name(observation: Observation, rank: int) -> str:
+    return f"rank {rank} ({plain(observation.hosts[rank])})"
