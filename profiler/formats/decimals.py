@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 from ascwfbp.profiler.formats.table import Table
 from ascwfbp.solver.checks import show
@@ -28,6 +29,7 @@ _POINT, _COMMA = _pattern(".", ","), _pattern(",", ".")
 class _Cell:
     line: int
     column: str
+    title: str
     text: str
     whole: bool
 
@@ -41,15 +43,21 @@ class _Cell:
 
     def error(self, cause: str) -> ValueError:
         found = show(self.text) if self.text else "empty"
-        return ValueError(f"line {self.line}: {self.column} is {found}: {cause}")
+        return ValueError(f"line {self.line}: {self.title} is {found}: {cause}")
 
 
 def read_numbers(
     table: Table, columns: Sequence[str], whole: Collection[str] = ()
 ) -> dict[str, list[float]]:
-    """The columns as non-negative numbers, read with the one decimal mark that fits them all."""
+    """The columns as non-negative numbers, read with the one decimal mark that fits them all.
+
+    They come back in bytes and seconds. A `whole` column may have fractions of a larger unit.
+    """
+    scales = {column: table.scales.get(column, Fraction(1)) for column in columns}
+    integral = {column for column in whole if scales.get(column) == 1}
+    titles = {column: table.titles.get(column, column) for column in columns}
     cells = [
-        _Cell(row.line, column, row.cells[column], column in whole)
+        _Cell(row.line, column, titles[column], row.cells[column], column in integral)
         for row in table.rows
         for column in columns
     ]
@@ -81,5 +89,8 @@ def read_numbers(
             mark = "point" if values is with_point else "comma"
             kind = "a whole number" if cell.whole else "a number"
             raise cell.error(f"expected {kind}, in a file whose decimal mark is a {mark}")
+        scale = scales[cell.column]
+        if scale != 1:  # Rounded, so that 74.78 us is the float nearest to 7.478e-05.
+            value = float(f"{value * scale.numerator / scale.denominator:.15g}")
         numbers[cell.column].append(value)
     return numbers

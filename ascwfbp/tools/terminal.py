@@ -1,0 +1,38 @@
+"""Sizes, times and names as the commands print them."""
+
+from __future__ import annotations
+
+import sys
+
+_NAME_WIDTH = 32
+
+
+def short_name(name: str) -> str:
+    return visible(name if len(name) <= _NAME_WIDTH else "~" + name[1 - _NAME_WIDTH :])
+
+
+def visible(text: str) -> str:
+    """With nothing that a terminal would obey or could not encode."""
+    escaped = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return escaped.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def size_text(size: int) -> str:
+    for unit, scale in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if size >= scale:
+            return f"{size / scale:.2f} {unit}"
+    return f"{size} B"
+
+
+def count_text(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def abridged(rows: list[str], most: int, noun: str) -> list[str]:
+    """The first and last rows, if there are many."""
+    if len(rows) <= most + 1:
+        return rows
+    half = most // 2
+    gap = f"  ... {len(rows) - 2 * half} more {noun}: --json lists them all"
+    return [*rows[:half], gap, *rows[-half:]]

@@ -1,0 +1,51 @@
+"""Turns a file into lines, within the limits on its size."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+from itertools import islice
+
+from ascwfbp.solver import document
+
+MAX_FILE_BYTES = 16 * 2**20
+MAX_ROWS = 100_000
+MAX_LINES = 3 * MAX_ROWS
+
+
+def read_text(path: str | os.PathLike[str]) -> str:
+    """Errors here and in the other readers name the line. `read_file` adds the file."""
+    with open(path, "rb") as file:
+        data = file.read(document.MAX_FILE_BYTES + 1)
+    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise ValueError("a workbook or an archive, not text: unpack it, or save it as CSV")
+    encoding = json.detect_encoding(data)
+    start = data[:4096].decode(encoding, "replace")
+    limit = document.MAX_FILE_BYTES if is_json(start) else MAX_FILE_BYTES
+    if len(data) > limit:
+        raise ValueError(f"larger than {limit // 2**20} MiB")
+    try:
+        return data.decode(encoding).rstrip("\x1a")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line}: not UTF-8 or UTF-16 text: save it as UTF-8") from None
+
+
+def is_json(text: str) -> bool:
+    return text.lstrip().startswith("{")
+
+
+def split_lines(text: str) -> list[str]:
+    """Each line ends in a newline, unless the file ends without one."""
+    lines = list(islice(io.StringIO(text, newline=None), MAX_LINES + 1))
+    if len(lines) > MAX_LINES:
+        raise ValueError(f"more than {MAX_LINES:,} lines")
+    if not text.strip():
+        raise ValueError("the file is empty")
+    return lines
+
+
+def check_rows(count: int, line: int) -> None:
+    if count > MAX_ROWS:
+        raise ValueError(f"line {line}: more than {MAX_ROWS:,} rows")
