@@ -23,16 +23,19 @@ def lower_bound(workload: Workload, network: Network) -> float:
 
 
 def least_total(curve: Curve, sizes: Floats, largest: float) -> Floats:
-    """A floor under the summed cost of one or more messages that carry at least `sizes` bytes.
+    """A floor under the summed cost of one or more messages that carry at least `sizes` bytes."""
+    floor: Floats = np.maximum(*(c + r * sizes for c, r in lines_under(curve, largest)))
+    return floor
 
-    No message exceeds `largest`. If a line c + r*m with c, r >= 0 lies under the curve, the
-    messages cost at least c + r*size together. The steepest lines through the origin and through
-    curve(0) are tried: each touches the curve at one of its corners.
+
+def lines_under(curve: Curve, largest: float) -> list[tuple[float, float]]:
+    """Two pairs c, r >= 0 such that c + r*m lies under the curve, up to `largest` bytes.
+
+    Messages of m bytes in all then cost at least c + r*m together. These are the steepest lines
+    through the origin and through curve(0): each touches the curve at one of its corners.
     """
     corners, seconds = curve.points_up_to(largest)
-    if len(corners) == 1:
-        return np.full_like(sizes, seconds[0])
-    from_origin = (seconds[1:] / corners[1:]).min()
-    from_empty = ((seconds[1:] - seconds[0]) / corners[1:]).min()
-    floor: Floats = np.maximum(from_origin * sizes, seconds[0] + from_empty * sizes)
-    return floor
+    return [
+        (c, float(min((seconds[1:] - c) / corners[1:], default=0.0)))
+        for c in (0.0, float(seconds[0]))
+    ]

@@ -10,7 +10,6 @@ from typing import Any, ClassVar, TypeVar
 
 from ascwfbp.solver import checks
 
-VERSION = 1
 MAX_FILE_BYTES = 64 * 2**20
 
 T = TypeVar("T")
@@ -21,9 +20,15 @@ class Document:
     """Base of the dataclasses that are saved as a JSON object with `kind` and `version`."""
 
     KIND: ClassVar[str]
+    NEWEST_VERSION: ClassVar[int] = 1
+
+    @property
+    def format_version(self) -> int:
+        """The oldest version that can hold it, so that older readers take all that they can."""
+        return 1
 
     def to_json(self) -> str:
-        fields = {"kind": self.KIND, "version": VERSION, **_fields(self)}
+        fields = {"kind": self.KIND, "version": self.format_version, **_fields(self)}
         lines = (f" {json.dumps(name)}: {_encode(value)}" for name, value in fields.items())
         return "{\n" + ",\n".join(lines) + "\n}\n"
 
@@ -34,10 +39,10 @@ class Document:
         if kind != cls.KIND:
             found = "it has no 'kind'" if kind is None else f"its kind is {checks.show(kind)}"
             raise ValueError(f"not a {cls.KIND}: {found}")
-        if checks.whole(version, "version", low=1) > VERSION:
+        if checks.whole(version, "version", low=1) > cls.NEWEST_VERSION:
             raise ValueError(
                 f"this {cls.KIND} has format version {version}, and this ascwfbp reads up to "
-                f"{VERSION}: upgrade ascwfbp"
+                f"{cls.NEWEST_VERSION}: upgrade ascwfbp"
             )
         return build(cls, fields, cls.KIND)
 

@@ -90,6 +90,11 @@ class Network(Document):
             ranks=None if self.ranks is None else checks.whole(self.ranks, "ranks", low=1),
         )
 
+    @property
+    def shards(self) -> int:
+        """Into how many parts a sharded update is divided."""
+        return self.ranks or 2
+
     @classmethod
     def linear(cls, latency_seconds: float, seconds_per_byte: float, contention: float) -> Network:
         """The ASC-WFBP model: m bytes take a + b*m, and two at once a + contention*b*m."""

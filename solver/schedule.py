@@ -10,6 +10,7 @@ from ascwfbp.solver import checks
 from ascwfbp.solver.document import Document
 
 MAX_LANES = 16
+CUT_BYTES = 16  # The solver cuts a tensor only at multiples of this, which suits every dtype.
 
 _CHOICES = {
     "collective": ("all_reduce", "reduce_scatter"),
@@ -80,6 +81,7 @@ class Schedule(Document):
     """
 
     KIND: ClassVar[str] = "schedule"
+    NEWEST_VERSION: ClassVar[int] = 2
     PARTS: ClassVar[dict[str, type]] = {"transfers": Transfer}
 
     transfers: tuple[Transfer, ...]
@@ -93,12 +95,21 @@ class Schedule(Document):
         for name in ("step_seconds", "lower_bound_seconds"):
             if (value := getattr(self, name)) is not None:
                 checks.store(self, **{name: checks.amount(value, name)})
+        if len({transfer.collective for transfer in self.transfers}) > 1:
+            raise ValueError(
+                "a schedule cannot mix all_reduce and reduce_scatter: give every transfer the "
+                "same collective"
+            )
         spans: dict[str, list[tuple[int, int]]] = {}
         for transfer in self.transfers:
             for part in transfer.slices:
                 spans.setdefault(part.tensor, []).append((part.start_byte, part.stop_byte))
         for tensor, pieces in spans.items():
             _check_tiling(tensor, pieces)
+
+    @property
+    def format_version(self) -> int:
+        return 2 if self.overlaps or self.sharded else 1
 
     @property
     def lanes(self) -> int:

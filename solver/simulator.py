@@ -1,14 +1,16 @@
-"""Times any schedule. This recurrence is the definition of the cost model."""
+"""Times any schedule. These recurrences are the definition of the cost model."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ascwfbp.solver import checks
 from ascwfbp.solver.network import Network
-from ascwfbp.solver.schedule import Schedule
+from ascwfbp.solver.schedule import Schedule, Transfer
+from ascwfbp.solver.training_thread import Arrival, TrainingThread
 from ascwfbp.solver.workload import Workload
 
 
@@ -23,34 +25,138 @@ class Span:
 
 @dataclass(frozen=True)
 class Timeline:
-    """One span for each transfer of a schedule, and the time of the whole step."""
+    """One step of the steady state, from the return of the previous `step()`.
+
+    `transfers` has a span for each transfer of the schedule, and so has `gathers` if it is
+    sharded. Those that the next forward awaits may end after `step_seconds`. `waits` are the
+    intervals of this step in which the training thread is blocked.
+    """
 
     transfers: tuple[Span, ...]
     step_seconds: float
+    gathers: tuple[Span, ...] = ()
+    waits: tuple[tuple[float, float], ...] = ()
+    backward_start_seconds: float = 0.0
+    backward_end_seconds: float = 0.0
 
 
 def simulate(schedule: Schedule, workload: Workload, network: Network) -> Timeline:
     """Time a step. The schedule must send the workload's gradients, in any slices and order."""
     _check_match(schedule, workload)
-    ready_at = {gradient.name: gradient.ready_seconds for gradient in workload.gradients}
-    sizes = np.array([transfer.bytes for transfer in schedule.transfers], dtype=np.float64)
-    costs = zip(
-        schedule.transfers,
-        (workload.pack_seconds_per_byte * sizes).tolist(),
-        network.alone(sizes).tolist(),
-        network.link(sizes).tolist(),
-        strict=True,
+    if schedule.overlaps or schedule.sharded:
+        return _cycle(schedule, workload, network)
+    ready = [gradient.ready_seconds for gradient in workload.gradients]
+    spans = _Link(schedule, network).send(schedule.transfers, _packed(schedule, workload, ready))
+    compute = workload.compute_seconds
+    finish = max([compute, *(span.end_seconds for span in spans)])
+    return Timeline(
+        tuple(spans),
+        finish + workload.update_seconds,
+        waits=((compute, finish),) if finish > compute else (),
+        backward_start_seconds=workload.forward_seconds,
+        backward_end_seconds=compute,
     )
-    free = [0.0] * schedule.lanes
-    start = link_free = 0.0
-    spans = []
-    for transfer, pack, alone, link in costs:
-        ready = max(ready_at[part.tensor] for part in transfer.slices) + pack
-        start = max(ready, free[transfer.lane], start)
-        link_free = max(link_free, start + network.latency_seconds) + link
-        free[transfer.lane] = max(link_free, start + alone)
-        spans.append(Span(ready, start, free[transfer.lane]))
-    return Timeline(tuple(spans), max(workload.compute_seconds, *free) + workload.update_seconds)
+
+
+class _Link:
+    """The link and its lanes, which carry transfers in the order of issue."""
+
+    def __init__(self, schedule: Schedule, network: Network) -> None:
+        self.network = network
+        self.share = 0.5 if schedule.sharded else 1.0
+        self.free = [0.0] * schedule.lanes
+        self.start = self.link_free = 0.0
+
+    def send(self, transfers: Sequence[Transfer], ready_seconds: Sequence[float]) -> list[Span]:
+        sizes = self.share * np.array([transfer.bytes for transfer in transfers], dtype=np.float64)
+        costs = self.network.alone(sizes).tolist(), self.network.link(sizes).tolist()
+        spans = []
+        for transfer, ready, alone, link in zip(transfers, ready_seconds, *costs, strict=True):
+            self.start = max(ready, self.free[transfer.lane], self.start)
+            self.link_free = max(self.link_free, self.start + self.network.latency_seconds) + link
+            self.free[transfer.lane] = max(self.link_free, self.start + alone)
+            spans.append(Span(ready, self.start, self.free[transfer.lane]))
+        return spans
+
+
+def _cycle(schedule: Schedule, workload: Workload, network: Network) -> Timeline:
+    """Run a backward, `step()` and the next forward, which leaves the link idle again."""
+    transfers = schedule.transfers
+    ready, needed, backward_end = workload.within_cycle()
+    link = _Link(schedule, network)
+    spans = link.send(transfers, _packed(schedule, workload, ready.tolist()))
+    thread = TrainingThread(backward_end)
+    thread.wait_until(backward_end + network.alone(0))
+    gathers: list[Span] = []
+    if schedule.sharded:
+        thread.wait_until(max(span.end_seconds for span in spans))
+        shards = _shares([t.bytes for t in transfers], workload.update_seconds / network.shards)
+        issued = [thread.work(seconds) for seconds in reversed(shards)]
+        gathers = link.send(transfers[::-1], issued)[::-1]
+        updates = [0.0] * len(transfers)
+    else:
+        updates = _shares(_completed_bytes(schedule, spans), workload.update_seconds)
+
+    needed_at = dict(zip((g.name for g in workload.gradients), needed.tolist(), strict=True))
+    arrivals = []
+    for transfer, span, update in zip(transfers, gathers or spans, updates, strict=True):
+        due = min(needed_at[part.tensor] for part in transfer.slices)
+        in_step = transfer.needed_at == "step"
+        arrivals.append(Arrival(Arrival.IN_STEP if in_step else due, span.end_seconds, update))
+    thread.expect(arrivals)
+    thread.finish_due(Arrival.IN_STEP)
+    returned, waits_in_step = thread.now, len(thread.waits)
+    thread.forward(workload.forward_seconds)
+
+    # In the steady state this step's forward was held up just as the next one is.
+    delay = max(thread.now - returned - workload.forward_seconds, 0.0)
+    waits = [(begin - returned, end - returned) for begin, end in thread.waits[waits_in_step:]]
+    waits += [(begin + delay, end + delay) for begin, end in thread.waits[:waits_in_step]]
+    return Timeline(
+        _later(spans, delay),
+        returned + delay,
+        _later(gathers, delay),
+        _joined(waits),
+        workload.forward_seconds + delay,
+        backward_end + delay,
+    )
+
+
+def _packed(schedule: Schedule, workload: Workload, ready_seconds: list[float]) -> list[float]:
+    ready_at = dict(zip((g.name for g in workload.gradients), ready_seconds, strict=True))
+    return [
+        max(ready_at[part.tensor] for part in transfer.slices)
+        + workload.pack_seconds_per_byte * transfer.bytes
+        for transfer in schedule.transfers
+    ]
+
+
+def _completed_bytes(schedule: Schedule, spans: list[Span]) -> list[int]:
+    """For each transfer, the size of the tensors whose last missing slice it brings."""
+    by_arrival = sorted(range(len(spans)), key=lambda index: spans[index].end_seconds)
+    last = {name: index for index in by_arrival for name in schedule.transfers[index].tensors}
+    completed = [0] * len(spans)
+    for name, size in schedule.tensor_bytes.items():
+        completed[last[name]] += size
+    return completed
+
+
+def _shares(sizes: list[int], seconds: float) -> list[float]:
+    total = sum(sizes)
+    return [seconds * (size / total if total else 1 / len(sizes)) for size in sizes]
+
+
+def _joined(waits: list[tuple[float, float]]) -> tuple[tuple[float, float], ...]:
+    joined: list[tuple[float, float]] = []
+    for begin, end in waits:
+        joined.append((joined.pop()[0] if joined and joined[-1][1] >= begin else begin, end))
+    return tuple(joined)
+
+
+def _later(spans: list[Span], delay: float) -> tuple[Span, ...]:
+    return tuple(
+        Span(s.ready_seconds + delay, s.start_seconds + delay, s.end_seconds + delay) for s in spans
+    )
 
 
 def _check_match(schedule: Schedule, workload: Workload) -> None:

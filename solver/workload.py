@@ -6,8 +6,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import ClassVar
 
+import numpy as np
+
 from ascwfbp.solver import checks
 from ascwfbp.solver.document import Document
+from ascwfbp.solver.network import Floats
 
 
 @dataclass(frozen=True)
@@ -77,3 +80,14 @@ class Workload(Document):
     def compute_seconds(self) -> float:
         """When backward ends."""
         return self.forward_seconds + self.backward_seconds
+
+    def within_cycle(self) -> tuple[Floats, Floats, float]:
+        """When each gradient is ready and needed, and when backward ends.
+
+        Steps that overlap take turns on the link, so here no gradient is ready outside backward,
+        and no parameter is first needed after forward.
+        """
+        ready = np.array([gradient.ready_seconds for gradient in self.gradients])
+        needed = np.array([gradient.needed_seconds for gradient in self.gradients])
+        end = float(ready.max(initial=self.compute_seconds))
+        return ready.clip(min=self.forward_seconds), needed.clip(max=self.forward_seconds), end

@@ -1,0 +1,1 @@
+"""Plans whose transfers or updates reach past the end of backward: overlapped and sharded steps."""

@@ -1,0 +1,65 @@
+"""Cuts a schedule's large transfers into smaller ones."""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
+from ascwfbp.solver import checks
+from ascwfbp.solver.schedule import CUT_BYTES, MAX_LANES, Schedule, Slice
+
+MAX_PIECES = 4096
+_NEAR = 1 / 8  # The share of its size by which a piece may be off, to leave a tensor whole.
+
+
+def split_large(schedule: Schedule, max_bytes: int, lanes: int) -> Schedule:
+    """Cut each transfer above `max_bytes` into near-equal ones, and deal all to the lanes in turn.
+
+    If that changes the schedule, it loses its predicted time and bound.
+    """
+    lanes = checks.whole(lanes, "lanes", low=1, high=MAX_LANES)
+    limit = piece_limit(max_bytes, "max_bytes", sum(t.bytes for t in schedule.transfers))
+    pieces = ((t, piece) for t in schedule.transfers for piece in _pieces(t.slices, limit))
+    transfers = tuple(
+        replace(transfer, slices=piece, lane=index % lanes)
+        for index, (transfer, piece) in enumerate(pieces)
+    )
+    return schedule if transfers == schedule.transfers else Schedule(transfers, schedule.strategy)
+
+
+def piece_limit(max_bytes: int, what: str, total_bytes: int) -> int:
+    """A checked limit on a transfer's size, raised to the smallest slice if it is below that."""
+    limit = max(checks.whole(max_bytes, what, low=1), CUT_BYTES)
+    if total_bytes > limit * MAX_PIECES:
+        raise ValueError(
+            f"{what}={max_bytes} would cut {total_bytes} bytes into more than {MAX_PIECES} "
+            f"transfers: give at least {-(-total_bytes // MAX_PIECES)}"
+        )
+    return limit
+
+
+def _pieces(slices: Sequence[Slice], limit: int) -> list[tuple[Slice, ...]]:
+    edges = [0, *accumulate(part.bytes for part in slices)]
+    total = edges[-1]
+    cuts = [0]
+    while (left := total - cuts[-1]) > limit:
+        count = -(-left // limit)
+        even = cuts[-1] + left // count
+        index = bisect_right(edges, even) - 1
+        below = even - (even - edges[index] + slices[index].start_byte) % CUT_BYTES
+        inside = [max(below, edges[index]), min(below + CUT_BYTES, edges[index + 1])]
+        whole = [edge for edge in edges[index : index + 2] if abs(edge - even) <= _NEAR * limit]
+        allowed = [cut for cut in (*whole, *inside) if 0 < cut - cuts[-1] <= limit]
+        # A cut that is too early would leave more than the other pieces can hold.
+        cuts.append(next((c for c in allowed if total - c <= (count - 1) * limit), allowed[-1]))
+
+    pieces: list[list[Slice]] = [[] for _ in cuts]
+    for part, (begin, end) in zip(slices, pairwise(edges), strict=True):
+        first = bisect_right(cuts, begin)
+        points = [begin, *cuts[first : bisect_left(cuts, end)], end]
+        offset = part.start_byte - begin
+        for index, (start, stop) in enumerate(pairwise(points), start=first - 1):
+            pieces[index].append(Slice(part.tensor, start + offset, stop + offset))
+    return [tuple(piece) for piece in pieces]
