@@ -1,0 +1,86 @@
+"""Check what a job needs, each part in a process of its own, and give the fixes."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from pathlib import Path
+
+from ascwfbp.report.words import plain
+from ascwfbp.solver import checks
+from ascwfbp.tools import doctor_probes
+from ascwfbp.tools.doctor_probes import FAILED, PROBES, Finding
+from ascwfbp.tools.processes import CommandError, end_tree
+
+# Under a launcher, these would make a probe join the job's other ranks.
+HOROVOD_RANK = ("RANK", "SIZE", "LOCAL_", "CROSS_", "CONTROLLER", "GLOO_RENDEZVOUS", "ELASTIC")
+MPI_RANK = ("OMPI_", "PMIX_", "PMI_")
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("parts", nargs="*", metavar="PART", help=f"of {', '.join(PROBES)} (default: all)")
+    add("--interface", help="check this one, and not the one that a job would choose")
+    add("--timeout", type=float, default=90, help="seconds for the checks (default: 90)")
+
+
+def run(args: argparse.Namespace) -> int:
+    checks.amount(args.timeout, "--timeout", high=3600)
+    if unknown := [part for part in args.parts if part.lower() not in PROBES]:
+        raise CommandError(f"there is no check {unknown[0]!r}. Choose from {', '.join(PROBES)}.")
+    parts = list(dict.fromkeys(part.lower() for part in args.parts or PROBES))
+    deadline, failed = time.monotonic() + args.timeout, False
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        children = {}
+        for part in parts:
+            children[part] = _start(part, folder / part, args.interface or "")
+            stack.callback(end_tree, children[part])
+        for part, child in children.items():
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(max(deadline - time.monotonic(), 0))
+            finding = _finding(part, folder / part, child.poll(), args.timeout)
+            failed |= finding.state == FAILED
+            _show(f"{finding.state:8}{part:11}", finding.fact)
+            _show(f"{'':19}Fix: ", finding.fix)
+    return int(failed)
+
+
+def _start(part: str, result: Path, interface: str) -> subprocess.Popen[bytes]:
+    hidden = tuple(f"HOROVOD_{name}" for name in HOROVOD_RANK)
+    if "PMIX_RANK" in os.environ or "PMI_RANK" in os.environ:
+        hidden += MPI_RANK
+    # The interface's choice depends on the launcher's variables, and it joins nothing.
+    kept = {k: v for k, v in os.environ.items() if part == "interface" or not k.startswith(hidden)}
+    command = [sys.executable, "-m", doctor_probes.__name__, part, str(result), interface]
+    with result.with_suffix(".log").open("wb") as log:
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=kept)
+
+
+def _finding(part: str, result: Path, status: int | None, timeout: float) -> Finding:
+    if status == 0 and result.exists():
+        return Finding(*json.loads(result.read_text(encoding="utf-8")))
+    if status is None:
+        fact = f"The check did not finish in {timeout:g} s (--timeout)."
+    elif status < 0:
+        fact = f"The check crashed: {signal.strsignal(-status)}."
+    else:
+        fact = f"The check ended with status {status}."
+    said = result.with_suffix(".log").read_text(encoding="utf-8", errors="replace").splitlines()
+    last = [line.strip() for line in said if any(map(str.isalpha, line))][-1:]
+    return Finding(FAILED, " Its last words: ".join([fact, *last]), PROBES[part][1])
+
+
+def _show(start: str, text: str) -> None:
+    words = " ".join(map(plain, text[:1000].split()))
+    lines = textwrap.wrap(words, 100 - len(start), break_long_words=False, break_on_hyphens=False)
+    if lines:
+        print(start + f"\n{' ' * len(start)}".join(lines), flush=True)

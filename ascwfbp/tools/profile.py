@@ -1,0 +1,154 @@
+"""Measure the network under a launcher, or a model's layers on one device."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib
+import importlib.util
+import os
+import sys
+import sysconfig
+import traceback
+from pathlib import Path
+
+import torch
+
+import ascwfbp
+from ascwfbp import horovod_support, world
+from ascwfbp.lanes import TRANSPORTS, Lanes
+from ascwfbp.options import check_timeout
+from ascwfbp.profiler.model import time_model
+from ascwfbp.report.words import count, megabytes, milliseconds, plain
+from ascwfbp.solver import MAX_LANES, Network, Workload, checks
+from ascwfbp.tools.processes import CommandError
+from ascwfbp.tools.profile_target import FORMS, find_function, interpret
+
+MOST_STEPS = 1000
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        nargs="?",
+        metavar="MODULE:FUNCTION",
+        help=f"a function of no arguments, or FILE.py:FUNCTION. {FORMS} Without it, the network "
+        "among the launcher's ranks is measured",
+    )
+    parser.add_argument("-o", "--output", metavar="FILE", help="default: standard output")
+    parser.add_argument(
+        "--device",
+        help="cpu, cuda or cuda:N. Default: where the model is, or the rank's GPU if any",
+    )
+    model = parser.add_argument_group("for a model").add_argument
+    model("--steps", type=int, default=10, help="how many to time (default: 10)")
+    network = parser.add_argument_group("for the network").add_argument
+    network("--transport", choices=TRANSPORTS, help="default: as the optimizer chooses")
+    network("--interface", help="default: as the optimizer chooses")
+    network("--lanes", type=int, default=3, help="all-reduces to run at once (default: 3)")
+    network("--timeout", type=float, default=120, help="seconds for any one wait (default: 120)")
+
+
+def run(args: argparse.Namespace) -> int:
+    checks.whole(args.steps, "--steps", low=1, high=MOST_STEPS)
+    checks.whole(args.lanes, "--lanes", low=1, high=MAX_LANES)
+    check_timeout(args.timeout)
+    device = None if args.device is None else _device(args.device)
+    with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints is not the result.
+        found = _network(args, device) if args.model is None else _model(args, device)
+    if found is not None and args.output is None:
+        print(found.to_json(), end="")
+    elif found is not None:
+        found.save(args.output)
+        print(f"Wrote {plain(args.output)}", file=sys.stderr)
+    return 0
+
+
+def _device(name: str) -> torch.device:
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    known = ["cpu", *(["cuda", *gpus] if gpus else [])]
+    if name not in known:
+        raise CommandError(f"there is no device {name!r} here. Use one of: {', '.join(known)}.")
+    return torch.device(name)
+
+
+def _network(args: argparse.Namespace, device: torch.device | None) -> Network | None:
+    """The network, on rank 0."""
+    from ascwfbp.measuring import measure_network
+    from ascwfbp.profiler import network
+
+    try:
+        ranks = _join()
+        if torch.cuda.is_available() and device in (None, torch.device("cuda")):
+            device = torch.device("cuda", world.local_rank() % torch.cuda.device_count())
+        device = device or torch.device("cpu")
+        if args.transport == "nccl" and device.type != "cuda":
+            raise CommandError("--transport nccl needs a GPU. On the CPU, leave it out.")
+        lanes = Lanes(ranks, args.timeout, args.interface)
+        with contextlib.closing(lanes):
+            horovod_support.let_rest(lanes, True)  # As it does beside the optimizer.
+            lanes.open([device], args.lanes, args.transport)
+            samples = measure_network(lanes, device, args.lanes, network.LARGEST_BYTES)
+            horovod_support.let_rest(lanes, False)
+    except RuntimeError as error:
+        raise CommandError(str(error)) from None
+    if ranks.rank != 0:
+        return None
+    found = network.fit(samples, ranks.size)
+    print(
+        f"{ranks.size} ranks on {lanes.interface} over {lanes.transports[device.type]}: a small "
+        f"all-reduce takes {milliseconds(found.alone.seconds[0])}, and large ones move "
+        f"{megabytes(found.link.bytes[-1] / found.link.seconds[-1])}/s"
+    )
+    return found
+
+
+def _join() -> world.World:
+    under_mpi = any(name in os.environ for name in world.MPI_SIZES)
+    if under_mpi and not importlib.util.find_spec("mpi4py") and importlib.util.find_spec("horovod"):
+        importlib.import_module("horovod.torch")  # It can find the ranks too, once it is loaded.
+    ranks = world.find_world()
+    if ranks.size == 1:
+        raise CommandError(
+            "a network needs two ranks or more, and this is the only one. Use your job's launcher, "
+            "as in `horovodrun -np 2 -H a:1,b:1 ascwfbp profile -o network.json`. To time a "
+            "model's layers instead, give its module:function."
+        )
+    return ranks
+
+
+def _model(args: argparse.Namespace, device: torch.device | None) -> Workload:
+    if args.output is not None and not Path(args.output).absolute().parent.is_dir():
+        raise CommandError(f"the folder of {args.output!r} does not exist")
+    arguments, sys.argv = sys.argv, [args.model]  # The user's code may parse them.
+    try:
+        model, forward, optimizer = interpret(find_function(args.model)(), device)
+        timing = time_model(model, forward, optimizer, args.steps)
+    except CommandError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise CommandError(f"{plain(args.model)} failed{_describe(error)}") from None
+    finally:
+        sys.argv = arguments
+    found = timing.workload
+    update = "plain SGD" if optimizer is None else plain(type(optimizer).__name__)
+    print(
+        f"{count(len(found.gradients), 'gradient')} ({megabytes(found.bytes)}) on {timing.device}: "
+        f"forward {milliseconds(found.forward_seconds)}, backward "
+        f"{milliseconds(found.backward_seconds)}, update {milliseconds(found.update_seconds)} "
+        f"({update}), as medians of {count(args.steps, 'step')}"
+    )
+    for what, names in (("Unused", timing.unused), ("Sparse, and left out", timing.sparse)):
+        if names:
+            print(f"{what}: {count(len(names), 'parameter')}, such as {plain(names[0])}")
+    return found
+
+
+def _describe(error: BaseException) -> str:
+    """The error, and the last line of the user's own code that led to it."""
+    libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
+    ours = (os.path.dirname(ascwfbp.__file__), os.path.dirname(time_model.__code__.co_filename))
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith((*libraries, *ours))]
+    where = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
+    return f"{where}: {type(error).__name__}: {error}"

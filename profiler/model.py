@@ -1,0 +1,139 @@
+"""Times a model's training step on one device, with no communication."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from ascwfbp.solver import Gradient, Workload
+
+WARM_UP_STEPS = 2
+USE_PASSES = 3
+
+Forward = Callable[[], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Timing:
+    workload: Workload
+    device: torch.device
+    unused: tuple[str, ...]  # Got no gradient. They travel as zeros, so they are ready at once.
+    sparse: tuple[str, ...]  # Left out of the workload, as no schedule carries them.
+
+
+def time_model(
+    model: nn.Module, forward: Forward, optimizer: torch.optim.Optimizer | None, steps: int
+) -> Timing:
+    """The median of `steps` steps. `forward` returns the loss. The default update is plain SGD."""
+    forward().backward()  # Before the parameters are listed: lazy layers have none until now.
+    names = {p: name for name, p in model.named_parameters() if p.requires_grad}
+    if all(p.grad is None for p in names):
+        raise ValueError("the loss depends on none of the model's trainable parameters")
+    sparse = {p: names.pop(p) for p in list(names) if p.grad is not None and p.grad.is_sparse}
+    everything = [*names, *sparse]
+    optimizer = optimizer or torch.optim.SGD(everything, lr=0.0)
+    clock = _Clock(max(everything, key=torch.numel).device)
+
+    ready: dict[str, Any] = {}
+    hooks = [
+        p.register_post_accumulate_grad_hook(lambda p: ready.__setitem__(names[p], clock.now()))
+        for p in names
+    ]
+    phases, arrivals = [], []
+    try:
+        for step in range(-WARM_UP_STEPS, steps):
+            model.zero_grad()
+            ready.clear()
+            began, loss = clock.now(), forward()
+            ends = {"forward": clock.now()}
+            loss.backward()
+            ends["backward"] = clock.now()
+            optimizer.step()
+            ends["update"] = clock.now()
+            if step >= 0:
+                phases.append(clock.since(began, ends))
+                arrivals.append(clock.since(began, ready))
+    finally:
+        for hook in hooks:
+            hook.remove()
+
+    ended, ready_at = _medians(phases), _medians(arrivals)
+    shares = _medians([_first_uses(forward, names, clock) for _ in range(USE_PASSES)])
+    start, end = ended["forward"], ended["backward"]
+    gradients = [
+        Gradient(name, p.nbytes, min(ready_at.get(name, start), end), shares.get(name, 0) * start)
+        for p, name in names.items()
+    ]
+    gradients.sort(key=lambda gradient: gradient.ready_seconds)
+    workload = Workload(tuple(gradients), start, end - start, ended["update"] - end)
+    unused = tuple(name for name in names.values() if name not in ready_at)
+    return Timing(workload, clock.device, unused, tuple(sparse.values()))
+
+
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item)
+
+
+class _Clock:
+    def __init__(self, device: torch.device) -> None:
+        if device.type not in ("cpu", "cuda"):
+            raise ValueError(f"the model is on {device}, and only cpu and cuda can be timed")
+        self.device = device
+
+    def now(self) -> Any:
+        if self.device.type == "cpu":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self.device))
+        return event
+
+    def since(self, began: Any, marks: dict[str, Any]) -> dict[str, float]:
+        if self.device.type == "cpu":
+            return {name: mark - began for name, mark in marks.items()}
+        torch.cuda.synchronize(self.device)
+        return {name: began.elapsed_time(mark) / 1000 for name, mark in marks.items()}
+
+
+class _Uses(TorchFunctionMode):
+    """Module hooks would miss a parameter that its parent uses directly, as attention does."""
+
+    def __init__(self, names: dict[nn.Parameter, str], clock: _Clock) -> None:
+        super().__init__()
+        self._unseen = {id(p): name for p, name in names.items()}
+        self._clock = clock
+        self.marks: dict[str, Any] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        new = {id(tensor) for tensor in tensors_in((args, kwargs))} & self._unseen.keys()
+        mark = self._clock.now() if new else None
+        result = func(*args, **(kwargs or {}))
+        if new and next(tensors_in(result), None) is not None:  # Reading a dtype is no use.
+            self.marks.update({self._unseen.pop(key): mark for key in new})
+        return result
+
+
+def _first_uses(
+    forward: Forward, names: dict[nn.Parameter, str], clock: _Clock
+) -> dict[str, float]:
+    """As shares of forward, because watching every operation slows it down."""
+    began = clock.now()
+    with _Uses(names, clock) as uses:
+        forward()
+    whole = clock.since(began, {"end": clock.now()})["end"]
+    return {name: seconds / whole for name, seconds in clock.since(began, uses.marks).items()}
+
+
+def _medians(rows: list[dict[str, float]]) -> dict[str, float]:
+    names = {name for row in rows for name in row}
+    return {name: statistics.median(row[name] for row in rows if name in row) for name in names}
