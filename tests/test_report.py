@@ -1,10 +1,17 @@
 """Reports, from observations that are built by hand."""
 
+import json
+import random
+import warnings
 from dataclasses import replace
+from html.parser import HTMLParser
+from itertools import pairwise
+
+import pytest
 
 from ascwfbp.profiler.observation import Observation, Trace
-from ascwfbp.report import Report
-from ascwfbp.solver import Gradient, Network, Workload, simulate, solve
+from ascwfbp.report import Report, is_asked, save_if_asked
+from ascwfbp.solver import Gradient, Network, Workload, simulate, solve, solve_cycle
 
 GIGABIT = Network.linear(1e-3, 12e-9, 2)
 FAST = Network.linear(5e-5, 1e-10, 2)
@@ -47,3 +54,187 @@ def test_a_wait_that_the_profile_does_not_explain_is_blamed_on_nothing():
     report = Report(replace(seen, step_seconds=0.4, wait_seconds=0.248))
     assert report.cause == "unknown"
     assert "far apart" in str(report)
+
+
+def gains(report):
+    return {advice.name: advice.gain for advice in report.advice}
+
+
+def test_a_slow_link():
+    report = Report(observe(GIGABIT))
+    assert report.cause == "link"
+    # The first 4 MB are ready at 60 ms, and the link is then busy for 1 + 480 ms.
+    assert report.exposed_seconds == pytest.approx(0.060 + 0.481 - 0.150)
+    assert report.hidden_seconds == pytest.approx(0.090)
+    assert report.compute_seconds == pytest.approx(0.152)
+    assert set(gains(report)) == {"bandwidth", "batch", "fp16", "overlap"}
+    assert report.advice[0].name == "bandwidth"
+    assert gains(report)["fp16"] == pytest.approx((0.058 + 0.480) / (0.058 + 0.240), rel=0.01)
+    # Overlap can at best leave the link as the whole step.
+    assert 1.05 < gains(report)["overlap"] <= (0.058 + 0.480) / 0.480
+    text = str(report)
+    for fact in ("gloo on eth0", "1.00 ms", "83.3 MB/s", "Lower bound", "mg-wfbp", "(simulated)"):
+        assert fact in text
+    assert max(map(len, text.splitlines())) <= 100
+
+
+def test_latency_is_told_from_bandwidth():
+    report = Report(observe(Network.linear(0.1, 1e-11, 2), strategy="single"))
+    assert report.cause == "link"
+    assert set(gains(report)) == {"latency", "batch"}
+
+
+@pytest.mark.parametrize("slowness", [(1, 1, 2, 1), (2, 1), (1, 2)])
+def test_a_slow_rank_is_named_whichever_rank_reports(slowness):
+    report, slow = Report(observe(FAST, slowness)), slowness.index(2)
+    assert (report.cause, report.slowest_rank) == ("rank", slow)
+    assert f"rank {slow} (host{slow})" in str(report).splitlines()[0]
+    assert gains(report) == {"rank": pytest.approx(2, rel=0.01)}
+    assert report.exposed_seconds < 0.001
+
+
+def test_a_slow_rank_behind_a_full_link_is_not_the_cause():
+    seen = observe(Network.linear(1e-3, 8e-9, 2), (1, 2))
+    assert seen.step_seconds - 0.304 < 0.152  # Its lag is longer than the exposed communication.
+    assert Report(seen).cause == "link"
+
+
+@pytest.mark.parametrize("slowness", [(1, 1.04, 1, 1), (1,)])
+def test_a_compute_bound_job_gets_no_advice(slowness):
+    report = Report(observe(FAST, slowness))
+    assert (report.cause, report.advice) == ("compute", ())
+
+
+def test_compute_that_has_changed_since_the_profile_is_still_compute():
+    slower = Report(replace(observe(FAST), step_seconds=0.4))
+    assert slower.cause == "compute"
+    faster = Report(replace(observe(GIGABIT), step_seconds=0.49, wait_seconds=0.45))
+    assert faster.compute_seconds == pytest.approx(0.04)
+
+
+def test_it_says_when_one_rank_alone_would_be_faster():
+    assert "one alone would be faster" in str(Report(observe(GIGABIT, (1, 1))))
+    assert "one alone" not in str(Report(observe(FAST, (1, 1))))
+
+
+def test_what_is_done_already_is_not_advised():
+    seen = replace(observe(GIGABIT), overlap=True, element_bytes=2)
+    assert set(gains(Report(seen))) == {"bandwidth", "batch"}
+
+
+def test_a_poor_chosen_strategy_is_pointed_out():
+    seen = replace(observe(GIGABIT, strategy="single"), trials=())
+    assert gains(Report(seen))["schedule"] == pytest.approx(0.633 / 0.538, rel=0.01)
+
+
+def test_the_tuner_s_state_and_trials():
+    seen = observe(GIGABIT)
+    text = str(Report(seen))
+    assert "tuning has finished" in text and "543.0 ms  chosen" in text and "678.8 ms" in text
+    text = str(Report(replace(seen, settled=False, trace=None)))
+    assert "still running" in text and "chosen" not in text
+
+
+def tracks_of(path):
+    events = json.loads(path.read_text())["traceEvents"]
+    titles = {e["pid"]: e["args"]["name"].split()[0] for e in events if e["name"] == "process_name"}
+    tracks = {}
+    for thread in (e for e in events if e["name"] == "thread_name"):
+        bars = [e for e in events if e["ph"] == "X" and e["tid"] == thread["tid"]]
+        assert all(bar["dur"] >= 0 for bar in bars)
+        assert all(a["ts"] + a["dur"] <= b["ts"] for a, b in pairwise(bars))
+        tracks[titles[thread["pid"]], thread["args"]["name"]] = bars
+    return tracks
+
+
+def test_the_trace_has_a_track_for_each_lane(tmp_path):
+    Report(observe(GIGABIT)).save_trace(tmp_path / "trace.json")
+    tracks = tracks_of(tmp_path / "trace.json")
+    names = ("compute", "lane 0", "lane 1")
+    assert list(tracks) == [(title, name) for title in ("Predicted", "Measured") for name in names]
+    assert [(bar["name"], bar["ts"]) for bar in tracks["Measured", "compute"]] == [
+        ("forward", 0),
+        ("backward", 50_000),
+        ("wait", 150_000),
+        ("update", 541_000),
+    ]
+    assert [bar["name"][-1] for bar in tracks["Measured", "lane 1"]] == list("13579")
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_overlapped_and_sharded_steps_are_drawn_whole(seed, tmp_path):
+    chance, shard = random.Random(seed), bool(seed % 2)
+    network = Network.linear(chance.uniform(0, 3e-3), chance.uniform(3e-9, 2e-8), 2)
+    seen = observe(network, layers=chance.randint(2, 6))
+    mirrored = [
+        replace(g, needed_seconds=max(0.15 - g.ready_seconds, 0) / 2)
+        for g in seen.workload.gradients
+    ]
+    workload = replace(seen.workload, gradients=mirrored)
+    schedule = solve_cycle(workload, network, 2, shard=shard, overlap=seed < 6 or not shard)
+    seen = replace(seen, schedule=schedule, workload=workload, trace=None, shard=shard)
+    report = Report(replace(seen, overlap=schedule.overlaps))
+    assert f"{schedule.lower_bound_seconds * 1e3:.1f} ms" in str(report).split("Lower bound")[1]
+    report.save_trace(tmp_path / "trace.json")
+    compute, *lanes = tracks_of(tmp_path / "trace.json").values()
+    assert sum(bar["dur"] for bar in compute) == pytest.approx(schedule.step_seconds * 1e6, abs=9)
+    assert sum(map(len, lanes)) == len(schedule.transfers) * (1 + shard)
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes.update(name for name, _ in attributes)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_names_stay_text_and_the_page_loads_nothing(tmp_path):
+    name = '</title><script>"é&amp;\x1b[2J\n\ud800'
+    shown = '</title><script>"é&amp;\\x1b[2J\\n\\ud800'
+    seen = observe(FAST, (1, 2), name=name)
+    schedule = replace(seen.schedule, strategy=name)
+    report = Report(replace(seen, hosts=("a", name), interface=name, schedule=schedule))
+    assert shown in str(report) and str(report).replace("\n", "").isprintable()
+    report.save_html(tmp_path / "report.html")
+    page = Page(tmp_path / "report.html")
+    assert "svg" in page.tags and not page.tags & {"script", "link", "img", "iframe"}
+    assert not page.attributes & {"src", "href"} and "url(" not in page.text
+    assert f"rank 1 ({shown})" in page.text and f"{shown}0 .. {shown}1" in page.text
+    report.save_trace(tmp_path / "trace.json")
+    assert shown in tracks_of(tmp_path / "trace.json")["Predicted", "lane 0"][0]["args"]["holds"]
+
+
+@pytest.mark.parametrize(("asked", "stem"), [("new/folder", "report"), ("new/folder/a.html", "a")])
+def test_the_variable_keeps_optimizers_apart(asked, stem, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("ASCWFBP_REPORT", str(tmp_path / asked))
+    for number, network in ((0, FAST), (1, FAST), (0, GIGABIT)):
+        save_if_asked(observe(network, layers=2), number)
+    folder = tmp_path / "new" / "folder"
+    assert {path.name for path in folder.iterdir()} == {
+        f"{stem}{number}{suffix}" for number in ("", "-2") for suffix in (".html", ".trace.json")
+    }
+    assert "bottleneck" in Page(folder / f"{stem}.html").text
+    assert "compute-bound" in Page(folder / f"{stem}-2.html").text
+    assert str(folder / f"{stem}-2.trace.json") in capsys.readouterr().err
+
+
+def test_a_report_that_cannot_be_written_never_stops_a_job(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ASCWFBP_REPORT", "")
+    save_if_asked(observe(FAST))
+    assert not is_asked() and not list(tmp_path.iterdir())
+    (tmp_path / "taken").write_text("mine")
+    monkeypatch.setenv("ASCWFBP_REPORT", "taken")
+    with pytest.warns(UserWarning, match="ASCWFBP_REPORT is 'taken'"):
+        save_if_asked(observe(FAST))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        save_if_asked(observe(FAST))
+    assert (tmp_path / "taken").read_text() == "mine"

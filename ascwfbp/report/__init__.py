@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 
@@ -78,7 +79,6 @@ def save_if_asked(observation: Observation, number: int = 0) -> None:
             path = path.with_stem(f"{path.stem}-{number + 1}")
         trace = path.with_suffix(".trace.json")
         report = Report(observation)
-        path.parent.mkdir(parents=True, exist_ok=True)
         report.save_html(path)
         report.save_trace(trace)
         verdict = report._sections[0].title
@@ -93,10 +93,13 @@ def save_if_asked(observation: Observation, number: int = 0) -> None:
 
 
 def _write(path: str | os.PathLike[str], content: str) -> None:
-    target = Path(path).resolve()
-    partial = target.with_name(f".{os.urandom(8).hex()}.partial")
-    try:
-        partial.write_text(content, encoding="utf-8")
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+    target = Path(path)
+    if target.exists() and not target.is_file():  # A pipe or a device must not be replaced.
+        target.write_text(content, encoding="utf-8")
+        return
+    target = target.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as folder:
+        whole = Path(folder, target.name)
+        whole.write_text(content, encoding="utf-8")
+        whole.replace(target)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ascwfbp.profiler.observation import Observation
 from ascwfbp.report.diagnosis import SLOW_FACTOR, Diagnosis
 from ascwfbp.report.what_if import Job
-from ascwfbp.report.words import rank_name
+from ascwfbp.report.words import count, rank_name
 
 LEAST_GAIN = 1.05
 
@@ -35,11 +35,12 @@ def _ideas(observation: Observation, job: Job, diagnosis: Diagnosis) -> Iterator
         return job.best_seconds / changed.best_seconds
 
     if diagnosis.slowness >= SLOW_FACTOR:
+        others = f" and {count(diagnosis.slow_ranks - 1, 'other')}" * (diagnosis.slow_ranks > 1)
         yield Advice(
             "rank",
             gain(job.with_compute(1 / diagnosis.slowness, 1 / diagnosis.slowness)),
-            f"Fix {rank_name(observation, diagnosis.slowest_rank)}: check its data loading, its "
-            "batch sizes, its device and what else runs there.",
+            f"Fix {rank_name(observation, diagnosis.slowest_rank)}{others}: check the data "
+            "loading, the batch sizes, the device and what else runs there.",
         )
     yield Advice(
         "bandwidth",
@@ -62,7 +63,14 @@ def _ideas(observation: Observation, job: Job, diagnosis: Diagnosis) -> Iterator
             gain(job.with_fewer_bytes(observation.element_bytes // 2)),
             "Send fp16 gradients, which rounds them: compression=hvd.Compression.fp16.",
         )
-    if observation.settled and not observation.trials:
+    if not observation.overlap:
+        now = job.timeline.step_seconds if observation.shard else job.best_seconds
+        yield Advice(
+            "overlap",
+            now / (job.overlapped_seconds() or now),
+            "Pass overlap=model, so that gradients also travel during the next forward.",
+        )
+    if observation.settled and not observation.trials and not observation.shard:
         yield Advice(
             "schedule",
             job.timeline.step_seconds / job.best_seconds,

@@ -23,6 +23,7 @@ class Diagnosis:
     cause: str
     slowest_rank: int
     slowness: float  # The slowest rank's compute over a typical rank's.
+    slow_ranks: int
     step_seconds: float
     compute_seconds: float
     lag_seconds: float
@@ -36,8 +37,11 @@ def diagnose(observation: Observation, job: Job) -> Diagnosis:
     slowest, typical = max(computes), statistics.median_low(computes)
     slowness = slowest / typical if typical else 1.0
 
+    blocked = min(observation.wait_seconds, step)
+    # Compute may have sped up since the profile. This rank's own shows by how much at least.
+    slowest_now = min(slowest, (step - blocked) * slowest / (min(computes) or 1))
     # A fast rank's wait includes the slowest one's lag. What even that one waits for is the link.
-    waited = min(max(step - slowest, 0.0), observation.wait_seconds)
+    waited = min(max(step - slowest_now, 0.0), blocked)
     exposed = waited if waited <= LINK_TOLERANCE * job.busy_seconds else job.busy_seconds
     lag = (step - waited) * (1 - 1 / slowness)
 
@@ -51,6 +55,7 @@ def diagnose(observation: Observation, job: Job) -> Diagnosis:
         cause=largest if losses[largest] > NOTABLE_SHARE * step else "compute",
         slowest_rank=computes.index(slowest),
         slowness=slowness,
+        slow_ranks=sum(seconds >= SLOW_FACTOR * typical for seconds in computes),
         step_seconds=step,
         compute_seconds=step - waited - lag,
         lag_seconds=lag,

@@ -36,7 +36,7 @@ def verdict(observation: Observation, found: Diagnosis) -> Section:
             f"{plain(observation.interface)}.",
         ),
         "rank": (
-            f"One rank is slow: {slowest}",
+            f"A slow rank holds up the job: {slowest}",
             f"It computes {found.slowness:.2f} times as long as a typical rank, which keeps the "
             f"others waiting for {milliseconds(found.lag_seconds)} of each {step} step.",
         ),
@@ -157,7 +157,7 @@ def _plan(observation: Observation, job: Job) -> Section:
 
 def _tuner(observation: Observation) -> Section:
     state = "has finished" if observation.settled else "is still running"
-    sentence = f"Tuning {state} at step {observation.step}."
+    sentence = f"After {count(observation.step, 'step')}, tuning {state}."
     if not observation.trials:
         return Section("The tuner (measured)", (f"{sentence} It has timed no candidates.",))
     rows = [("Candidate", "Shape", "Step", "")]

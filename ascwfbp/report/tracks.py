@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ascwfbp.profiler.observation import Observation, Trace
 from ascwfbp.report.what_if import Job
 from ascwfbp.report.words import count, megabytes, plain
-from ascwfbp.solver import Schedule
+from ascwfbp.solver import Schedule, Timeline
 
 
 @dataclass(frozen=True)
@@ -27,26 +27,13 @@ class Chart:
 
 
 def charts(observation: Observation, job: Job) -> list[Chart]:
-    found = [_chart("Predicted (simulated)", job.schedule, _predicted(job))]
+    found = [_chart("Predicted (simulated)", job.schedule, job.timeline)]
     if observation.trace is not None:
         found.append(_chart("Measured (one step)", job.schedule, observation.trace))
     return found
 
 
-def _predicted(job: Job) -> Trace:
-    timeline, workload = job.timeline, job.workload
-    wait = (workload.compute_seconds, timeline.step_seconds - workload.update_seconds)
-    return Trace(
-        workload.forward_seconds,
-        workload.compute_seconds,
-        timeline.step_seconds,
-        timeline.transfers,
-        (),
-        (wait,),
-    )
-
-
-def _chart(title: str, schedule: Schedule, trace: Trace) -> Chart:
+def _chart(title: str, schedule: Schedule, trace: Trace | Timeline) -> Chart:
     tracks = {"compute": _compute(trace)} | {f"lane {i}": [] for i in range(schedule.lanes)}
     for kind, spans in (("transfer", trace.transfers), ("gather", trace.gathers)):
         for number, (transfer, span) in enumerate(zip(schedule.transfers, spans, strict=False)):
@@ -60,7 +47,7 @@ def _chart(title: str, schedule: Schedule, trace: Trace) -> Chart:
     return Chart(title, trace.step_seconds, tracks)
 
 
-def _compute(trace: Trace) -> list[Bar]:
+def _compute(trace: Trace | Timeline) -> list[Bar]:
     """The three phases, cut wherever the training thread waited."""
     phases = (
         ("forward", 0.0, trace.backward_start_seconds),

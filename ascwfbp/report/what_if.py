@@ -4,20 +4,28 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 
 from ascwfbp.solver import (
     STRATEGIES,
     Curve,
+    Gradient,
     Network,
     Schedule,
     Timeline,
     Workload,
+    cycle_lower_bound,
     lower_bound,
     simulate,
     solve,
+    solve_cycle,
 )
+from ascwfbp.solver.baselines import bucket_stops
+from ascwfbp.solver.cycle.bounds import sharded_lower_bound
 
 BASELINES = STRATEGIES[1:]
+QUICK = ("single", "mg-wfbp", "asc-wfbp")
+SEARCHED_GRADIENTS = 48
 
 
 @dataclass(frozen=True)
@@ -30,28 +38,48 @@ class Job:
     def timeline(self) -> Timeline:
         return simulate(self.schedule, self.workload, self.network)
 
-    @cached_property
+    @property
     def baselines(self) -> dict[str, Schedule]:
         return {name: solve(self.workload, self.network, name) for name in BASELINES}
 
     @cached_property
     def best_seconds(self) -> float:
-        """The step under the schedule or the best baseline: a search would take too long here."""
-        steps = (schedule.step_seconds or 0.0 for schedule in self.baselines.values())
+        """The step under the schedule or a quick new plan: a search would take too long here."""
+        steps = (solve(self.workload, self.network, name).step_seconds or 0.0 for name in QUICK)
         return min(self.timeline.step_seconds, *steps)
 
     @property
     def bound_seconds(self) -> float:
-        return lower_bound(self.workload, self.network)
+        if self.schedule.sharded:
+            return sharded_lower_bound(self.workload, self.network, self.schedule.overlaps)
+        bound = cycle_lower_bound if self.schedule.overlaps else lower_bound
+        return bound(self.workload, self.network)
 
     @property
     def busy_seconds(self) -> float:
         """For how much of a step at least one transfer is travelling."""
         total = reached = 0.0
-        for span in sorted(self.timeline.transfers, key=lambda span: span.start_seconds):
+        spans = self.timeline.transfers + self.timeline.gathers
+        for span in sorted(spans, key=lambda span: span.start_seconds):
             total += max(span.end_seconds - max(span.start_seconds, reached), 0.0)
             reached = max(reached, span.end_seconds)
         return total
+
+    def overlapped_seconds(self) -> float:
+        """The step under `overlap=`, planned on fused neighbours so that the search is short.
+
+        Without that option nobody has timed forward, so it is taken to mirror backward.
+        """
+        was, fused = self.workload, []
+        sizes = [gradient.bytes for gradient in was.gradients]
+        for start, stop in pairwise([0, *bucket_stops(sizes, was.bytes // SEARCHED_GRADIENTS)]):
+            run = was.gradients[start:stop]
+            ready = run[-1].ready_seconds
+            left = max(was.compute_seconds - ready, 0.0) / (was.backward_seconds or 1)
+            size = sum(gradient.bytes for gradient in run)
+            fused.append(Gradient(run[-1].name, size, ready, left * was.forward_seconds))
+        workload, shard = replace(was, gradients=tuple(fused)), self.schedule.sharded
+        return solve_cycle(workload, self.network, 2, shard=shard).step_seconds or 0.0
 
     def with_compute(self, factor: float, update_factor: float) -> Job:
         was = self.workload
