@@ -1,44 +1,52 @@
-"""`ascwfbp plan`: a schedule for a table of layers, with no torch and no cluster."""
+"""`ascwfbp plan`: a schedule for a model's layers and a network, with no torch and no cluster."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import os
-import sys
+from pathlib import Path
 
-from ascwfbp.profiler.formats import read_layers
-from ascwfbp.solver import (
-    STRATEGIES,
-    Network,
-    Schedule,
-    Timeline,
-    Workload,
-    check_strategy,
-    simulate,
-    solve,
-)
+from ascwfbp.solver import STRATEGIES, check_strategy
+from ascwfbp.tools import plan_inputs, plan_output
+from ascwfbp.tools.plan_answer import Request, answer
 
-_SHOWN_GROUPS = 20
-_NAME_WIDTH = 32
+_PLOT_FORMATS = ("png", "svg", "pdf")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add(
-        "layers",
-        metavar="LAYERS.csv",
-        help="columns name, bytes, backward_ms and optionally forward_ms; rows in forward order",
+    parser.usage = (
+        "%(prog)s LAYERS (--network FILE | --latency TIME --bandwidth RATE) [--plot FILE] [options]"
     )
-    add("--latency", type=float, required=True, help="seconds to start an all-reduce")
-    add("--per-byte", type=float, required=True, help="seconds that an all-reduce takes per byte")
+    parser.add_argument(
+        "layers",
+        metavar="LAYERS",
+        help="a CSV table (name, bytes, backward_ms, optionally forward_ms; in forward order), "
+        "a PipeDream graph.txt or a saved workload",
+    )
+    add = parser.add_argument_group("the network").add_argument
+    add(
+        "--network",
+        metavar="FILE",
+        help="output of nccl-tests, OSU or Intel MPI Benchmarks, a CSV table (bytes, seconds) or "
+        "a saved network",
+    )
+    add("--run", type=int, metavar="N", help="which of several runs in that file, from 1")
+    add("--latency", metavar="TIME", help="without a file: the start-up of an all-reduce, as 1.4ms")
+    add("--per-byte", metavar="TIME", help="without a file: its time for each byte, as 1.6ns")
     add(
         "--contention",
         type=float,
-        default=1.5,
         help="slowdown of two all-reduces side by side, from 1 (none) to 2 (a saturated link); "
-        "default: %(default)s",
+        f"default: {plan_inputs.PAPER_CONTENTION} with --per-byte, else 2",
     )
+    add = parser.add_argument_group("what if (extrapolated)").add_argument
+    add("--bandwidth", metavar="RATE", help="the slowest link between ranks, as 10Gbit or 1.25GB/s")
+    add("--ranks", type=int, metavar="N", help="train on this many ranks")
+    add("--measured-ranks", type=int, metavar="N", help="the network's ranks, if it does not say")
+    add("--batch-size", metavar="N", help="each rank's batch, or a factor as 2x")
+    add("--measured-batch-size", type=int, metavar="N", help="the batch that LAYERS was timed with")
+    add = parser.add_argument_group("the plan").add_argument
     add(
         "--lanes",
         type=int,
@@ -49,91 +57,57 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default="optimal",
         help=f"{', '.join(STRATEGIES)} or buckets:SIZE; default: %(default)s",
     )
-    add("--json", action="store_true", help="print JSON instead of a table")
+    add = parser.add_argument_group("output").add_argument
+    add("--json", action="store_true", help="print JSON instead of tables")
+    add("--plot", metavar="FILE", help="also draw the strategies and the plan: .png, .svg or .pdf")
     add("--output", metavar="FILE", help="also save the schedule, for Optimizer(schedule=FILE)")
 
 
 def run(args: argparse.Namespace) -> int:
     check_strategy(args.strategy)
-    network = Network.linear(args.latency, args.per_byte, args.contention)
-    workload = read_layers(args.layers)
-    if args.output and os.path.exists(args.output) and os.path.samefile(args.output, args.layers):
-        raise ValueError(f"--output would overwrite the input, {args.layers}")
-    schedule = solve(workload, network, args.strategy, args.lanes)
-    timeline = simulate(schedule, workload, network)
+    _check_outputs(args)
+    given = plan_inputs.read_inputs(args)
+    found = answer(Request(args.strategy, args.lanes), given, plan_inputs.what_if(given, args))
     if args.output is not None:
-        schedule.save(args.output)
+        found.schedule.save(args.output)
+    if args.plot is not None:
+        from ascwfbp.tools.plan_plot import draw  # Importing matplotlib takes most of a second.
+
+        _save(args.plot, draw(found, _plot_format(args.plot)))
     if args.json:
-        print(json.dumps(_report(schedule, workload, timeline), indent=2))
+        print(json.dumps(plan_output.as_json(found), indent=2))
     else:
-        print("\n".join([*_summary(schedule, workload), *_groups(schedule, timeline)]))
+        print(plan_output.as_text(found))
     return 0
 
 
-def _report(schedule: Schedule, workload: Workload, timeline: Timeline) -> dict[str, object]:
-    return {
-        "strategy": schedule.strategy,
-        "step_seconds": schedule.step_seconds,
-        "lower_bound_seconds": schedule.lower_bound_seconds,
-        "gap": schedule.gap,
-        "compute_seconds": workload.compute_seconds,
-        "lanes": schedule.lanes,
-        "groups": [
-            {
-                "tensors": transfer.tensors,
-                "lane": transfer.lane,
-                "bytes": transfer.bytes,
-                "start_seconds": span.start_seconds,
-                "end_seconds": span.end_seconds,
-            }
-            for transfer, span in zip(schedule.transfers, timeline.transfers, strict=True)
-        ],
-    }
+def _check_outputs(args: argparse.Namespace) -> None:
+    """Before the work, so that a mistyped name costs nothing."""
+    taken = {path: "the input" for path in (args.layers, args.network) if path}
+    for option, path in (("--output", args.output), ("--plot", args.plot)):
+        if path is None:
+            continue
+        for other, role in taken.items():
+            if os.path.realpath(path) == os.path.realpath(other):
+                raise ValueError(f"{option} would overwrite {role}, {other}")
+        if os.path.isdir(path or ".") or not os.path.isdir(os.path.dirname(path) or "."):
+            raise ValueError(f"{option} must name a file in a folder that exists, not {path!r}")
+        taken[path] = option
+    if args.plot is not None and _plot_format(args.plot) not in _PLOT_FORMATS:
+        raise ValueError(f"--plot must end in .png, .svg or .pdf, not {args.plot!r}")
 
 
-def _summary(schedule: Schedule, workload: Workload) -> list[str]:
-    step, bound = schedule.step_seconds or 0.0, schedule.lower_bound_seconds or 0.0
-    return [
-        f"{schedule.strategy}: {_count(len(workload.gradients), 'tensor')} "
-        f"({_size(workload.bytes)}) in {_count(len(schedule.transfers), 'group')} "
-        f"on {_count(schedule.lanes, 'lane')}",
-        f"predicted step  {step * 1000:.3f} ms (compute {workload.compute_seconds * 1000:.3f} ms)",
-        f"lower bound     {bound * 1000:.3f} ms (gap {schedule.gap:.3%})",
-    ]
+def _plot_format(path: str) -> str:
+    return Path(path).suffix[1:].lower()
 
 
-def _groups(schedule: Schedule, timeline: Timeline) -> list[str]:
-    rows = []
-    for index, transfer in enumerate(schedule.transfers):
-        span, names = timeline.transfers[index], transfer.tensors
-        held = _name(names[0])
-        if len(names) > 1:
-            held += f" .. {_name(names[-1])} ({len(names)})"
-        rows.append(
-            f"{index:5} {transfer.lane:5} {_size(transfer.bytes):>10} "
-            f"{span.start_seconds * 1000:10.3f} {span.end_seconds * 1000:10.3f}  {held}"
-        )
-    if len(rows) > _SHOWN_GROUPS + 1:
-        half = _SHOWN_GROUPS // 2
-        rows[half:-half] = [f"  ... {len(rows) - 2 * half} more groups: --json lists them all"]
-    return ["", "group  lane       size   start ms     end ms  tensors", *rows] if rows else []
-
-
-def _name(name: str) -> str:
-    """Shortened, and with nothing that a terminal would obey or could not encode."""
-    if len(name) > _NAME_WIDTH:
-        name = "~" + name[1 - _NAME_WIDTH :]
-    visible = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name)
-    encoding = sys.stdout.encoding or "utf-8"
-    return visible.encode(encoding, "backslashreplace").decode(encoding)
-
-
-def _size(size: int) -> str:
-    for unit, scale in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
-        if size >= scale:
-            return f"{size / scale:.2f} {unit}"
-    return f"{size} B"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+def _save(path: str, content: bytes) -> None:
+    target = Path(path).resolve()
+    partial = target.with_name(f".{os.urandom(8).hex()}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        partial.unlink(missing_ok=True)

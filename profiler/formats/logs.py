@@ -32,6 +32,7 @@ class Line:
 
     number: int
     text: str
+    as_typed: str
     prefixed: bool
     complete: bool
 
@@ -54,7 +55,7 @@ class Block:
     def rows(self, titles: Sequence[str], wanted: Mapping[str, int]) -> list[Row]:
         """The cells at the wanted positions. A row that is cut short is an error."""
         rows: list[Row] = []
-        before: list[str] = []
+        decimals = 2 if wanted["seconds"] == len(titles) - 1 else 0  # As every tool prints a time.
         for line, words in self._joined(len(titles)):
             if len(words) < len(titles):
                 raise ValueError(
@@ -66,14 +67,14 @@ class Block:
                     f"line {line.number}: more values than the {len(titles)} columns that line "
                     f"{self.header.number} names"
                 )
-            if not line.complete and before and _decimals(words[-1]) < _decimals(before[-1]):
+            if not line.complete and _decimals(words[-1]) < decimals:
                 raise ValueError(
                     f"line {line.number}: the file ends in the middle of a number: remove the "
                     "row, or run the benchmark again"
                 )
             rows.append(Row(line.number, {name: words[i] for name, i in wanted.items()}))
             check_rows(len(rows), line.number)
-            before = words
+            decimals = min(decimals, _decimals(words[-1]))
         if not rows:
             raise ValueError(f"line {self.header.number}: no rows follow the header")
         return rows
@@ -117,7 +118,7 @@ def find_blocks(lines: Sequence[str], headers: Mapping[str, str]) -> list[Block]
         text, prefixed = clean(raw[:_LONGEST])
         if not text:
             continue
-        line = Line(number, " ".join(text.lower().split()), prefixed, raw.endswith("\n"))
+        line = Line(number, " ".join(text.lower().split()), text, prefixed, raw.endswith("\n"))
         if match := any_header.match(line.text):
             blocks.append(Block(match.lastgroup or "", line, above))
             above = []

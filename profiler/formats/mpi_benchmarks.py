@@ -13,6 +13,7 @@ from ascwfbp.solver.checks import show
 
 OSU_HEADER = r"# ?size (?:avg |overall|latency ?\(us|bandwidth|mb/s)"
 IMB_HEADER = r"#bytes #repetitions|#repetitions "
+_LAUNCHED = re.compile(r"\s(?:-np?|--np|--ntasks)[ =]?([1-9]\d{0,6})\s")  # -N counts other things.
 _OSU_TITLES = re.compile(r"size|iterations|validation|\w[\w ]{0,30}\([^()]{1,8}\)")
 
 
@@ -27,11 +28,12 @@ def osu_runs(block: Block, title: str | None) -> list[Timings] | str:
         return f"OSU {show(title)}"
     titles = [name.replace(" ", "") for name in _OSU_TITLES.findall(block.header.text)]
     # OSU does not print the number of ranks, but a command line or Intel MPI may have.
-    launched = block.find(r" (?:-np?|--np|--ntasks)[ =]?([1-9]\d{0,6}) .*osu_allreduce")
+    commands = (line.as_typed for line in block.above if "osu_allreduce" in line.text)
+    launched = {int(count) for command in commands for count in _LAUNCHED.findall(command)}
     pinned = block.find(r"^mpi startup\(\): (\d{1,7}) \d+ ")
     ranks = max((int(match[1]) + 1 for match in pinned), default=None)
-    if launched:
-        ranks = int(launched[-1][1])
+    if len(launched) == 1:
+        ranks = launched.pop()
     return _runs("OSU", block, titles, ("avglatency(us)", "latency(us)"), ranks)
 
 

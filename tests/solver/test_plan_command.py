@@ -8,11 +8,13 @@ from pathlib import Path
 import pytest
 
 from ascwfbp.cli import main
-from ascwfbp.profiler.formats import read_layers, table
-from ascwfbp.solver import Gradient, Schedule, Workload
+from ascwfbp.profiler.formats import read_layers, text
+from ascwfbp.solver import STRATEGIES, Gradient, Schedule, Workload
+from ascwfbp.tools.units import parse_bandwidth, parse_seconds
 
 ROOT = Path(__file__).parents[2]
 NETWORK = ["--latency", "1e-3", "--per-byte", "1e-9"]
+EXAMPLE = [f"{ROOT}/examples/layers.csv", "--network", f"{ROOT}/examples/all_reduce_perf.txt"]
 HEADER = "name,bytes,backward_ms\n"
 PLAIN = "name,bytes,backward_ms,forward_ms\na,2000000,1.5,1\nrelu,0,2,0.5\nb,1000000,0.5,0.5\n"
 EXPECTED = Workload(
@@ -41,6 +43,8 @@ SAVED = {
     "grouped with commas": PLAIN.replace("2000000", '"2,000,000"'),
     "exponents": PLAIN.replace("2000000", "2.0E+06"),
     "header spelling": PLAIN.replace("name", " NAME").replace("backward_ms", "Backward (ms)"),
+    "other units": "Layer,Size (MB),bwd_us,Forward time (s)\n"
+    "a,2,1500,0.001\nrelu,0,2000,0.0005\nb,1,500,0.0005\n",
     "titles and gaps": "My model, v2\n\n" + PLAIN.replace("\n", "\n,,,\n\n") + "# the end",
     "padding": PLAIN.replace(",", " , ").replace("\n", ",,\n"),
     "repeated header": PLAIN.replace("relu", PLAIN.splitlines()[0] + "\nrelu"),
@@ -62,7 +66,7 @@ def test_reads_files_as_people_save_them(write, form):
         ("a,1,1\n", "no header"),
         ("title\nname,bytes,time\na,1,1", "line 2: the header has no column backward_ms"),
         ("name,bytes,bytes,backward_ms\na,1,1,1", "two columns are named bytes"),
-        ("name,bytes,backward_ms,forward_s\na,1,1,1", "did you mean forward_ms"),
+        ("name,bytes,backward_ms,forward\na,1,1,1", "did you mean forward_ms"),
         (HEADER + "a,1,1\n\nb,-1,1", "line 4: bytes is '-1'"),
         (HEADER + "a,1.5,1", "line 2: bytes is '1.5': expected a whole number"),
         (HEADER + "a,1.024,1", "line 2: bytes is '1.024': expected a whole number"),
@@ -90,7 +94,7 @@ def test_errors_name_the_file_line_and_cause(write, content, message):
     [("MAX_ROWS", "2 rows"), ("MAX_LINES", "2 lines"), ("MAX_FILE_BYTES", "larger than")],
 )
 def test_limits(write, monkeypatch, limit, message):
-    monkeypatch.setattr(table, limit, 2)
+    monkeypatch.setattr(text, limit, 2)
     with pytest.raises(ValueError, match=message):
         read_layers(write(PLAIN))
 
@@ -115,7 +119,7 @@ def test_table_is_short_and_harmless(write, capsys):
     assert main(["plan", write(HEADER + rows), *NETWORK, "--strategy", "wfbp"]) == 0
     out = capsys.readouterr().out
     assert "\x1b" not in out and r"\x1b[2J\n99" in out
-    assert "80 more groups" in out and len(out.splitlines()) < 30
+    assert "80 more groups" in out and len(out.splitlines()) < 45
 
 
 @pytest.mark.parametrize(
@@ -126,6 +130,17 @@ def test_table_is_short_and_harmless(write, capsys):
         (["--strategy", "best"], "choose from optimal"),
         (["--output", "layers.csv"], "overwrite the input"),
         (["--output", "missing/plan.json"], "missing/plan.json"),
+        (["--plot", "plan.bmp"], "must end in .png"),
+        (["--plot", "a.png", "--output", "a.png"], "would overwrite --output"),
+        (["--latency", "1 fortnight"], "as in 1.4ms"),
+        (["--bandwidth", "10G"], "as in 10Gbit"),
+        (["--bandwidth", "10GB"], "as in 10Gbit"),
+        (["--network", "layers.csv"], "not both"),
+        (["--run", "2"], "give --network"),
+        (["--ranks", "0"], "--ranks must be"),
+        (["--ranks", "8"], "add --measured-ranks"),
+        (["--batch-size", "64"], "add --measured-batch-size"),
+        (["--batch-size", "0x"], "--batch-size must be"),
     ],
 )
 def test_bad_options_are_one_line(write, tmp_path, monkeypatch, capsys, options, message):
@@ -137,10 +152,88 @@ def test_bad_options_are_one_line(write, tmp_path, monkeypatch, capsys, options,
 
 def test_plans_the_example_without_heavy_imports():
     script = (
-        "import sys; from ascwfbp.cli import main; status = main(sys.argv[1:]);"
-        "sys.exit(status or sorted({'torch', 'pandas', 'scipy'} & set(sys.modules)) or 0)"
+        "import sys; from ascwfbp.cli import main;"
+        "status = main(['show', sys.argv[-1]]) or main(sys.argv[1:]);"
+        "heavy = {'torch', 'pandas', 'scipy', 'matplotlib'};"
+        "sys.exit(status or sorted(heavy & set(sys.modules)) or 0)"
     )
-    command = [sys.executable, "-c", script, "plan", "examples/layers.csv", *NETWORK]
+    command = [sys.executable, "-c", script, "plan", *EXAMPLE]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=60)
     assert result.returncode == 0, result.stderr
     assert "11 tensors" in result.stdout
+
+
+@pytest.fixture
+def plan(capsys):
+    def plan(*options):
+        assert main(["plan", *options, "--json"]) == 0, capsys.readouterr().err
+        return json.loads(capsys.readouterr().out)
+
+    return plan
+
+
+def test_options_take_units():
+    for typed in ("0.0014", "1.4e-3s", "1.4ms", "1400 us", "1400\u00b5s", "1.4e6ns/B"):
+        assert parse_seconds(typed, "") == pytest.approx(0.0014)
+    for typed in ("10Gbit", "10gbit/s", "10 Gbps", "10Gb/s", "10GbE", "1.25GB/s", "1e4Mbit"):
+        assert parse_bandwidth(typed, "") == 1.25e9
+    assert parse_bandwidth("1GiB/s", "") == 2**30
+
+
+def test_each_row_of_the_comparison_is_that_strategys_own_plan(plan):
+    rows = {row["strategy"]: row["step_seconds"] for row in plan(*EXAMPLE)["strategies"]}
+    for name in STRATEGIES:
+        assert rows[name] == plan(*EXAMPLE, "--strategy", name)["step_seconds"]
+    assert rows["optimal"] <= rows["ddp cap list"] <= rows["ddp cap 1"] < rows["ddp default"]
+
+
+@pytest.mark.parametrize(
+    ("options", "milliseconds", "work"),
+    [
+        ([], 10 + 1 + 8, None),
+        (["--ranks", "2"], 10 + 1 + 8, None),
+        (["--ranks", "4"], 10 + 3 * 1 + 1.5 * 8, 2),
+        (["--ranks", "1"], 10, 0.5),
+        (["--bandwidth", "16Gbit"], 10 + 1 + 4, 1),
+        (["--bandwidth", "1Gbit", "--ranks", "4"], 10 + 3 * 1 + 1.5 * 64, 2),
+        (["--batch-size", "3x"], 30 + 1 + 8, 3),
+        (["--batch-size", "16", "--measured-batch-size", "32"], 5 + 1 + 8, 0.5),
+    ],
+)
+def test_what_ifs_are_marked_as_extrapolated(
+    write, tmp_path, plan, capsys, options, milliseconds, work
+):
+    times = tmp_path / "times.csv"
+    times.write_text("bytes,ms,ranks\n1000,1.001,2\n1000000,2,2\n10000000,11,2\n")
+    job = [write(HEADER + "a,8000000,10"), "--network", str(times), *options]
+    report = plan(*job)
+    assert report["step_seconds"] == pytest.approx(milliseconds / 1000)
+    assert main(["plan", *job]) == 0
+    assert report["extrapolated"] == ("extrapolated" in capsys.readouterr().out) == bool(work)
+    if work:
+        assert report["what_if"]["throughput_ratio"] == pytest.approx(work * 19 / milliseconds)
+
+
+def test_a_network_from_a_latency_and_a_bandwidth(write, plan):
+    job = [write(HEADER + "a,8000000,10"), "--latency", "1ms", "--bandwidth", "8Gbit"]
+    assert plan(*job)["step_seconds"] == pytest.approx(0.019)
+    assert plan(*job, "--ranks", "4")["step_seconds"] == pytest.approx(0.023)
+
+
+def test_groups_beyond_the_measured_sizes_are_noted(write, plan):
+    assert not plan(*EXAMPLE)["notes"]
+    assert "extrapolated" in plan(write(HEADER + "a,1e9,1"), *EXAMPLE[1:])["notes"][0]
+
+
+def test_the_plot_shows_each_strategys_step(tmp_path, plan):
+    import matplotlib.image
+
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        report = plan(*EXAMPLE, "--ranks", "8", "--plot", str(tmp_path / "plan.svg"))
+    drawn = (tmp_path / "plan.svg").read_text()
+    assert "Extrapolated: 8 ranks instead of 4" in drawn
+    for row in report["strategies"]:
+        assert f">{row['strategy']}<" in drawn and f" {row['step_seconds'] * 1000:.2f}<" in drawn
+    plan(*EXAMPLE, "--plot", str(tmp_path / "plan.PNG"))
+    assert matplotlib.image.imread(tmp_path / "plan.PNG").shape[1] == 1100
+    assert len(list(tmp_path.iterdir())) == 2

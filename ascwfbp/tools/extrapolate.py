@@ -1,0 +1,58 @@
+"""Workloads and networks that were not measured, worked out from ones that were."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ascwfbp.solver import Curve, Network, Workload
+
+
+def ring_traffic(ranks: int) -> float:
+    """The bytes that each rank sends for one byte of a ring all-reduce."""
+    return 2 * (ranks - 1) / ranks
+
+
+def with_ranks(network: Network, measured: int, ranks: int) -> Network:
+    """A ring on the same links: its start-up grows with its hops, and the rest with its traffic."""
+    hops, traffic = (ranks - 1) / (measured - 1), ring_traffic(ranks) / ring_traffic(measured)
+
+    def scale(curve: Curve) -> Curve:
+        first = curve.seconds[0]
+        seconds = (first * hops + (time - first) * traffic for time in curve.seconds)
+        return Curve(curve.bytes, tuple(seconds))
+
+    return Network(network.latency_seconds * hops, scale(network.alone), scale(network.link), ranks)
+
+
+def with_per_byte(network: Network, seconds_per_byte: float) -> Network:
+    """The same start-up, and this cost for a byte of the largest messages.
+
+    A faster link shrinks all but the start-up. A slower one adds its extra time for each byte:
+    to multiply would also multiply the software's overheads, which a fast link's curve is made of.
+    """
+    old = network.alone.last_slope
+    factor = min(seconds_per_byte / old, 1.0) if old else 1.0
+    extra = max(seconds_per_byte - old, 0.0)
+
+    def scale(curve: Curve, share: float) -> Curve:
+        first = curve.seconds[0]
+        sizes = sorted({0, *curve.bytes, 2 * curve.bytes[-1] + 1})
+        seconds = (first + (curve(size) - first) * factor + share * extra * size for size in sizes)
+        return Curve(tuple(sizes), tuple(seconds))
+
+    share = network.link.last_slope / old if old else 1.0
+    return replace(network, alone=scale(network.alone, 1.0), link=scale(network.link, share))
+
+
+def with_batch(workload: Workload, factor: float) -> Workload:
+    """Forward and backward take time in proportion to the batch. The update does not."""
+    gradients = tuple(
+        replace(g, ready_seconds=g.ready_seconds * factor, needed_seconds=g.needed_seconds * factor)
+        for g in workload.gradients
+    )
+    return replace(
+        workload,
+        gradients=gradients,
+        forward_seconds=workload.forward_seconds * factor,
+        backward_seconds=workload.backward_seconds * factor,
+    )
