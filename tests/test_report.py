@@ -1,4 +1,4 @@
-"""Reports, from observations that are built by hand."""
+"""Reports, from observations that are built by hand and from one real job."""
 
 import json
 import random
@@ -8,6 +8,7 @@ from html.parser import HTMLParser
 from itertools import pairwise
 
 import pytest
+from launching import RANKS, command, run
 
 from ascwfbp.profiler.observation import Observation, Trace
 from ascwfbp.report import Report, is_asked, save_if_asked
@@ -238,3 +239,15 @@ def test_a_report_that_cannot_be_written_never_stops_a_job(tmp_path, monkeypatch
         warnings.simplefilter("error")
         save_if_asked(observe(FAST))
     assert (tmp_path / "taken").read_text() == "mine"
+
+
+def test_a_real_job_names_its_slow_rank(tmp_path):
+    job = command("torchrun", 2, RANKS / "reporting.py")
+    outcome = run(job, tmp_path, ASCWFBP_REPORT="reports")
+    assert outcome.status == 0, outcome.output
+    for rank in range(2):
+        said = json.loads((tmp_path / f"said.{rank}.json").read_text())
+        assert said == ["rank", 1, True, "rank", True], outcome.output
+    assert "A slow rank holds up the job: rank 1" in Page(tmp_path / "reports/report.html").text
+    tracks = tracks_of(tmp_path / "reports/report.trace.json")
+    assert len(tracks["Measured", "lane 0"]) == len(tracks["Predicted", "lane 0"]) > 0

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from ascwfbp.profiler.observation import Observation
 from ascwfbp.report.diagnosis import SLOW_FACTOR, Diagnosis
 from ascwfbp.report.what_if import Job
-from ascwfbp.report.words import count, rank_name
+from ascwfbp.report.words import rank_name
+from ascwfbp.tools.terminal import count_text
 
 LEAST_GAIN = 1.05
 
@@ -35,7 +36,9 @@ def _ideas(observation: Observation, job: Job, diagnosis: Diagnosis) -> Iterator
         return job.best_seconds / changed.best_seconds
 
     if diagnosis.slowness >= SLOW_FACTOR:
-        others = f" and {count(diagnosis.slow_ranks - 1, 'other')}" * (diagnosis.slow_ranks > 1)
+        others = f" and {count_text(diagnosis.slow_ranks - 1, 'other')}" * (
+            diagnosis.slow_ranks > 1
+        )
         yield Advice(
             "rank",
             gain(job.with_compute(1 / diagnosis.slowness, 1 / diagnosis.slowness)),

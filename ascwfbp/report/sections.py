@@ -9,7 +9,8 @@ from ascwfbp.profiler.observation import Observation
 from ascwfbp.report.advice import LEAST_GAIN, Advice
 from ascwfbp.report.diagnosis import Diagnosis
 from ascwfbp.report.what_if import Job
-from ascwfbp.report.words import count, megabytes, milliseconds, plain, rank_name, shape
+from ascwfbp.report.words import milliseconds, plain, rank_name, shape
+from ascwfbp.tools.terminal import count_text, size_text
 
 SHOWN_RANKS = 8
 MODEL_TOLERANCE = 0.25
@@ -32,7 +33,7 @@ def verdict(observation: Observation, found: Diagnosis) -> Section:
         "link": (
             "The link is the bottleneck",
             f"Of each {step} step, {milliseconds(found.exposed_seconds)} is spent waiting for "
-            f"{megabytes(observation.workload.bytes)} of gradients to cross "
+            f"{size_text(observation.workload.bytes)} of gradients to cross "
             f"{plain(observation.interface)}.",
         ),
         "rank": (
@@ -106,7 +107,7 @@ def _step(found: Diagnosis) -> Section:
 def _network(observation: Observation) -> Section:
     network, ranks = observation.network, len(observation.hosts)
     sentences = [
-        f"{count(ranks, 'rank')} on {count(len(set(observation.hosts)), 'host')}, over "
+        f"{count_text(ranks, 'rank')} on {count_text(len(set(observation.hosts)), 'host')}, over "
         f"{plain(observation.transport)} on {plain(observation.interface)}.",
         f"Latency: a small all-reduce takes {milliseconds(network.alone.seconds[0])}.",
     ]
@@ -146,7 +147,7 @@ def _plan(observation: Observation, job: Job) -> Section:
         row("Lower bound", "", job.bound_seconds),
     ]
     sentences = [
-        f"For {count(len(job.workload.gradients), 'gradient')} ({megabytes(job.workload.bytes)}), "
+        f"For {count_text(len(job.workload.gradients), 'gradient')} ({size_text(job.workload.bytes)}), "
         f"the predicted step is {milliseconds(predicted)} and the measured one "
         f"{milliseconds(measured)}."
     ]
@@ -157,7 +158,7 @@ def _plan(observation: Observation, job: Job) -> Section:
 
 def _tuner(observation: Observation) -> Section:
     state = "has finished" if observation.settled else "is still running"
-    sentence = f"After {count(observation.step, 'step')}, tuning {state}."
+    sentence = f"After {count_text(observation.step, 'step')}, tuning {state}."
     if not observation.trials:
         return Section("The tuner (measured)", (f"{sentence} It has timed no candidates.",))
     rows = [("Candidate", "Shape", "Step", "")]

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from ascwfbp.profiler.observation import Observation, Trace
 from ascwfbp.report.what_if import Job
-from ascwfbp.report.words import count, megabytes, plain
+from ascwfbp.report.words import plain
 from ascwfbp.solver import Schedule, Timeline
+from ascwfbp.tools.terminal import count_text, size_text
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,13 @@ def charts(observation: Observation, job: Job) -> list[Chart]:
 
 
 def _chart(title: str, schedule: Schedule, trace: Trace | Timeline) -> Chart:
-    tracks = {"compute": _compute(trace)} | {f"lane {i}": [] for i in range(schedule.lanes)}
+    tracks = {"compute": _compute(trace)}
+    tracks |= {f"lane {lane}": [] for lane in range(schedule.lanes)}
     for kind, spans in (("transfer", trace.transfers), ("gather", trace.gathers)):
         for number, (transfer, span) in enumerate(zip(schedule.transfers, spans, strict=False)):
             names = transfer.tensors
             ends = " .. ".join(map(plain, dict.fromkeys((names[0], names[-1]))))
-            detail = f"{count(len(names), 'gradient')}, {megabytes(transfer.bytes)}: {ends}"
+            detail = f"{count_text(len(names), 'gradient')}, {size_text(transfer.bytes)}: {ends}"
             label = f"{'group' if kind == 'transfer' else 'gather'} {number}"
             bar = Bar(kind, span.start_seconds, span.end_seconds, label, detail)
             tracks[f"lane {transfer.lane}"].append(bar)

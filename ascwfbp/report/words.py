@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ascwfbp.profiler.observation import Observation
 from ascwfbp.solver import Schedule
+from ascwfbp.tools.terminal import count_text
 
 LONGEST_NAME = 120
 
@@ -18,17 +19,9 @@ def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.{2 if seconds < 0.01 else 1}f} ms"
 
 
-def megabytes(size: float) -> str:
-    return f"{size / 1e6:.1f} MB" if size >= 1e5 else f"{size / 1e3:.1f} kB"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
-
-
 def shape(schedule: Schedule) -> str:
     kinds = [", overlapped" * schedule.overlaps, ", sharded" * schedule.sharded]
-    groups, lanes = count(len(schedule.transfers), "group"), count(schedule.lanes, "lane")
+    groups, lanes = count_text(len(schedule.transfers), "group"), count_text(schedule.lanes, "lane")
     return f"{groups} on {lanes}{''.join(kinds)}"
 
 

@@ -14,11 +14,11 @@ import textwrap
 import time
 from pathlib import Path
 
-from ascwfbp.report.words import plain
 from ascwfbp.solver import checks
 from ascwfbp.tools import doctor_probes
 from ascwfbp.tools.doctor_probes import FAILED, PROBES, Finding
 from ascwfbp.tools.processes import CommandError, end_tree
+from ascwfbp.tools.terminal import visible
 
 # Under a launcher, these would make a probe join the job's other ranks.
 HOROVOD_RANK = ("RANK", "SIZE", "LOCAL_", "CROSS_", "CONTROLLER", "GLOO_RENDEZVOUS", "ELASTIC")
@@ -80,7 +80,7 @@ def _finding(part: str, result: Path, status: int | None, timeout: float) -> Fin
 
 
 def _show(start: str, text: str) -> None:
-    words = " ".join(map(plain, text[:1000].split()))
+    words = visible(" ".join(text[:1000].split()))
     lines = textwrap.wrap(words, 100 - len(start), break_long_words=False, break_on_hyphens=False)
     if lines:
         print(start + f"\n{' ' * len(start)}".join(lines), flush=True)

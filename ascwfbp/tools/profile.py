@@ -19,10 +19,11 @@ from ascwfbp import horovod_support, world
 from ascwfbp.lanes import TRANSPORTS, Lanes
 from ascwfbp.options import check_timeout
 from ascwfbp.profiler.model import time_model
-from ascwfbp.report.words import count, megabytes, milliseconds, plain
+from ascwfbp.report.words import milliseconds, plain
 from ascwfbp.solver import MAX_LANES, Network, Workload, checks
 from ascwfbp.tools.processes import CommandError
 from ascwfbp.tools.profile_target import FORMS, find_function, interpret
+from ascwfbp.tools.terminal import count_text, size_text
 
 MOST_STEPS = 1000
 
@@ -98,7 +99,7 @@ def _network(args: argparse.Namespace, device: torch.device | None) -> Network |
     print(
         f"{ranks.size} ranks on {lanes.interface} over {lanes.transports[device.type]}: a small "
         f"all-reduce takes {milliseconds(found.alone.seconds[0])}, and large ones move "
-        f"{megabytes(found.link.bytes[-1] / found.link.seconds[-1])}/s"
+        f"{size_text(round(found.link.bytes[-1] / found.link.seconds[-1]))}/s"
     )
     return found
 
@@ -133,14 +134,14 @@ def _model(args: argparse.Namespace, device: torch.device | None) -> Workload:
     found = timing.workload
     update = "plain SGD" if optimizer is None else plain(type(optimizer).__name__)
     print(
-        f"{count(len(found.gradients), 'gradient')} ({megabytes(found.bytes)}) on {timing.device}: "
+        f"{count_text(len(found.gradients), 'gradient')} ({size_text(found.bytes)}) on {timing.device}: "
         f"forward {milliseconds(found.forward_seconds)}, backward "
         f"{milliseconds(found.backward_seconds)}, update {milliseconds(found.update_seconds)} "
-        f"({update}), as medians of {count(args.steps, 'step')}"
+        f"({update}), as medians of {count_text(args.steps, 'step')}"
     )
     for what, names in (("Unused", timing.unused), ("Sparse, and left out", timing.sparse)):
         if names:
-            print(f"{what}: {count(len(names), 'parameter')}, such as {plain(names[0])}")
+            print(f"{what}: {count_text(len(names), 'parameter')}, such as {plain(names[0])}")
     return found
 
 
