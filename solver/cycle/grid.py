@@ -24,7 +24,7 @@ class Grid:
         self.max_group_bytes = max_group_bytes
         total = workload.bytes
         large = min(total // _LARGE, max_group_bytes)
-        units = max(min(total // _CELLS, max_group_bytes) // CUT_BYTES, 1)
+        units = max(min(total // _CELLS, max_group_bytes // 4) // CUT_BYTES, 1)
         self._cells: list[tuple[int, int, int]] = []
         for index, gradient in enumerate(workload.gradients):
             size, starts = gradient.bytes, [0]

@@ -12,8 +12,9 @@ from ascwfbp.solver.network import Floats, Network
 from ascwfbp.solver.problem import Indices
 
 Flags = NDArray[np.bool_]
+Row = tuple[list[int], list[bool]]
 
-TIE = 1e-4  # The least charge for a transfer, as a share of the bound.
+_TIE = 2e-4  # The least charge for a transfer, as a share of the bound.
 _MODERATE_GROUPS = 12
 _MODERATE_START_UPS = 8
 
@@ -22,30 +23,31 @@ _MODERATE_START_UPS = 8
 class Layouts:
     """One layout a row: rising points from 0 to the last, and which groups are deferred.
 
-    The other groups go first, in ready order. The deferred ones follow in order of need. A row
-    that has fewer groups repeats the last point.
+    The other groups go first, in ready order. The deferred ones follow in order of need, or if
+    sharded in its reverse, which the gathers turn round. A shorter row repeats the last point.
     """
 
     points: Indices
     deferred: Flags
 
     @classmethod
-    def of(cls, rows: list[tuple[list[int], list[bool]]]) -> Layouts:
+    def of(cls, rows: list[Row]) -> Layouts:
         width = max(len(deferred) for _, deferred in rows)
         return cls(
             np.array([p + p[-1:] * (width - len(d)) for p, d in rows]),
             np.array([d + [False] * (width - len(d)) for _, d in rows]),
         )
 
-    def row(self, index: int) -> tuple[list[int], list[bool]]:
+    def row(self, index: int) -> Row:
         count = int(self.points[index].argmax())
         return self.points[index, : count + 1].tolist(), self.deferred[index, :count].tolist()
 
 
 @dataclass(frozen=True)
 class Scores:
-    """For each layout: its cost, and in the order of issue its groups and their lanes."""
+    """For each layout: its cycle and cost, and in the order of issue its groups and their lanes."""
 
+    cycle: Floats
     cost: Floats
     order: Indices
     lanes: Indices
@@ -62,7 +64,7 @@ class Model:
         self.update = workload.update_seconds / (network.shards if shard else 1)
         self.update_per_byte = self.update / max(workload.bytes, 1)
         self.pack = workload.pack_seconds_per_byte
-        self.tie = TIE * (bound or 1.0)
+        self.tie = _TIE * (bound or 1.0)
         self.group_seconds = max(group_seconds, self.tie)
         start_ups = _MODERATE_START_UPS * max(group_seconds, network.alone(0))
         wire = network.link(workload.bytes)
@@ -80,17 +82,19 @@ class Model:
         real = np.diff(points) > 0
         sizes = np.diff(grid.sent[points])
         due = np.minimum.reduceat(grid.needed, points.ravel()).reshape(points.shape)[:, :-1]
-        # Groups that are needed at the same time go last first, like all the other deferred ones.
-        index = np.arange(real.shape[1])
-        late = layouts.deferred & real & (not self.shard)
-        order = np.lexsort((np.where(late, -index, index), np.where(late | ~real, due, -1.0)))
+        # Of the groups that are needed at the same time, the last to be ready comes back first.
+        index, sign = np.arange(real.shape[1]), -1 if self.shard else 1
+        late = layouts.deferred & real
+        need = np.where(real, np.where(late, sign * due, -np.inf), np.inf)
+        order = np.lexsort((np.where(late, -sign * index, index), need))
         ready = grid.ready[points[:, 1:]] + self.pack * sizes
-        ends, assigned = self._send(ready[rows, order], sizes[rows, order], real, lanes)
+        ready, sizes, due = (values[rows, order] for values in (ready, sizes, due))
+        ends, assigned = self._send(ready, sizes, real, lanes)
         if self.shard:
             floor, finish = self._gather(ends.max(axis=1), sizes, due, real, assigned)
         else:
-            arrived = order[rows, ends.argsort(axis=1, kind="stable")]
-            work = self.update_per_byte * self._completed(points, arrived)
+            arrived = ends.argsort(axis=1, kind="stable")
+            work = self.update_per_byte * self._completed(points, order[rows, arrived])
             left = work[:, ::-1].cumsum(axis=1)[:, ::-1]
             # The thread idles only when it has nothing to do. So it ends as if it had stood still
             # until some arrival, and then done all the work that depends on that or a later one.
@@ -100,10 +104,11 @@ class Model:
 
         apart = abs(np.diff(order.argsort(axis=1))) > 1
         splits = (grid.inside[points[:, 1:-1]] * (0.5 + 5 * apart)).sum(axis=1)
-        cost = np.maximum(floor, finish) + TIE * finish  # On a tie, take the most slack.
+        cycle = np.maximum(floor, finish)
+        cost = cycle + _TIE / 2 * finish  # On a tie, take the most slack.
         cost += self.group_seconds * (self.charged_as(sizes) * real).sum(axis=1) + self.tie * splits
         cost[sizes.max(axis=1) > grid.max_group_bytes] = np.inf
-        return Scores(cost, order, assigned)
+        return Scores(cycle, cost, order, assigned)
 
     def _send(
         self, ready: Floats, sizes: Floats, real: Flags, lanes: int, given: Indices | None = None
@@ -128,7 +133,7 @@ class Model:
     ) -> tuple[Floats, Floats]:
         """The cycle if the forward never waited, and the least that the gathers allow."""
         begin = np.maximum(scattered, self.agreed)
-        sizes, due, real, lanes = (x[:, ::-1] for x in (sizes, due, real, lanes))
+        sizes, due, real, lanes = sizes[:, ::-1], due[:, ::-1], real[:, ::-1], lanes[:, ::-1]
         issued = begin[:, None] + self.update_per_byte * sizes.cumsum(axis=1)
         ends, _ = self._send(issued, sizes, real, int(lanes.max()) + 1, lanes)
         return begin + self.update, (ends - due).max(axis=1)

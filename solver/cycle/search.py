@@ -8,17 +8,14 @@ from itertools import product
 
 import numpy as np
 
-from ascwfbp.solver.cycle.model import Layouts, Model
+from ascwfbp.solver.cycle.model import Layouts, Model, Row
 from ascwfbp.solver.cycle.sketch import sketch
 from ascwfbp.solver.search import TOLERANCE
 
-EXHAUSTIVE_GRADIENTS = 7
-
+_EXHAUSTIVE_GRADIENTS = 7
 _WORK = 120_000  # Groups scored in one descent. Counting work, not time, keeps it repeatable.
 _MOVES = (-27, -9, -3, -2, -1, 1, 2, 3, 9, 27)
-_FEW_GROUPS = 50  # The second sketch's charge in ties, for when compute hides a cruder plan.
-
-Row = tuple[list[int], list[bool]]
+_FEW_GROUPS = 20  # The second sketch's charge in ties, for when compute hides a cruder plan.
 
 
 @dataclass(frozen=True)
@@ -49,7 +46,7 @@ def _search_on(model: Model, lanes: int, known: list[Row]) -> Found:
     starts = [sketch(model, lanes, charge) for charge in sorted(charges)]
     if known:
         starts.append(Layouts.of(known))
-    if len(model.grid.workload.gradients) <= EXHAUSTIVE_GRADIENTS:
+    if len(model.grid.workload.gradients) <= _EXHAUSTIVE_GRADIENTS:
         starts.append(Layouts.of(list(_all_of_whole_tensors(model))))
     found = sorted((_best(model, start, lanes) for start in starts), key=lambda f: f.cost)
     work, results = _WORK, []
@@ -68,24 +65,22 @@ def _best(model: Model, layouts: Layouts, lanes: int) -> Found:
 def _descend(model: Model, found: Found, work: int) -> tuple[Found, int]:
     while (price := (len(_MOVES) + 6) * (len(found.row[1]) + 2) ** 2) <= work:
         work -= price
-        better = _best(model, Layouts.of([found.row, *_neighbours(model, found.row)]), found.lanes)
+        better = _best(model, Layouts.of([found.row, *_neighbours(found.row)]), found.lanes)
         if better.cost >= found.cost:
             break
         found = better
     return found, work
 
 
-def _neighbours(model: Model, row: Row) -> Iterator[Row]:
+def _neighbours(row: Row) -> Iterator[Row]:
     points, deferred = row
-    choices = [False] if model.shard else [False, True]
     for index, flag in enumerate(deferred):
         begin, stop = points[index : index + 2]
         head, rest = points[: index + 1], points[index + 1 :]
         before, after = deferred[:index], deferred[index + 1 :]
-        if not model.shard:
-            yield points, [*before, not flag, *after]
+        yield points, [*before, not flag, *after]
         for cut in sorted({(begin + stop) // 2, stop - 1} - {begin}):
-            for flags in sorted({pair for c in choices for pair in ((flag, c), (c, flag))}):
+            for flags in ((flag, flag), (False, True), (True, False)):
                 yield [*head, cut, *rest], [*before, *flags, *after]
         if after:
             for merged in sorted({flag, after[0]}):
@@ -97,8 +92,7 @@ def _neighbours(model: Model, row: Row) -> Iterator[Row]:
 
 def _all_of_whole_tensors(model: Model) -> Iterator[Row]:
     *edges, last = np.flatnonzero(~model.grid.inside).tolist()[1:]
-    choices = [False] if model.shard else [False, True]
     for kept in product([False, True], repeat=len(edges)):
         points = [0, *(edge for edge, keep in zip(edges, kept, strict=True) if keep), last]
-        for deferred in product(choices, repeat=len(points) - 1):
+        for deferred in product([False, True], repeat=len(points) - 1):
             yield points, list(deferred)

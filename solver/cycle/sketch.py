@@ -86,10 +86,11 @@ def _front(states: Floats) -> Indices:
     free, rest = states[0], states[1] + states[3]
     order = np.lexsort((rest, free))
     best = np.minimum.accumulate(rest[order])
-    front = order[np.append(True, best[1:] < best[:-1])]
+    front: Indices = order[np.append(True, best[1:] < best[:-1])]
     if len(front) <= _WIDTH:
         return front
     bands = ((free[front] - free[front[0]]) / np.ptp(free[front]) * (_WIDTH - 2)).astype(np.intp)
     bands[0] = -1
     by_band = np.lexsort(((free + rest)[front], bands))
-    return front[by_band[np.append(True, np.diff(bands[by_band]) > 0)]]
+    firsts: Indices = by_band[np.append(True, np.diff(bands[by_band]) > 0)]
+    return front[firsts]

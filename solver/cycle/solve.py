@@ -36,8 +36,8 @@ def solve_cycle(
 
     It uses at most `lanes` lanes, or else the fewest up to `max_lanes` that come within 0.1% of
     the best found. `group_seconds` is charged for each transfer in the choice, but is not part of
-    the predicted time. Where overlap gains nothing, the result does not overlap: without `shard`
-    it is then the plan of `solve`.
+    the predicted time. Where overlap gains nothing after that charge, the result does not
+    overlap: without `shard` it is then the plan of `solve`.
     """
     max_lanes = checks.whole(max_lanes, "max_lanes", low=1, high=MAX_LANES)
     if lanes is not None:
@@ -71,10 +71,10 @@ def solve_cycle(
     if not shard and lower_bound(workload, network) <= charged * _ROUNDING:
         plain = same_step()
         plain_step = simulate(plain, workload, network).step_seconds
-        saved = group_seconds * max(len(best.transfers) - len(plain.transfers), 0)
+        saved = group_seconds * (len(best.transfers) - len(plain.transfers))
         if plain_step <= (step + saved) * _ROUNDING:
             best, step = plain, plain_step
-    if step <= bound * _ROUNDING:
+    if bound <= step * _ROUNDING and step <= bound * _ROUNDING:
         bound = step
     return replace(best, step_seconds=step, lower_bound_seconds=bound)
 
