@@ -7,7 +7,7 @@ import json
 import os
 from pathlib import Path
 
-from ascwfbp.solver import STRATEGIES, check_strategy
+from ascwfbp.solver import STRATEGIES
 from ascwfbp.tools import plan_inputs, plan_output
 from ascwfbp.tools.plan_answer import Request, answer
 
@@ -57,6 +57,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default="optimal",
         help=f"{', '.join(STRATEGIES)} or buckets:SIZE; default: %(default)s",
     )
+    add("--overlap", action="store_true", help="let transfers run on into the next forward")
+    add("--shard", action="store_true", help="reduce-scatter, update a shard, then all-gather")
     add = parser.add_argument_group("output").add_argument
     add("--json", action="store_true", help="print JSON instead of tables")
     add("--plot", metavar="FILE", help="also draw the strategies and the plan: .png, .svg or .pdf")
@@ -64,10 +66,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    check_strategy(args.strategy)
+    request = Request(args.strategy, args.lanes, args.overlap, args.shard)
     _check_outputs(args)
     given = plan_inputs.read_inputs(args)
-    found = answer(Request(args.strategy, args.lanes), given, plan_inputs.what_if(given, args))
+    found = answer(request, given, plan_inputs.what_if(given, args))
     if args.output is not None:
         found.schedule.save(args.output)
     if args.plot is not None:

@@ -4,7 +4,15 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ascwfbp.solver import STRATEGIES, Schedule, Timeline, simulate, solve
+from ascwfbp.solver import (
+    STRATEGIES,
+    Schedule,
+    Timeline,
+    check_strategy,
+    simulate,
+    solve,
+    solve_cycle,
+)
 from ascwfbp.tools.plan_inputs import Inputs
 from ascwfbp.tools.stock_ddp import Settings, nearest_settings
 
@@ -13,11 +21,22 @@ from ascwfbp.tools.stock_ddp import Settings, nearest_settings
 class Request:
     strategy: str
     lanes: int | None
+    overlap: bool
+    shard: bool
+
+    def __post_init__(self) -> None:
+        check_strategy(self.strategy)
+        if (self.overlap or self.shard) and self.strategy != "optimal":
+            raise ValueError("--overlap and --shard search for their plan: leave out --strategy")
+
+    @property
+    def name(self) -> str:
+        return " + ".join(["overlap"] * self.overlap + ["shard"] * self.shard) or self.strategy
 
 
 @dataclass(frozen=True)
 class Answer:
-    """`compared` includes `schedule`. `given_seconds` is its step without the what-ifs."""
+    """`compared` starts with the plan itself. `given_seconds` is its step without the what-ifs."""
 
     inputs: Inputs
     schedule: Schedule
@@ -32,6 +51,15 @@ class Answer:
         return self.timeline.step_seconds
 
     @property
+    def name(self) -> str:
+        return next(iter(self.compared))
+
+    def waiting_seconds(self, schedule: Schedule) -> float:
+        """For how much of a step nothing is computed."""
+        timeline = simulate(schedule, self.inputs.workload, self.inputs.network)
+        return sum(end - start for start, end in timeline.waits)
+
+    @property
     def throughput_ratio(self) -> float | None:
         """Samples per second with the what-ifs, over those without."""
         step = self.step_seconds
@@ -41,7 +69,7 @@ class Answer:
 def answer(request: Request, given: Inputs, asked: Inputs) -> Answer:
     workload, network = asked.workload, asked.network
     schedule = _plan(request, asked)
-    compared = {schedule.strategy: schedule}
+    compared = {request.name: schedule}
     for name in STRATEGIES:
         if name not in compared:
             compared[name] = solve(workload, network, name, request.lanes)
@@ -52,9 +80,16 @@ def answer(request: Request, given: Inputs, asked: Inputs) -> Answer:
     compared["ddp cap list"] = ddp.with_list
     before = _plan(request, given) if asked.changes else schedule
     notes = [*asked.notes, *asked.unmeasured([t.bytes for t in schedule.transfers])]
+    if request.overlap and not workload.forward_seconds:
+        notes.append("the layers have no forward times, so --overlap has no forward to hide behind")
+    elif request.overlap and not schedule.overlaps:
+        notes.append("--overlap gains nothing here, so this plan ends within its step")
     timeline = simulate(schedule, workload, network)
     return Answer(asked, schedule, timeline, compared, ddp, before.step_seconds or 0.0, notes)
 
 
 def _plan(request: Request, inputs: Inputs) -> Schedule:
-    return solve(inputs.workload, inputs.network, request.strategy, request.lanes)
+    job = inputs.workload, inputs.network
+    if request.overlap or request.shard:
+        return solve_cycle(*job, request.lanes, shard=request.shard, overlap=request.overlap)
+    return solve(*job, request.strategy, request.lanes)

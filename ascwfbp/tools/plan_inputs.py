@@ -82,7 +82,8 @@ def _from_file(args: argparse.Namespace) -> Inputs:
 
 def _from_numbers(args: argparse.Namespace) -> Inputs:
     latency = parse_seconds(args.latency, "--latency")
-    ranks, notes = args.measured_ranks, []
+    ranks = args.measured_ranks
+    notes: list[str] = []
     if args.per_byte is not None:
         per_byte, contention = parse_seconds(args.per_byte, "--per-byte"), PAPER_CONTENTION
     else:

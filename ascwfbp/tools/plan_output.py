@@ -28,6 +28,8 @@ def as_json(answer: Answer) -> dict[str, object]:
         "gap": schedule.gap,
         "compute_seconds": inputs.workload.compute_seconds,
         "lanes": schedule.lanes,
+        "overlaps": schedule.overlaps,
+        "sharded": schedule.sharded,
         "ranks": inputs.network.ranks,
         "extrapolated": bool(inputs.changes),
         "what_if": what_if if inputs.changes else None,
@@ -36,6 +38,7 @@ def as_json(answer: Answer) -> dict[str, object]:
             {
                 "strategy": name,
                 "step_seconds": other.step_seconds,
+                "waiting_seconds": answer.waiting_seconds(other),
                 "groups": len(other.transfers),
                 "lanes": other.lanes,
             }
@@ -50,6 +53,7 @@ def as_json(answer: Answer) -> dict[str, object]:
                 "bytes": transfer.bytes,
                 "start_seconds": span.start_seconds,
                 "end_seconds": span.end_seconds,
+                "needed_at": transfer.needed_at,
             }
             for transfer, span in zip(schedule.transfers, answer.timeline.transfers, strict=True)
         ],
@@ -78,7 +82,7 @@ def network_text(inputs: Inputs) -> str:
 def _summary(answer: Answer) -> list[str]:
     schedule, inputs, workload = answer.schedule, answer.inputs, answer.inputs.workload
     lines = [
-        f"{schedule.strategy}: {count_text(len(workload.gradients), 'tensor')} "
+        f"{answer.name}: {count_text(len(workload.gradients), 'tensor')} "
         f"({size_text(workload.bytes)}) in {count_text(len(schedule.transfers), 'group')} "
         f"on {count_text(schedule.lanes, 'lane')}",
         f"network         {'extrapolated' if inputs.changes else inputs.source}: "
@@ -105,25 +109,32 @@ def _groups(answer: Answer) -> list[str]:
         held = short_name(names[0])
         if len(names) > 1:
             held += f" .. {short_name(names[-1])} ({len(names)})"
+        if transfer.needed_at == "forward":
+            held += " *"
         rows.append(
             f"{index:5} {transfer.lane:5} {size_text(transfer.bytes):>10} "
             f"{span.start_seconds * 1000:10.3f} {span.end_seconds * 1000:10.3f}  {held}"
         )
     header = "group  lane       size   start ms     end ms  tensors"
-    return [header, *abridged(rows, _SHOWN_GROUPS, "groups")] if rows else []
+    keys = ["* awaited by the next forward, not by step()"] * answer.schedule.overlaps
+    if gathers := answer.timeline.gathers:
+        first, last = gathers[-1].start_seconds, max(span.end_seconds for span in gathers)
+        keys.append(
+            f"These are reduce-scatters, and all-gathers follow from {first * 1000:.3f} ms "
+            f"to {last * 1000:.3f} ms"
+        )
+    return [header, *abridged(rows, _SHOWN_GROUPS, "groups"), *keys] if rows else []
 
 
 def _comparison(answer: Answer) -> list[str]:
     width = max(map(len, answer.compared))
-    workload = answer.inputs.workload
-    busy = workload.compute_seconds + workload.update_seconds
     lines = [f"{'simulated':{width}}  groups  lanes    step ms  waiting ms  over the plan"]
     for name, schedule in answer.compared.items():
         step = schedule.step_seconds or 0.0
         ratio = f"{step / answer.step_seconds:.3f}x" if answer.step_seconds else "-"
         lines.append(
             f"{name:{width}} {len(schedule.transfers):7} {schedule.lanes:6} {step * 1000:10.3f} "
-            f"{max(step - busy, 0.0) * 1000:11.3f} {ratio:>14}"
+            f"{answer.waiting_seconds(schedule) * 1000:11.3f} {ratio:>14}"
         )
     return lines
 

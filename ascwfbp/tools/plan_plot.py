@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Sequence
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
@@ -12,7 +13,7 @@ from ascwfbp.tools.plan_answer import Answer
 from ascwfbp.tools.plan_output import network_text
 from ascwfbp.tools.terminal import count_text, size_text
 
-FORWARD, COMPUTE, WAITING, TRANSFER = "#c9d3dc", "#93a4b5", "#e08a3c", "#2f78b7"
+FORWARD, COMPUTE, WAITING, TRANSFER, GATHER = "#c9d3dc", "#93a4b5", "#e08a3c", "#2f78b7", "#2e8b6a"
 _STYLE = {
     "font.size": 10,
     "axes.spines.top": False,
@@ -24,6 +25,7 @@ _STYLE = {
     "text.usetex": False,
 }
 _WIDTH, _ROW = 10.0, 0.32  # Inches.
+_LETTER = 0.009  # The share of the time axis that a letter of a label covers.
 
 
 def draw(answer: Answer, file_format: str) -> bytes:
@@ -49,12 +51,11 @@ def draw(answer: Answer, file_format: str) -> bytes:
 
 
 def _steps(axes: Axes, answer: Answer) -> None:
-    workload = answer.inputs.workload
-    busy = (workload.compute_seconds + workload.update_seconds) * 1000
     steps = [(schedule.step_seconds or 0.0) * 1000 for schedule in answer.compared.values()]
     names = list(answer.compared)
-    axes.barh(names, [min(busy, step) for step in steps], color=COMPUTE, label="compute")
-    waits = [max(step - busy, 0.0) for step in steps]
+    waits = [answer.waiting_seconds(schedule) * 1000 for schedule in answer.compared.values()]
+    busy = [step - wait for step, wait in zip(steps, waits, strict=True)]
+    axes.barh(names, busy, color=COMPUTE, label="compute")
     axes.barh(names, waits, left=busy, color=WAITING, label="waiting for the network")
     bound = (answer.schedule.lower_bound_seconds or 0.0) * 1000
     axes.axvline(bound, color="black", linewidth=1, linestyle=":", label="the plan's lower bound")
@@ -67,32 +68,56 @@ def _steps(axes: Axes, answer: Answer) -> None:
 
 
 def _timeline(axes: Axes, answer: Answer) -> None:
-    schedule, workload = answer.schedule, answer.inputs.workload
-    step = answer.step_seconds * 1000
-    end = max([step, *(span.end_seconds * 1000 for span in answer.timeline.transfers)]) or 1.0
-
-    def bars(row: int, spans: list[tuple[float, float, str]], colour: str, ink: str) -> None:
-        widths = [(start * 1000, (stop - start) * 1000) for start, stop, _ in spans]
-        edge = 0.6 if len(spans) < 100 else 0
-        axes.broken_barh(widths, (row - 0.4, 0.8), facecolor=colour, edgecolor="white", lw=edge)
-        for (left, width), (*_, label) in zip(widths, spans, strict=True):
-            if width / end > 0.0095 * len(label):
-                axes.text(left + width / 2, row, label, ha="center", va="center", size=8, c=ink)
-
-    updating = answer.step_seconds - workload.update_seconds
-    bars(0, [(0.0, workload.forward_seconds, "forward")], FORWARD, "black")
-    bars(0, [(workload.forward_seconds, workload.compute_seconds, "backward")], COMPUTE, "black")
-    bars(0, [(workload.compute_seconds, updating, "waiting")], WAITING, "black")
-    bars(0, [(updating, answer.step_seconds, "update")], FORWARD, "black")
-    timed = list(zip(schedule.transfers, answer.timeline.transfers, strict=True))
-    for lane in range(schedule.lanes):
-        spans = [
-            (s.start_seconds, s.end_seconds, size_text(t.bytes)) for t, s in timed if t.lane == lane
-        ]
-        bars(lane + 1, spans, TRANSFER, "white")
+    schedule, timeline = answer.schedule, answer.timeline
+    step = timeline.step_seconds
+    end = max([step, *(span.end_seconds for span in (*timeline.transfers, *timeline.gathers))])
+    axes.set_xlim(0, end * 1010 or 1)
+    start, stop = timeline.backward_start_seconds, timeline.backward_end_seconds
+    for first, last, label, colour in (
+        (0.0, start, "forward", FORWARD),
+        (start, stop, "backward", COMPUTE),
+        (stop, step, "update", FORWARD),
+        (step, end, "next step", "#eef1f4"),
+    ):
+        _bars(axes, 0, [(*part, label) for part in _outside(timeline.waits, first, last)], colour)
+    _bars(axes, 0, [(*wait, "waiting") for wait in timeline.waits], WAITING)
+    for spans, colour in ((timeline.transfers, TRANSFER), (timeline.gathers, GATHER)):
+        for lane in range(schedule.lanes):
+            timed = zip(schedule.transfers, spans, strict=False)
+            own = [
+                (s.start_seconds, s.end_seconds, size_text(t.bytes))
+                for t, s in timed
+                if t.lane == lane
+            ]
+            _bars(axes, lane + 1, own, colour, "white")
+    if end > step:
+        axes.axvline(step * 1000, color="black", linewidth=1)
     tracks = ["compute", *(f"lane {lane}" for lane in range(schedule.lanes))]
     axes.set_yticks(range(len(tracks)), tracks)
     axes.set_ylim(len(tracks) - 0.5, -0.5)
-    axes.set_xlim(0, end * 1.01)
     axes.set_xlabel("ms from the start of the step")
-    axes.set_title(f"The plan: {schedule.strategy}, {count_text(len(timed), 'group')}")
+    key = " (reduce-scatters in blue, all-gathers in green)" * schedule.sharded
+    axes.set_title(f"The plan: {answer.name}, {count_text(len(schedule.transfers), 'group')}{key}")
+
+
+def _outside(
+    waits: Sequence[tuple[float, float]], start: float, stop: float
+) -> list[tuple[float, float]]:
+    """The parts of an interval in which the training thread is not waiting."""
+    edges = [start, *(min(max(edge, start), stop) for wait in waits for edge in wait), stop]
+    return [
+        (left, right) for left, right in zip(edges[::2], edges[1::2], strict=True) if left < right
+    ]
+
+
+def _bars(
+    axes: Axes, row: int, spans: list[tuple[float, float, str]], colour: str, ink: str = "black"
+) -> None:
+    places = [(start * 1000, (stop - start) * 1000) for start, stop, _ in spans]
+    whole = axes.get_xlim()[1]
+    # A white edge parts neighbours, but would hide a short transfer.
+    edges = ["white" if width > whole / 300 else colour for _, width in places]
+    axes.broken_barh(places, (row - 0.4, 0.8), facecolor=colour, edgecolor=edges, linewidth=0.6)
+    for (left, width), (*_, label) in zip(places, spans, strict=True):
+        if width / whole > _LETTER * len(label):
+            axes.text(left + width / 2, row, label, ha="center", va="center", size=8, color=ink)

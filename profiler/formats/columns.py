@@ -14,7 +14,7 @@ _DELIMITERS = ",;\t|"
 BYTES = {
     name: Fraction(scale)
     for names, scale in (
-        ("b byte bytes", 1),
+        ("b byte bytes nbytes", 1),
         ("kb", 10**3),
         ("mb", 10**6),
         ("gb", 10**9),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -24,7 +25,12 @@ _HEADERS = {
     "osu": mpi_benchmarks.OSU_HEADER,
     "imb": mpi_benchmarks.IMB_HEADER,
 }
-_DOCUMENTS: tuple[type[Workload | Network | Schedule], ...] = (Workload, Network, Schedule)
+_DOCUMENTS: dict[str, type[Workload | Network | Schedule]] = {
+    "workload": Workload,
+    "network": Network,
+    "schedule": Schedule,
+}
+_KIND = re.compile(rf'"kind"\s*:\s*"({"|".join(_DOCUMENTS)})"')
 _LISTED_RUNS = 12
 
 
@@ -80,14 +86,20 @@ def naming(path: Path) -> Iterator[None]:
 
 
 def _recognise(content: str, kind: str | None) -> list[Contents]:
-    if text.is_json(content):
-        return [Contents("JSON", _document(content))]
+    saved = _KIND.search(content)
+    if saved and text.is_json(content):
+        return [_document(content, saved[1])]
     lines = text.split_lines(content)
     if is_pipedream(lines):
         return [Contents("PipeDream", pipedream_workload(lines))]
     # Most tables have no `#`, and are spared a pass over their lines.
     if "#" in content and (blocks := find_blocks(lines, _HEADERS)):
         return [Contents(run.format, run) for run in _log_runs(blocks)]
+    if saved:
+        line = content.count("\n", 0, max(content.find("{"), 0)) + 1
+        raise ValueError(f"line {line}: JSON has to start the file: remove the text before it")
+    if text.is_json(content):
+        raise ValueError(_foreign_json(content))
     layouts = [LAYER_COLUMNS, TIMING_COLUMNS]
     header = find_header(lines, layouts[::-1] if kind == Network.KIND else layouts)
     if header is None:
@@ -105,13 +117,19 @@ def _recognise(content: str, kind: str | None) -> list[Contents]:
     return [Contents(run.format, run) for run in table_runs(read_table(lines, header))]
 
 
-def _document(content: str) -> Workload | Network | Schedule:
+def _document(content: str, kind: str) -> Contents:
     if content.count('"ready_seconds"') > text.MAX_ROWS:
         raise ValueError(f"more than {text.MAX_ROWS:,} tensors")
-    for document in _DOCUMENTS:
-        if re.search(rf'"kind"\s*:\s*"{document.KIND}"', content):
-            return document.from_json(content)
-    raise ValueError('the JSON is cut short, or its "kind" is not workload, network or schedule')
+    return Contents("JSON", _DOCUMENTS[kind].from_json(content))
+
+
+def _foreign_json(content: str) -> str:
+    with contextlib.suppress(RecursionError):
+        try:
+            json.loads(content)
+        except json.JSONDecodeError as error:
+            return f"line {error.lineno}: the JSON is truncated or invalid ({error.msg})"
+    return 'JSON, but its "kind" is not "workload", "network" or "schedule"'
 
 
 def _log_runs(blocks: Sequence[Block]) -> list[Timings]:

@@ -37,8 +37,10 @@ def read_table(lines: list[str], header: Header) -> Table:
     rows: list[Row] = []
     for line, cells in _records(lines, header.line, header.delimiter):
         filled = [cell for cell in cells if cell]
-        if not filled or (len(filled) == 1 and filled[0].startswith("#")):
+        if not filled or (len(filled) == 1 and filled[0].startswith(("#", "```"))):
             continue
+        if all("--" in cell and not cell.strip("-:") for cell in filled):
+            continue  # The rule under a Markdown header.
         if any(cells[width:]):
             raise ValueError(
                 f"line {line}: more cells than the header's {width}: "

@@ -15,10 +15,11 @@ from ascwfbp.solver import Curve, Network, checks
 
 SATURATED = 2.0  # The contention of a link that one large all-reduce fills.
 _TELLING_BYTES = 4096
+_TIME = "(time|latency|duration|elapsed|t|avg|average|mean|median|all_?reduce)"
 
 TIMING_COLUMNS = (
     Column("bytes", "((message|msg)(_size)?|size)?", {**BYTES, "size": BYTES["b"]}),
-    Column("seconds", "((avg|mean|median|all_?reduce)_)?(time|latency|duration)|t|", SECONDS),
+    Column("seconds", f"({_TIME}(_{_TIME}){{0,2}})?", SECONDS),
     Column("ranks", "(n_?|num_)?(ranks|gpus|procs|processes|workers)|world_size", required=False),
     Column("run", "run", required=False),
 )

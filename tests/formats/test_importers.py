@@ -47,6 +47,12 @@ NETWORKS = {
     "osu under Intel MPI": ("".join(f"[0] MPI startup(): {r} 77 h\n" for r in range(3)) + osu(), 3),
     "osu, then the shell": (osu() + "3 more processes have sent help\nElapsed: 12\nexit 0\n", None),
     "imb among others": (imb(SLOWER, 2, "Reduce") + imb() + imb(SLOWER, 8, "Bcast"), 4),
+    "osu after a line of JSON": ('{"pods": 2}\n' + osu(), None),
+    "csv in a Markdown fence": (f"```csv\n{table()}```\n", None),
+    "a Markdown table": (
+        "| Bytes | Time (us) |\n|---|--:|\n" + "".join(f"| {s} | {t} |\n" for s, t in POINTS),
+        None,
+    ),
     "csv": (table(), None),
     "csv in German": (table().replace(",", ";").replace(".", ","), None),
     "csv in other units": (
@@ -117,7 +123,9 @@ REFUSED = [
     (GRAPH + "\n" + GRAPH, "line 8: node10 is already on line 1"),
     (GRAPH.replace("=4.000", "=-4.000"), "line 4: backward_compute_time is '-4.000'"),
     ('{"kind": "network", "version": 1, "alo', "truncated or invalid .* line 1"),
-    ('{"traceEvents": []}', '"kind" is not workload, network or schedule'),
+    ('{"traceEvents": []}', '"kind" is not "workload"'),
+    ('{\n"ki', "line 2: the JSON is truncated"),
+    ("// saved\n" + SAVED.to_json(), "line 2: JSON has to start the file"),
     ("Dear all,\nthe cluster is down.\n", "no header .* and no table of nccl-tests"),
 ]
 

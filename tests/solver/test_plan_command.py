@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from ascwfbp.cli import main
-from ascwfbp.profiler.formats import read_layers, text
-from ascwfbp.solver import STRATEGIES, Gradient, Schedule, Workload
+from ascwfbp.profiler.formats import read_layers, read_network, text
+from ascwfbp.solver import STRATEGIES, Gradient, Schedule, Workload, cycle_lower_bound, simulate
 from ascwfbp.tools.units import parse_bandwidth, parse_seconds
 
 ROOT = Path(__file__).parents[2]
@@ -136,6 +136,7 @@ def test_table_is_short_and_harmless(write, capsys):
         (["--bandwidth", "10G"], "as in 10Gbit"),
         (["--bandwidth", "10GB"], "as in 10Gbit"),
         (["--network", "layers.csv"], "not both"),
+        (["--overlap", "--strategy", "wfbp"], "leave out --strategy"),
         (["--run", "2"], "give --network"),
         (["--ranks", "0"], "--ranks must be"),
         (["--ranks", "8"], "add --measured-ranks"),
@@ -212,6 +213,25 @@ def test_what_ifs_are_marked_as_extrapolated(
     assert report["extrapolated"] == ("extrapolated" in capsys.readouterr().out) == bool(work)
     if work:
         assert report["what_if"]["throughput_ratio"] == pytest.approx(work * 19 / milliseconds)
+
+
+def test_overlap_hides_the_last_layers_transfer_behind_the_next_forward(write, tmp_path, plan):
+    layers = write(HEADER[:-1] + ",forward_ms\nstem,1000,1,20\nhead,16000000,1,1\n")
+    saved, picture = tmp_path / "plan.json", tmp_path / "plan.png"
+    report = plan(layers, *EXAMPLE[1:], "--overlap", "--output", str(saved), "--plot", str(picture))
+    job = read_layers(layers), read_network(EXAMPLE[2])
+    assert report["step_seconds"] == simulate(Schedule.load(saved), *job).step_seconds
+    assert report["lower_bound_seconds"] == pytest.approx(cycle_lower_bound(*job))
+    overlap, optimal = report["strategies"][:2]
+    assert (overlap["strategy"], optimal["strategy"]) == ("overlap", "optimal")
+    assert report["overlaps"] and overlap["step_seconds"] < 0.025 < 0.04 < optimal["step_seconds"]
+    assert picture.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_sharded_plan_lists_its_gathers(capsys):
+    assert main(["plan", *EXAMPLE, "--shard"]) == 0
+    out = capsys.readouterr().out
+    assert out.startswith("shard: 11 tensors") and "all-gathers follow" in out
 
 
 def test_a_network_from_a_latency_and_a_bandwidth(write, plan):
