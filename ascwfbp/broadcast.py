@@ -46,6 +46,8 @@ def broadcast_optimizer_state(
     timeout: float = DEFAULT_TIMEOUT,
 ) -> None:
     """Load the root's optimizer state and settings on every rank, without taking a step."""
+    if hasattr(optimizer, "_ascwfbp"):
+        optimizer.consolidate_state_dict()  # type: ignore[attr-defined]
     with _connection(root_rank, interface, timeout) as lanes:
         if lanes is not None:
             send_state(lanes, optimizer, root_rank)

@@ -7,15 +7,13 @@ import functools
 import os
 import sys
 import warnings
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from ascwfbp import horovod_support, torch_private, uneven
+from ascwfbp import horovod_support, torch_private
 from ascwfbp.broadcast import broadcast_optimizer_state
-from ascwfbp.guard import NEEDS_REDUCED
 from ascwfbp.options import (
     DEFAULT_TIMEOUT,
     Options,
@@ -26,8 +24,11 @@ from ascwfbp.options import (
     read_schedule,
 )
 from ascwfbp.parameters import Parameters
+from ascwfbp.report import Report
+from ascwfbp.reporting import NO_PROFILE
 from ascwfbp.solver import Schedule
-from ascwfbp.synchronizer import Synchronizer
+from ascwfbp.updates import check_scope, refuse_pieces
+from ascwfbp.wrapping import Wrapping
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -43,9 +44,11 @@ class Optimizer(torch.optim.Optimizer):
         interface: The network interface to use. By default, the launcher's choice.
         timeout: The longest wait for the other ranks, in seconds.
         sync: When `.grad` becomes final: at "step" as in Horovod, or after "backward" as in DDP.
+        overlap: The model. Updates may then finish during its next forward.
+        shard: Whether each rank updates, and keeps state for, only its part of the parameters.
     """
 
-    _ascwfbp: _Wrapping
+    _ascwfbp: Wrapping
 
     def __new__(
         cls,
@@ -66,6 +69,8 @@ class Optimizer(torch.optim.Optimizer):
         interface: str | None = None,
         timeout: float = DEFAULT_TIMEOUT,
         sync: str = "step",
+        overlap: torch.nn.Module | None = None,
+        shard: bool = False,
     ) -> Optimizer:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(f"Expected a torch optimizer, but got {type(optimizer).__name__}.")
@@ -90,14 +95,26 @@ class Optimizer(torch.optim.Optimizer):
             interface=interface,
             timeout=timeout,
             sync=sync,
+            overlap=overlap,
+            shard=shard,
         )
+        refuse_pieces(optimizer)
+        if options.splits_update:
+            check_scope(optimizer, shard)
+        if overlap is not None and set(map(id, overlap.parameters())).isdisjoint(
+            map(id, parameters().values())
+        ):
+            raise ValueError(
+                f"overlap= got a {type(overlap).__name__} that holds none of the optimizer's "
+                "parameters. Give the model that this optimizer trains."
+            )
         if options.op == "adasum":
             return _hand_to_horovod(optimizer, pairs, options)
         bases: tuple[type, type] = (cls, type(optimizer))
         self: Optimizer = object.__new__(_combined_class(*bases))
         # An LR scheduler replaces `step` on the instance, with one that is bound to the original.
         vars(self).update({key: value for key, value in vars(optimizer).items() if key != "step"})
-        self._ascwfbp = _Wrapping(self, optimizer, parameters, options)
+        self._ascwfbp = Wrapping(self, optimizer, parameters, options)
         return self
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -107,6 +124,17 @@ class Optimizer(torch.optim.Optimizer):
     def schedule(self) -> Schedule | None:
         """The schedule in force. Its `step_seconds` is None until the profile has been taken."""
         return self._ascwfbp.synchronizer.schedule
+
+    @property
+    def tuning(self) -> bool:
+        """Whether the job is still profiling, or timing candidates for its schedule."""
+        return self._ascwfbp.synchronizer.tuning
+
+    def report(self) -> Report:
+        """Where the time of a step goes, and what would help. Any rank may call it alone."""
+        if (observation := self._ascwfbp.synchronizer.observe()) is None:
+            raise RuntimeError(NO_PROFILE)
+        return Report(observation)
 
     @property
     def backward_passes_per_step(self) -> int:
@@ -128,6 +156,23 @@ class Optimizer(torch.optim.Optimizer):
         wrapping.reduce(self)
         wrapping.synchronized = True
 
+    def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
+        """Reduce the gradients and clip them, sharded or not. Returns their norm before that."""
+        if not (max_norm >= 0 and float(norm_type) > 0):
+            raise ValueError(
+                f"max_norm is {max_norm} and norm_type is {norm_type}. Give a max_norm of 0 or "
+                "more, and a norm_type above 0."
+            )
+        return self._ascwfbp.clip(self, float(max_norm), float(norm_type))
+
+    def flush(self) -> None:
+        """Finish the updates that `overlap=` has left pending. Any rank may call it alone."""
+        self._ascwfbp.updater.flush()
+
+    def consolidate_state_dict(self) -> None:
+        """With `shard=True`, call on every rank before any of them calls `state_dict()`."""
+        self._ascwfbp.updater.consolidate(self)
+
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
         """Says that `synchronize()` has been called for the `step()` inside this block."""
@@ -142,24 +187,21 @@ class Optimizer(torch.optim.Optimizer):
         wrapping, synchronizer = self._ascwfbp, self._ascwfbp.synchronizer
         if wrapping.saved_grads is not None:
             return wrapping.undo_dummy_gradients()
-        if closure is not None:
-            result = super().step(
-                functools.partial(wrapping.evaluate, self, closure), *args, **kwargs
-            )
+        in_parts = synchronizer.options.splits_update
+        if in_parts and (args or kwargs):
+            raise TypeError("With overlap= or shard=True, step() takes no argument but a closure.")
+        whole = not in_parts or torch_private.has_step_hooks(self)  # A hook may read `.grad`.
+        if closure is not None and not in_parts:
+            evaluate = functools.partial(wrapping.evaluate, self, closure)
+            result = super().step(evaluate, *args, **kwargs)
+        elif closure is not None:  # An optimizer that can go in parts calls its closure once.
+            with torch.enable_grad():
+                result = wrapping.evaluate(self, closure, whole)
+            if not wrapping.update_in_parts(self):
+                super().step()
         else:
-            if not synchronizer.is_final():
-                # GradScaler leaves this for a fused optimizer, having looked at local gradients.
-                if synchronizer.lanes and vars(self).pop("found_inf", None) is not None:
-                    vars(self).pop("grad_scale", None)
-                    raise RuntimeError(f"GradScaler ran before the reduction. {NEEDS_REDUCED}")
-                wrapping.reduce(self)
-            elif wrapping.synchronized and not wrapping.skipping:
-                warnings.warn(
-                    "optimizer.step() called without optimizer.skip_synchronize() context after "
-                    "optimizer.synchronize(). The gradients are not reduced a second time.",
-                    stacklevel=2,
-                )
-            result = super().step(*args, **kwargs)
+            wrapping.reduce_for_step(self, whole)
+            result = None if wrapping.update_in_parts(self) else super().step(*args, **kwargs)
         wrapping.synchronized = False
         synchronizer.updated()
         torch_private.note_step(wrapping.original)
@@ -171,12 +213,15 @@ class Optimizer(torch.optim.Optimizer):
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         self._ascwfbp.synchronized = False
         self._ascwfbp.synchronizer.gradients_dropped()
-        super().zero_grad(*args, **kwargs)
+        overlapping = self._ascwfbp.synchronizer.options.overlap is not None
+        with torch_private.without_subclasses() if overlapping else contextlib.nullcontext():
+            super().zero_grad(*args, **kwargs)  # It reads no weight, so it needs no tripwire.
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         call = horovod_support.state_broadcast_in(sys._getframe(1))
         if call is None:
-            return super().state_dict(*args, **kwargs)
+            with self._ascwfbp.updater.whole_state(self):
+                return super().state_dict(*args, **kwargs)
         # Horovod's broadcast takes a real dummy step on ranks without state, and cannot send
         # partial state. So do its job here, and then show it an optimizer with nothing to send.
         if "state_dict" not in call:
@@ -188,85 +233,16 @@ class Optimizer(torch.optim.Optimizer):
         return {"state": {}, "param_groups": []}
 
     def close(self) -> None:
-        """Remove the hooks and free the lanes. Dropping the optimizer does the same."""
+        """Finish pending updates, remove the hooks and free the lanes, as dropping it does."""
         self._ascwfbp.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle is the plain optimizer, since lanes belong to one process."""
-        return object.__new__, (type(self._ascwfbp.original),), self.__getstate__()
-
-
-class _Wrapping:
-    """The wrapper's own state, under one name so that it cannot clash with the wrapped class's."""
-
-    def __init__(
-        self,
-        wrapper: Optimizer,
-        original: torch.optim.Optimizer,
-        parameters: Parameters,
-        options: Options,
-    ) -> None:
-        self.original = original
-        self.skipping = False
-        self.synchronized = False
-        self.saved_grads: dict[torch.Tensor, torch.Tensor | None] | None = None
-        self._parameters = parameters
-        self.synchronizer = Synchronizer(options, parameters)
-        reference = weakref.ref(wrapper)
-
-        def share_loaded_state(loaded: torch.optim.Optimizer) -> None:
-            # Loading replaces these objects, and a scheduler may hold either optimizer.
-            for optimizer in filter(None, (reference(), original)):
-                optimizer.state, optimizer.param_groups = loaded.state, loaded.param_groups
-            parameters.groups = loaded.param_groups
-
-        hook = None
-        with contextlib.suppress(AttributeError):  # Old optimizers may skip torch's __init__.
-            hook = original.register_load_state_dict_post_hook(share_loaded_state)
-        self.close = weakref.finalize(wrapper, _close, self.synchronizer, hook)
-        self.close.atexit = False  # The lanes see to that, in the right order with Horovod.
-        uneven.register(wrapper, self.synchronizer)
-
-    def reduce(self, wrapper: Optimizer) -> None:
-        if not self.close.alive:
-            raise RuntimeError("This optimizer is closed. Wrap the plain optimizer again.")
-        self._parameters.groups = wrapper.param_groups
-        if not self.synchronizer.is_final():
-            self.synchronizer.reduce()
-
-    def evaluate(self, wrapper: Optimizer, closure: Callable[[], Any]) -> Any:
-        """Run a closure as one process would see it: a line search must find the same loss."""
-        synchronizer = self.synchronizer
-        synchronizer.reduced, synchronizer.in_closure = False, True
-        try:
-            loss = closure()
-            self.reduce(wrapper)
-        finally:
-            synchronizer.in_closure = False
-        if (lanes := synchronizer.lanes) is None:
-            return loss
-        number = isinstance(loss, int | float) or (torch.is_tensor(loss) and loss.numel() == 1)
-        value = float(loss.detach() if torch.is_tensor(loss) else loss) if number else 0.0
-        mine = torch.tensor([value], dtype=torch.float64, device="cpu")
-        total = float(lanes.combine(mine, f"Step {synchronizer.step}, the closure's loss,"))
-        total /= lanes.size if synchronizer.options.op == "average" else 1
-        if not number:
-            return loss
-        return torch.full_like(loss, total) if torch.is_tensor(loss) else total
-
-    def save_gradients(self, wrapper: Optimizer) -> None:
-        self.saved_grads = {p: p.grad for group in wrapper.param_groups for p in group["params"]}
-
-    def undo_dummy_gradients(self) -> None:
-        saved, self.saved_grads = self.saved_grads or {}, None
-        for parameter, grad in saved.items():
-            parameter.grad = grad
-
-
-def _close(synchronizer: Synchronizer, hook: Any) -> None:
-    if hook is not None:
-        hook.remove()
-    synchronizer.close()
+        updater = self._ascwfbp.updater
+        updater.before_saving()
+        with updater.whole_state(self):
+            refuse_pieces(self)
+            return object.__new__, (type(self._ascwfbp.original),), self.__getstate__()
 
 
 @functools.cache

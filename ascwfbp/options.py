@@ -34,6 +34,8 @@ class Options:
     interface: str | None
     timeout: float
     sync: str
+    overlap: torch.nn.Module | None
+    shard: bool
 
     def __post_init__(self) -> None:
         check_passes(self.passes)
@@ -61,6 +63,34 @@ class Options:
             raise ValueError(f"transport is {self.transport!r}. Use one of {TRANSPORTS}.")
         if self.sync not in ("step", "backward"):
             raise ValueError(f"sync is {self.sync!r}. Use 'step' or 'backward'.")
+        self._check_modes()
+
+    def _check_modes(self) -> None:
+        if self.overlap is not None and not isinstance(self.overlap, torch.nn.Module):
+            raise TypeError(f"overlap is {self.overlap!r}. Give the model, as in overlap=model.")
+        if not isinstance(self.shard, bool):
+            raise TypeError(f"shard is {self.shard!r}. Give True or False.")
+        if self.shard and self.compression is not None:
+            raise ValueError(
+                "shard=True sends weights where the gradients were, and compressing them would "
+                "lose precision. Leave out either shard or compression."
+            )
+        if self.shard and horovod_support.is_elastic():
+            raise ValueError(
+                "With shard=True a lost rank takes its part of the optimizer's state with it, so "
+                "an elastic job could not go on. Leave shard out."
+            )
+        if self.op == "adasum" and self.splits_update:
+            raise ValueError("Horovod runs Adasum, without overlap= or shard=. Leave them out.")
+        if isinstance(self.schedule, Schedule):
+            if self.schedule.sharded and not self.shard:
+                raise ValueError("The schedule is for a sharded update. Pass shard=True with it.")
+            if self.schedule.overlaps and self.overlap is None:
+                raise ValueError("The schedule overlaps the next forward. Pass overlap=model too.")
+
+    @property
+    def splits_update(self) -> bool:
+        return self.shard or self.overlap is not None
 
     def wire(self, ranks: int) -> Wire:
         before, after = 1.0, 1.0
@@ -87,6 +117,8 @@ class Options:
             "lanes": self.lanes,
             "transport": self.transport,
             "sync": self.sync,
+            "overlap": self.overlap is not None,
+            "shard": self.shard,
         }
         return {f"option {name}": str(value) for name, value in values.items()}
 

@@ -1,66 +1,196 @@
-"""Takes a job from its first steps, which are also the profile, to its plan."""
+"""Takes a job from its first steps, which are also the profile, to the plan that it keeps."""
 
 from __future__ import annotations
 
 import json
+import statistics
 import sys
 import time
 import warnings
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 
-import numpy as np
 import torch
-import torch.distributed as dist
 
-from ascwfbp.deadlines import within
+from ascwfbp import tuning
 from ascwfbp.lanes import Lanes
+from ascwfbp.meter import Meter
 from ascwfbp.options import Options
-from ascwfbp.pinned import complete
-from ascwfbp.profiler import network
-from ascwfbp.profiler.recorder import Recorder, summarise
-from ascwfbp.reducer import Entry
-from ascwfbp.solver import Network, Schedule, Workload, buckets, solve, solve_robustly
+from ascwfbp.pinned import complete, fit_options
+from ascwfbp.profiler.observation import Observation
+from ascwfbp.profiler.recorder import Recorder
+from ascwfbp.reducer import Entry, lanes_needed
+from ascwfbp.solver import Schedule, buckets
+from ascwfbp.solver.shortlist import sharded
+from ascwfbp.survey import MOST_LANES, PROFILE_ROUNDS, Survey, take_survey
 
-FIRST_TIMED_ROUND = 3  # The first two allocate memory, and have their gradients audited.
-PLAN_ROUND = 8
+UNTIMED_ROUNDS = 2  # They allocate memory, and have their gradients audited.
 DEFAULT_LANES = 2
-MOST_LANES = 3
-SOLVE_SECONDS = 30.0
-CANDIDATE_SECONDS = 2.0
 
 
 class Planner:
-    """Lives as long as one layout. `schedule` changes on all ranks at the end of the same round."""
+    """Lives as long as one layout. `schedule` changes on all ranks at the end of the same round.
+
+    Its course is a generator, which each round's end takes as far as the next `yield`.
+    """
 
     def __init__(
-        self, lanes: Lanes, options: Options, layout: dict[str, Entry], order: list[str]
+        self,
+        lanes: Lanes,
+        options: Options,
+        layout: dict[str, Entry],
+        order: list[str],
+        first_layout: bool,
     ) -> None:
         self._lanes, self._options = lanes, options
         self._entries = {name: entry for name, entry in layout.items() if not entry.gathered}
         self._sizes = {name: entry.template.nbytes for name, entry in self._entries.items()}
-        self._rounds = 0
+        self._step = 0
+        self._rounds_in_force = 0
+        self._survey: Survey | None = None
+        self._trials: tuning.Times = []
+        self.meter = Meter(lanes)
         self.recorder: Recorder | None = None
+        self.tuning = isinstance(options.schedule, str) and bool(self._sizes)
+        self.report_due = False
         if isinstance(options.schedule, Schedule):
-            self.schedule = complete(options.schedule, self._entries)
+            pinned = complete(options.schedule, self._entries, strict=first_layout)
+            self.schedule = fit_options(pinned, options)
         else:
             self.schedule = self._safe_schedule(order)
-        self._open_lanes(self.schedule.lanes)
+        self._open_lanes(lanes_needed(self.schedule))
+        self._course = self._run(str(options.schedule)) if self.tuning else iter(())
 
     def end_round(self, step: int, pack_seconds: float) -> bool:
-        """Returns whether `schedule` has changed. Nothing may be in flight."""
-        self._rounds += 1
-        strategy = self._options.schedule
-        if isinstance(strategy, Schedule) or not self._sizes:
-            return False
-        if self._rounds == FIRST_TIMED_ROUND - 1:
-            self.recorder = Recorder(self._main_entry().device)
-            self.recorder.reduction_ended()
-        elif self.recorder is not None:
+        """Returns whether the schedule has other transfers from now on."""
+        self._step = step
+        self._rounds_in_force += 1
+        self.meter.round_ended()
+        if self.recorder is not None:
             self.recorder.packed(pack_seconds)
-            if self._rounds == PLAN_ROUND:
-                recorder, self.recorder = self.recorder, None
-                return self._plan(recorder, strategy, step)
-        return False
+        before = self.schedule
+        next(self._course, None)
+        self.meter.restart()
+        changed = self.schedule is not before and self.schedule.transfers != before.transfers
+        self._rounds_in_force = 0 if changed else self._rounds_in_force
+        return changed
+
+    def observe(self) -> Observation | None:
+        """None until a profile has been taken."""
+        if (survey := self._survey) is None:
+            return None
+        step_seconds, wait_seconds = self.meter.typical(max(self._rounds_in_force - 1, 1))
+        timed = zip(survey.candidates, self._trials, strict=False)
+        return Observation(
+            schedule=self.schedule,
+            workload=survey.workload,
+            network=survey.network,
+            hosts=survey.hosts,
+            interface=self._lanes.interface,
+            transport=self._transport(),
+            rank_compute_seconds=survey.rank_compute_seconds,
+            step_seconds=step_seconds,
+            wait_seconds=wait_seconds,
+            trace=self.meter.trace(self.schedule),
+            trials=tuple((plan, statistics.median(times)) for plan, times in timed if times),
+            settled=not self.tuning,
+            step=self._step,
+            overlap=self._options.overlap is not None,
+            shard=self._options.shard,
+            element_bytes=self._main_entry().template.element_size(),
+        )
+
+    def close(self) -> None:
+        self._course = iter(())  # It refers back to this object, which must not wait for the GC.
+
+    def _run(self, strategy: str) -> Iterator[None]:
+        warm_up, plans = self.schedule, 0
+        yield from _rounds(UNTIMED_ROUNDS - 1)
+        while True:
+            survey, cost_seconds = yield from self._profile()
+            if survey is None:
+                self.schedule, self.tuning = replace(warm_up, strategy="fallback"), False
+                return
+            if strategy == "optimal":
+                cost_seconds += yield from self._race(survey.candidates)
+            self.tuning = False
+            yield
+            self.meter.trace_next(self.schedule)
+            yield from _rounds(2)
+            self.report_due = True
+            if strategy != "optimal":
+                return
+            yield from self._watch(cost_seconds, plans)
+            plans, self.tuning = plans + 1, True
+            self._use(warm_up)
+            yield
+
+    def _profile(self) -> Generator[None, None, tuple[Survey | None, float]]:
+        """Plan from the next rounds, and take up the favourite. Returns the pause's seconds too."""
+        device = self._main_entry().device
+        recorder = self.recorder = Recorder(device, self._lanes.busy_clock)
+        recorder.reduction_ended()
+        yield from _rounds(PROFILE_ROUNDS)
+        began, self.recorder = time.perf_counter(), None
+        self._open_lanes(self._options.lanes or MOST_LANES)
+        survey = take_survey(self._lanes, self._options, recorder, self._sizes, device)
+        if isinstance(survey, str):
+            warnings.warn(
+                f"ascwfbp could not plan ({survey}). Training goes on with plain buckets.",
+                stacklevel=2,
+            )
+            return None, 0.0
+        self._survey, self._trials = survey, []
+        self._use(survey.candidates[0])
+        self.meter.trace_next(self.schedule)
+        self._announce(survey)
+        return survey, self._mean_over_ranks([time.perf_counter() - began])[0]
+
+    def _race(self, candidates: tuple[Schedule, ...]) -> Generator[None, None, float]:
+        """Time the candidates and keep the winner. Returns the seconds lost to the others."""
+        times = self._trials = [[] for _ in candidates]
+        race = tuning.race(times)
+        candidate, steps = next(race)
+        while True:
+            self._use(candidates[candidate])
+            yield from _rounds(1 + steps)  # The first step has new buffers, and is not timed.
+            seconds = self._mean_over_ranks(self.meter.latest(steps))
+            try:
+                candidate, steps = race.send(seconds)
+            except StopIteration as finish:
+                winner = finish.value
+                break
+        medians = [statistics.median(seconds) for seconds in times]
+        self._use(replace(candidates[winner], step_seconds=medians[winner]))
+        results = ", ".join(
+            f"{_outline(plan)} {seconds * 1e3:.1f} ms"
+            for plan, seconds in zip(candidates, medians, strict=True)
+        )
+        self.say(f"timed {results}")
+        self.say(f"tuning is finished: from step {self._step + 1}, {_outline(self.schedule)}")
+        return sum(
+            max(s - medians[winner], 0) * len(t) for s, t in zip(medians, times, strict=True)
+        )
+
+    def _watch(self, cost_seconds: float, earlier_plans: int) -> Iterator[None]:
+        """Returns when the step time has drifted."""
+        expected = self.schedule.step_seconds or 0.0
+        drift = tuning.Drift(expected, cost_seconds, earlier_plans)
+        while True:
+            yield from _rounds(tuning.WINDOW_STEPS)
+            (seconds,) = self._mean_over_ranks([self.meter.typical(tuning.WINDOW_STEPS)[0]])
+            if drift.is_due(seconds):
+                change = f"from {expected * 1e3:.1f} to {seconds * 1e3:.1f} ms"
+                self.say(f"the step has drifted {change}: planning again after step {self._step}")
+                return
+
+    def _use(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self._open_lanes(lanes_needed(schedule))
+
+    def _mean_over_ranks(self, seconds: list[float]) -> list[float]:
+        values = torch.tensor(seconds, dtype=torch.float64, device="cpu") / self._lanes.size
+        return self._lanes.combine(values, f"Step {self._step}, comparing step times,").tolist()
 
     def _safe_schedule(self, order: list[str]) -> Schedule:
         """Plain buckets, in rank 0's order of arrival, with the unused gradients last."""
@@ -69,7 +199,7 @@ class Planner:
         sizes = [(name, self._sizes[name]) for name in names if name in self._sizes]
         bucket_bytes = min(max(sum(self._sizes.values()) // 12, 1 << 20), 25 << 20)
         schedule = buckets(sizes, bucket_bytes, self._options.lanes or DEFAULT_LANES)
-        return replace(schedule, strategy="warm-up")
+        return replace(sharded(schedule) if self._options.shard else schedule, strategy="warm-up")
 
     def _open_lanes(self, count: int) -> None:
         devices = {entry.device for entry in self._entries.values()} or {torch.device("cpu")}
@@ -82,84 +212,34 @@ class Planner:
     def _main_entry(self) -> Entry:
         return max(self._entries.values(), key=lambda entry: entry.template.nbytes)
 
-    def _plan(self, recorder: Recorder, strategy: str, step: int) -> bool:
-        times = np.zeros((PLAN_ROUND - FIRST_TIMED_ROUND + 1, 3 + len(self._sizes)))
-        try:
-            times[:] = recorder.times(list(self._sizes))
-        except Exception:  # The other ranks are waiting for this one's times, so it sends some.
-            times[:] = np.inf
-        self._lanes.combine(torch.from_numpy(times), "Sharing the profile", dist.ReduceOp.MAX)
-        samples = self._measure_network()
+    def _transport(self) -> str:
+        return " and ".join(sorted(set(self._lanes.transports.values())))
 
-        def plan() -> tuple[Schedule, Network]:
-            if not np.isfinite(times).all():
-                raise RuntimeError("a rank could not time its steps")
-            found = network.fit(samples, self._lanes.size)
-            return choose(
-                summarise(times, self._sizes), found, strategy, self._options.lanes
-            ), found
-
-        message = ""
-        if self._lanes.rank == 0:
-            try:
-                schedule, found = within(min(SOLVE_SECONDS, self._lanes.timeout / 3), plan)
-                message = schedule.to_json()
-                print(self._summary(schedule, found, step), file=sys.stderr, flush=True)
-            except Exception as error:
-                message = f"!{type(error).__name__}: {error}"
-        message = self._lanes.broadcast(message.encode(), 0, "Sharing the plan").decode()
-        if message.startswith("!"):
-            warnings.warn(
-                f"ascwfbp could not plan ({message[1:]}). Training goes on with plain buckets.",
-                stacklevel=2,
-            )
-            self.schedule = replace(self.schedule, strategy="fallback")
-            return False
-        self.schedule = Schedule.from_json(message)
-        self._open_lanes(self.schedule.lanes)
-        return True
-
-    def _measure_network(self) -> list[network.Sample]:
-        lanes, entry, what = self._lanes, self._main_entry(), "Measuring the network"
-        count = self._options.lanes or MOST_LANES
-        self._open_lanes(count)
-
-        def trial(size: int, used: int, repeats: int) -> float:
-            buffers = torch.zeros((used, size // 4), dtype=torch.float32, device=entry.device)
-            began = time.perf_counter()
-            works = [lanes.all_reduce(i, buffers[i]) for _ in range(repeats) for i in range(used)]
-            for work in works:
-                lanes.wait(work, what)
-            seconds = torch.tensor([time.perf_counter() - began], device="cpu")
-            return float(lanes.combine(seconds, what, dist.ReduceOp.MAX))
-
-        largest = min(sum(self._sizes.values()), 4 * network.LARGEST_BYTES // count)
-        return network.measure(trial, count, largest)
-
-    def _summary(self, schedule: Schedule, found: Network, step: int) -> str:
-        lanes, size = self._lanes, found.link.bytes[-1]
-        transports = " and ".join(sorted(set(lanes.transports.values())))
-        return (
-            f"ascwfbp: {lanes.size} ranks on {lanes.interface} over {transports}: an all-reduce "
+    def _announce(self, survey: Survey) -> None:
+        lanes, found, schedule = self._lanes, survey.network, self.schedule
+        self.say(
+            f"{lanes.size} ranks on {lanes.interface} over {self._transport()}: an all-reduce "
             f"starts in {found.alone.seconds[0] * 1e3:.2f} ms and moves "
-            f"{size / found.link.seconds[-1] / 1e6:.0f} MB/s\n"
-            f"ascwfbp: from step {step + 1}, {schedule.strategy} schedule: "
+            f"{found.link.bytes[-1] / found.link.seconds[-1] / 1e6:.0f} MB/s"
+        )
+        self.say(
+            f"from step {self._step + 1}, {schedule.strategy} schedule: "
             f"{len(self._sizes)} gradients ({sum(self._sizes.values()) / 1e6:.1f} MB) in "
-            f"{len(schedule.transfers)} group(s) on {schedule.lanes} lane(s)\n"
-            f"ascwfbp: predicted step {(schedule.step_seconds or 0) * 1e3:.1f} ms, lower bound "
+            f"{len(schedule.transfers)} group(s) on {schedule.lanes} lane(s)"
+        )
+        self.say(
+            f"predicted step {(schedule.step_seconds or 0) * 1e3:.1f} ms, lower bound "
             f"{(schedule.lower_bound_seconds or 0) * 1e3:.1f} ms"
         )
 
+    def say(self, news: str) -> None:
+        if self._lanes.rank == 0:
+            print(f"ascwfbp: {news}", file=sys.stderr, flush=True)
 
-def choose(workload: Workload, found: Network, strategy: str, lanes: int | None) -> Schedule:
-    if strategy != "optimal":
-        return solve(workload, found, strategy, lanes)
-    # A small all-reduce that runs beside others is all processor time, which backward then lacks.
-    return solve_robustly(
-        workload,
-        found,
-        lanes,
-        max_lanes=MOST_LANES,
-        group_seconds=found.link.seconds[0],
-        budget_seconds=CANDIDATE_SECONDS,
-    )
+
+def _rounds(count: int) -> Iterator[None]:
+    return iter([None] * count)
+
+
+def _outline(schedule: Schedule) -> str:
+    return f"{schedule.strategy} ({len(schedule.transfers)} groups, {schedule.lanes} lanes)"

@@ -17,9 +17,12 @@ from ascwfbp.lanes import Lanes
 from ascwfbp.options import Options
 from ascwfbp.pinned import check_names
 from ascwfbp.planner import Planner
-from ascwfbp.reducer import Entry, Reducer, Signal, agree_on_layout, describe
+from ascwfbp.profiler.observation import Observation
+from ascwfbp.reducer import Entry, Reducer, Round, Signal, agree_on_layout, describe
+from ascwfbp.reporting import Reports
 from ascwfbp.solver import Schedule
 from ascwfbp.sums import Sums
+from ascwfbp.updates import Updater, check_shardable
 from ascwfbp.world import World, find_world
 
 AUDIT_EVERY = 256
@@ -29,8 +32,11 @@ WEIGHTS_ROUND = 2
 class Synchronizer:
     """The first round only observes. It learns the order and the layout, and then sends."""
 
-    def __init__(self, options: Options, parameters: Callable[[], dict[str, torch.Tensor]]) -> None:
-        self.options = options
+    def __init__(
+        self, options: Options, parameters: Callable[[], dict[str, torch.Tensor]], updater: Updater
+    ) -> None:
+        self.options, self.updater = options, updater
+        self.round: Round | None = None  # The latest to have closed.
         self.step = 1
         self.passes = options.passes
         self.reduced = False  # Whether a round has closed since the last update or zero_grad.
@@ -48,6 +54,8 @@ class Synchronizer:
         self._sums: Sums | None = None
         self._rounds = 0
         self._passes_ended = 0
+        self._laid_out = False
+        self._reports = Reports()
         self._arrivals = Arrivals(options.passes, self._on_trigger)
         self._backward_end = BackwardEnd(self._on_pass)
         self._guard: Guard | None = None
@@ -64,6 +72,16 @@ class Synchronizer:
         if self._planner is not None:
             return self._planner.schedule
         return self.options.schedule if isinstance(self.options.schedule, Schedule) else None
+
+    @property
+    def tuning(self) -> bool:
+        if self._planner is not None:
+            return self._planner.tuning
+        alone = self._world is not None and self.lanes is None
+        return isinstance(self.options.schedule, str) and not (alone or self.closed)
+
+    def observe(self) -> Observation | None:
+        return self._planner.observe() if self._planner else self._reports.last
 
     def is_final(self) -> bool:
         """Whether the gradients are those of the last round, so that another would repeat it."""
@@ -87,12 +105,21 @@ class Synchronizer:
     def updated(self) -> None:
         self.step += 1
         self.reduced = False
-        if self._planner is not None and self._planner.recorder is not None:
-            self._planner.recorder.update_ended()
+        planner = self._planner
+        self.updater.step_ended(planner.recorder if planner else None, self.parameters)
+        if planner is None or self.lanes is None:
+            return
+        if planner.report_due:
+            planner.report_due = False
+            self._reports.offer(planner, self.lanes.rank)
+        if planner.recorder is not None:
+            planner.recorder.update_ended()
+        planner.meter.update_ended()
 
-    def reduce(self, signals: Signal = Signal.TRAINING) -> Signal:
-        """Close a round: each `.grad` becomes final. Returns the signals of all the ranks."""
+    def reduce(self, signals: Signal = Signal.TRAINING | Signal.WHOLE) -> Signal:
+        """Close a round, and return the signals of all ranks. WHOLE makes each `.grad` final."""
         with self._arrivals.lock:
+            self.updater.flush()
             self.ensure_connected()
             if self.in_closure:
                 signals |= Signal.CLOSURE
@@ -135,7 +162,7 @@ class Synchronizer:
             except BaseException:
                 lanes.close()
                 raise
-            self.lanes = lanes
+            self.lanes, lanes.before_closing = lanes, self._before_closing
             horovod_support.let_rest(self, True)
             self._watch()
         self._world = world
@@ -146,8 +173,19 @@ class Synchronizer:
             self._sums.close()
         if self.lanes is not None:
             self.lanes.close()
-        self.lanes = self._world = self._planner = self._reducer = self._sums = None
+        self._drop_plan()
+        self.lanes = self._world = self._sums = self.round = None
         self._layout = {}
+
+    def _before_closing(self) -> None:
+        self.updater.flush()
+        if self._planner is not None and self.lanes is not None:
+            self._reports.offer(self._planner, self.lanes.rank)
+
+    def _drop_plan(self) -> None:
+        if self._planner is not None:
+            self._planner.close()
+        self._planner = self._reducer = None
 
     def _compare_ranks(self, lanes: Lanes) -> None:
         self.parameters = self._find_parameters()
@@ -163,8 +201,11 @@ class Synchronizer:
 
     def _on_trigger(self, name: str) -> None:
         self._backward_end.watch()
-        if self._planner is not None and self._planner.recorder is not None:
-            self._planner.recorder.gradient_ready(name)
+        self.updater.flush()  # The buffers are needed again.
+        if (planner := self._planner) is not None:
+            planner.meter.gradient_ready()
+            if planner.recorder is not None:
+                planner.recorder.gradient_ready(name)
         self._pass_on_arrivals()
 
     def _pass_on_arrivals(self) -> None:
@@ -199,11 +240,11 @@ class Synchronizer:
         result = Signal.NEW_LAYOUT
         if self._reducer is not None:
             mine = signals | Signal.NEW_LAYOUT if self._has_new_parameters() else signals
-            result = self._reducer.finish(self.step, mine, arrived)
+            result, self.round = self._reducer.finish(self.step, mine, arrived)
         if Signal.NEW_LAYOUT in result and Signal.OUT_OF_STEP not in result:
-            result = self._lay_out(lanes).finish(self.step, signals, None)
+            result, self.round = self._lay_out(lanes).finish(self.step, signals, None)
         self._raise_if_refused(lanes, result, altered)
-        if self._sums is not None:
+        if self._sums is not None and self.round is not None and self.round.delivered:
             self._sums.mark()
         return result
 
@@ -215,11 +256,15 @@ class Synchronizer:
         return any(p.requires_grad or p.grad is not None for p in self._unhooked)
 
     def _lay_out(self, lanes: Lanes) -> Reducer:
-        self._planner = self._reducer = None
+        self._drop_plan()
         self._compare_ranks(lanes)
         wire = self.options.wire(lanes.size)
         self._layout = agree_on_layout(lanes, self.parameters, wire, self._layout)
-        self._planner = Planner(lanes, self.options, self._layout, self._arrivals.order())
+        if self.options.shard:
+            check_shardable(self._layout)
+        order = self._arrivals.order()
+        self._planner = Planner(lanes, self.options, self._layout, order, not self._laid_out)
+        self._laid_out = True
         self._watch()
         if self.options.op == "sum":
             if self._sums is not None:
@@ -242,6 +287,7 @@ class Synchronizer:
             self._use_schedule(lanes, self._planner.schedule)
         # A profile needs every arrival's time, a GPU its stream, and sync="backward" every pass.
         every = self._planner.recorder or self._reducer.on_gpu or self.options.sync == "backward"
+        every = every or self._planner.meter.is_tracing
         self._arrivals.place_triggers(None if every else self._reducer.group_of)
 
     def _raise_if_refused(self, lanes: Lanes, signals: Signal, altered: str | None) -> None:
@@ -263,3 +309,8 @@ class Synchronizer:
             )
         if Signal.JOINED in signals and Signal.CLOSURE in signals:
             raise MismatchError("join() cannot stand in for step(closure). Even out the data.")
+        if Signal.JOINED in signals and Signal.TRAINING in signals and self.options.shard:
+            raise MismatchError(
+                "With shard=True every rank must take every step, since it updates a part of the "
+                "weights, so join() cannot stand in. Even out the data, or leave shard out."
+            )

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import operator
-from collections.abc import Callable
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.optim import optimizer as torch_optimizer
+from torch.utils._python_dispatch import _disable_current_modes
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 """A count of the in-place changes to a tensor."""
@@ -41,6 +48,64 @@ def enclosing_node() -> Any:
 def note_step(optimizer: Any) -> None:
     """Tell the LR schedulers that watch this optimizer that it has stepped."""
     optimizer._opt_called = True
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    return bool(
+        vars(optimizer).get("_optimizer_step_pre_hooks")
+        or vars(optimizer).get("_optimizer_step_post_hooks")
+        or torch_optimizer._global_optimizer_pre_hooks
+        or torch_optimizer._global_optimizer_post_hooks
+    )
+
+
+def with_step_hooks(step: F) -> F:
+    return torch.optim.Optimizer.profile_hook_step(step)  # type: ignore[return-value]
+
+
+def without_step_hooks(optimizer: Any) -> Callable[[], Any]:
+    """Take an optimizer's hooks away, and return its bare `step`."""
+    optimizer._optimizer_step_pre_hooks = OrderedDict()
+    optimizer._optimizer_step_post_hooks = OrderedDict()
+    step = type(optimizer).step
+    return functools.partial(step.__wrapped__ if hasattr(step, "hooked") else step, optimizer)
+
+
+def hook_before_forward(modules: list[torch.nn.Module], hook: Any) -> Callable[[], None]:
+    """Run a hook ahead of any others. Returns its remover. A third of the public way's cost."""
+    key, tables = id(hook), [module._forward_pre_hooks for module in modules]
+    for table in tables:
+        table[key] = hook
+        table.move_to_end(key, last=False)  # type: ignore[attr-defined]
+
+    def remove() -> None:
+        for table in tables:
+            table.pop(key, None)
+
+    return remove
+
+
+def without_subclasses() -> contextlib.AbstractContextManager[None]:
+    """Inside, tensor subclasses do not intercept operations."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+@contextlib.contextmanager
+def plain_execution() -> Iterator[None]:
+    """Leave the modes that a forward may be in: autocast, inference, dispatch and device."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch._C._DisableAutocast(),
+        torch._C.DisableTorchFunction(),
+        _disable_current_modes(),
+    ):
+        yield
+
+
+def outside_compiler(function: F) -> F:
+    """`torch.compiler.disable`, without loading the compiler until the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
 def default_store() -> dist.Store:

@@ -61,7 +61,7 @@ def _stand_in(synchronizer: Synchronizer) -> int:
     while True:
         for parameter in synchronizer.parameters.values():
             parameter.grad = None
-        if Signal.TRAINING not in synchronizer.reduce(Signal.JOINED):
+        if Signal.TRAINING not in synchronizer.reduce(Signal.JOINED | Signal.WHOLE):
             synchronizer.gradients_dropped()
             return missed
         missed += 1

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import optimize, stats
 
 from ascwfbp.solver import Curve, Network
 
@@ -69,13 +68,15 @@ def _even_out(sizes: np.ndarray, seconds: np.ndarray) -> np.ndarray:
 
 def fit(samples: list[Sample], ranks: int) -> Network:
     """Medians against outliers, isotonic regression against noise, Theil-Sen for the last slope."""
+    from scipy import optimize  # It takes a second to load, and only one rank needs it.
+
     sizes = np.array([sample.bytes for sample in samples])
     alone = optimize.isotonic_regression([np.median(sample.alone) for sample in samples]).x
     link = optimize.isotonic_regression([np.median(sample.together) for sample in samples]).x
     link = _even_out(sizes, link)
     alone = np.maximum(alone, link)
-    points = [(s.bytes, seconds) for s in samples[-2:] for seconds in (*s.alone, *s.together)]
-    slope = float(stats.theilslopes([y for _, y in points], [x for x, _ in points]).slope)
+    below, last = ((*sample.alone, *sample.together) for sample in samples[-2:])
+    slope = float(np.median(np.subtract.outer(last, below)) / (sizes[-1] - sizes[-2]))
     # Past the last size a byte costs no more than it did on average, and no less than half that.
     average = float(link[-1] / sizes[-1])
     slope = min(max(slope, average / 2), average)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,13 +23,14 @@ class _Step:
     updated: Any = None
     computed: Any = None
     ready: dict[str, Any] = field(default_factory=dict)
+    needed: dict[str, Any] = field(default_factory=dict)
 
 
 class Recorder:
     """On a GPU the marks are CUDA events, so recording never waits for the device."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, clock: Callable[[], float]) -> None:
+        self._device, self._clock = device, clock
         self._steps: list[_Step] = []
         self._pack_seconds: list[float] = []
 
@@ -44,6 +45,12 @@ class Recorder:
         if self._steps:
             self._steps[-1].ready[name] = self._now()
 
+    def parameters_needed(self, names: list[str]) -> None:
+        if self._steps:
+            needed, now = self._steps[-1].needed, self._now()
+            for name in names:
+                needed.setdefault(name, now)
+
     def backward_ended(self) -> None:
         if self._steps:
             self._steps[-1].computed = self._now()
@@ -52,7 +59,7 @@ class Recorder:
         self._pack_seconds.append(seconds)
 
     def times(self, names: list[str]) -> Array:
-        """A row for each finished step: update's end, backward's end, packing, ready times."""
+        """A row for each step: update's end, backward's end, packing, ready and needed times."""
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
         packing = float(np.median(self._pack_seconds)) if self._device.type == "cpu" else 0.0
@@ -63,6 +70,7 @@ class Recorder:
                     self._since(step, step.computed),
                     packing,
                     *(self._since(step, step.ready.get(name)) for name in names),
+                    *(self._since(step, step.needed.get(name)) for name in names),
                 ]
                 for step in self._steps
                 if step.computed is not None
@@ -71,7 +79,7 @@ class Recorder:
 
     def _now(self) -> Any:
         if self._device.type != "cuda":
-            return time.perf_counter()
+            return self._clock()
         event = torch.cuda.Event(enable_timing=True)
         event.record(torch.cuda.current_stream(self._device))
         return event
@@ -90,14 +98,20 @@ def summarise(times: Array, sizes: dict[str, int]) -> Workload:
     A gradient that no rank produced is ready at once, as its zeros need no waiting for.
     """
     update, computed, packing = map(float, np.median(times[:, :3], axis=0))
-    ready = {
-        name: max(float(np.median(column[column > 0])) - update, 0.0)
-        for name, column in zip(sizes, times[:, 3:].T, strict=True)
-        if column.any()
-    }
+    ready, needed = (
+        {
+            name: max(float(np.median(column[column > 0])) - update, 0.0)
+            for name, column in zip(sizes, times[:, first:].T, strict=False)
+            if column.any()
+        }
+        for first in (3, 3 + len(sizes))
+    )
     forward = min(ready.values(), default=max(computed - update, 0.0))
     end = max(computed - update, forward, *ready.values())
-    gradients = [Gradient(name, size, ready.get(name, forward)) for name, size in sizes.items()]
+    gradients = [
+        Gradient(name, size, ready.get(name, forward), min(needed.get(name, 0.0), forward))
+        for name, size in sizes.items()
+    ]
     return Workload(
         gradients=tuple(sorted(gradients, key=lambda gradient: gradient.ready_seconds)),
         forward_seconds=forward,

@@ -39,7 +39,7 @@ def solve_robustly(
     begun after `budget_seconds`.
     """
     deadline = time.monotonic() + budget_seconds
-    worlds = [_scaled(network, *factors) for factors in SCENARIOS]
+    worlds = [scaled(network, *factors) for factors in SCENARIOS]
     total = workload.bytes
     optimum = solve(workload, network, "optimal", lanes, max_lanes=max_lanes)
     most, candidates = lanes or max_lanes, []
@@ -47,7 +47,7 @@ def solve_robustly(
         if time.monotonic() < deadline:
             cap = total // share + 1
             found = solve(workload, worlds[scenario], "optimal", most, max_group_bytes=cap)
-            candidates.append(_dealt(found, most))
+            candidates.append(dealt(found, most))
 
     def cost(schedule: Schedule) -> float:
         slowed = _slowed(workload, group_seconds * len(schedule.transfers))
@@ -55,7 +55,7 @@ def solve_robustly(
         largest = max((t.bytes for t in schedule.transfers if len(t.slices) > 1), default=0)
         return statistics.mean(steps) + STALL_SHARE * float(network.link(largest))
 
-    best = min([*candidates, optimum if optimum.lanes == 1 else _dealt(optimum, most)], key=cost)
+    best = min([*candidates, optimum if optimum.lanes == 1 else dealt(optimum, most)], key=cost)
     return replace(
         best,
         step_seconds=simulate(best, workload, network).step_seconds,
@@ -63,7 +63,7 @@ def solve_robustly(
     )
 
 
-def _dealt(schedule: Schedule, lanes: int) -> Schedule:
+def dealt(schedule: Schedule, lanes: int) -> Schedule:
     """Use the lanes in turn: one more than the model needs covers for another's stall."""
     transfers = (replace(t, lane=i % lanes) for i, t in enumerate(schedule.transfers))
     return replace(schedule, transfers=tuple(transfers))
@@ -79,7 +79,7 @@ def _slowed(workload: Workload, seconds: float) -> Workload:
     return replace(workload, gradients=gradients, backward_seconds=backward)
 
 
-def _scaled(network: Network, start_up: float, rest: float) -> Network:
+def scaled(network: Network, start_up: float, rest: float) -> Network:
     def scale(curve: Curve) -> Curve:
         first = curve.seconds[0]
         return Curve(

@@ -1,6 +1,6 @@
 """The runtime's first layer: collectives on buffers, over several lanes, with deadlines."""
 
-from ascwfbp.lanes.lane import Work
+from ascwfbp.lanes.lane import Work, part_range
 from ascwfbp.lanes.lanes import TRANSPORTS, Lanes
 
-__all__ = ["TRANSPORTS", "Lanes", "Work"]
+__all__ = ["TRANSPORTS", "Lanes", "Work", "part_range"]

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from ascwfbp import torch_private
+from ascwfbp.lanes import halves
 from ascwfbp.lanes.lane import LIBRARY_TIMEOUT, Work
 
 DIRECT_BYTES = 512 << 10
@@ -37,6 +38,9 @@ class GlooWork:
             then()
         return True
 
+    def is_done(self) -> bool:
+        return bool(self._work.is_completed())
+
 
 class GlooLane:
     """Takes CPU and CUDA buffers. Gloo stages the latter through pinned memory."""
@@ -48,14 +52,15 @@ class GlooLane:
         # for its tensors, and asking for the GIL during the interpreter's exit aborts.
         self._started: deque[Any] = deque()
 
-    def all_reduce(self, buffer: torch.Tensor, op: Any = dist.ReduceOp.SUM) -> Work:
+    def combine(self, buffer: torch.Tensor, op: Any) -> Work:
         return self._keep(self._group.allreduce([buffer], op))
 
-    def all_reduce_now(self, buffer: torch.Tensor) -> Work:
-        """A small buffer goes straight to every rank, in one hop and not the ring's 2 (N - 1)."""
+    def all_reduce(self, buffer: torch.Tensor, awaited: bool = False) -> Work:
+        """A small awaited buffer goes straight to every rank: one hop, not the ring's 2 (N - 1)."""
         size = self._group.size()
-        if size > DIRECT_RANKS or buffer.nbytes * (size - 1) > DIRECT_BYTES or buffer.is_cuda:
-            return self.all_reduce(buffer)
+        small = size <= DIRECT_RANKS and buffer.nbytes * (size - 1) <= DIRECT_BYTES
+        if not (awaited and small) or buffer.is_cuda:
+            return self.combine(buffer, dist.ReduceOp.SUM)
         copies = buffer.expand(size, -1).contiguous()
         parts = torch.empty_like(copies)
         work = self._group.alltoall_base(parts, copies, [], [], dist.AllToAllOptions())
@@ -65,10 +70,16 @@ class GlooLane:
 
         return self._keep(work, add_up)
 
+    def reduce_scatter(self, buffer: torch.Tensor) -> Work:
+        return self._keep(*halves.reduce_scatter(self._group, buffer))
+
+    def all_gather(self, buffer: torch.Tensor) -> Work:
+        return self._keep(halves.all_gather(self._group, buffer))
+
     def broadcast(self, buffer: torch.Tensor, root: int) -> Work:
         return self._keep(self._group.broadcast(buffer, root))
 
-    def all_gather(self, outputs: list[torch.Tensor], buffer: torch.Tensor) -> Work:
+    def gather_into(self, outputs: list[torch.Tensor], buffer: torch.Tensor) -> Work:
         return self._keep(self._group.allgather([outputs], [buffer]))
 
     def release(self) -> bool:

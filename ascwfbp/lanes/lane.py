@@ -12,16 +12,33 @@ import torch
 LIBRARY_TIMEOUT = timedelta(days=14)
 
 
+def part_range(length: int, rank: int, size: int) -> range:
+    """The elements of a buffer that a rank owns."""
+    return range(length * rank // size, length * (rank + 1) // size)
+
+
 class Work(Protocol):
     def wait(self, seconds: float) -> bool:
         """Whether the operation finished in time. Raises RuntimeError if it failed."""
+
+    def is_done(self) -> bool:
+        """Whether `wait` would return or raise at once. Any thread may ask."""
 
 
 class Lane(Protocol):
     """A communicator whose operations run one after another, beside those of other lanes."""
 
-    def all_reduce(self, buffer: torch.Tensor) -> Work:
-        """Start summing a contiguous buffer over the ranks, in place."""
+    def all_reduce(self, buffer: torch.Tensor, awaited: bool = False) -> Work:
+        """Start summing a flat buffer over the ranks, in place.
+
+        `awaited` says that the caller waits next, which is worth some scratch memory to shorten.
+        """
+
+    def reduce_scatter(self, buffer: torch.Tensor) -> Work:
+        """Start summing this rank's `part_range` in place. The rest of the buffer is undefined."""
+
+    def all_gather(self, buffer: torch.Tensor) -> Work:
+        """Start filling the other ranks' parts of the buffer with what they hold there."""
 
     def release(self) -> bool:
         """Free the lane without blocking. False if an operation still needs it: try again."""

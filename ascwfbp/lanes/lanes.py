@@ -19,8 +19,9 @@ from ascwfbp.errors import name_ranks
 from ascwfbp.lanes import cleanup
 from ascwfbp.lanes.gloo import GlooLane
 from ascwfbp.lanes.interface import find_interface
-from ascwfbp.lanes.lane import Lane, Work
+from ascwfbp.lanes.lane import Lane, Work, part_range
 from ascwfbp.lanes.roll_call import BEAT_SECONDS, SILENCE_SECONDS, RollCall
+from ascwfbp.lanes.tracer import Tracer
 from ascwfbp.lanes.transports import TRANSPORTS, choose_transport
 from ascwfbp.world import World
 
@@ -32,7 +33,7 @@ LISTEN_SECONDS = SILENCE_SECONDS + 2 * BEAT_SECONDS
 
 
 class Lanes:
-    """Every method is a collective except `all_reduce`, `wait` and `close`, and has a deadline.
+    """A method that returns `Work` only starts a collective. Every wait has a deadline.
 
     After one failure every call raises the same error.
     """
@@ -40,6 +41,9 @@ class Lanes:
     def __init__(self, world: World, timeout: float, interface: str | None = None) -> None:
         self.rank, self.size, self.timeout = world.rank, world.size, timeout
         self.transports: dict[str, str] = {}
+        self.waited_seconds = 0.0
+        self.tracer: Tracer | None = None
+        self.before_closing: Callable[[], None] | None = None  # May wait for what is in flight.
         self._error = world.error
         self._failure = ""
         self._pid = os.getpid()
@@ -69,20 +73,28 @@ class Lanes:
             self._owned.append(lanes[-1])
 
     def all_reduce(self, lane: int, buffer: torch.Tensor, awaited: bool = False) -> Work:
-        """Start summing a flat buffer in place. All ranks must give a lane the same sequence.
+        """See `Lane`, for the next two as well. All ranks must give a lane the same sequence."""
+        return self._lane(lane, buffer).all_reduce(buffer, awaited)
 
-        `awaited` says that the caller waits next, which is worth some scratch memory to shorten.
-        """
+    def reduce_scatter(self, lane: int, buffer: torch.Tensor) -> Work:
+        return self._lane(lane, buffer).reduce_scatter(buffer)
+
+    def all_gather(self, lane: int, buffer: torch.Tensor) -> Work:
+        return self._lane(lane, buffer).all_gather(buffer)
+
+    def own_part(self, buffer: torch.Tensor) -> torch.Tensor:
+        mine = part_range(len(buffer), self.rank, self.size)
+        return buffer[mine.start : mine.stop]
+
+    def sum_now(self, values: torch.Tensor) -> Work:
+        """Start summing a small CPU tensor on the control lane, where nothing is ahead of it."""
         self.check()
-        chosen = self._lanes[buffer.device.type][lane]
-        if awaited and isinstance(chosen, GlooLane):
-            return chosen.all_reduce_now(buffer)
-        return chosen.all_reduce(buffer)
+        return self._control.all_reduce(values, awaited=True)
 
     def combine(self, values: torch.Tensor, what: str, op: Any = dist.ReduceOp.SUM) -> torch.Tensor:
         """Reduce a small CPU tensor in place on the control lane."""
         self.check()
-        self.wait(self._control.all_reduce(values, op), what)
+        self.wait(self._control.combine(values, op), what)
         return values
 
     def broadcast(self, message: bytes, root: int, what: str) -> bytes:
@@ -102,12 +114,12 @@ class Lanes:
         lengths[self.rank] = len(message)
         mine = _padded(message, int(self.combine(lengths, what).max()))
         parts = [torch.empty_like(mine) for _ in range(self.size)]
-        self.wait(self._control.all_gather(parts, mine), what)
+        self.wait(self._control.gather_into(parts, mine), what)
         return [part[:n].numpy().tobytes() for part, n in zip(parts, lengths, strict=True)]
 
     def wait(self, work: Work, what: str) -> None:
         """Wait for an operation, or raise an error that says what it was and who is missing."""
-        began = time.monotonic()
+        began, entered = time.monotonic(), time.perf_counter()
         try:
             reason = self._watch(work, what, began)
         except RuntimeError as error:
@@ -117,6 +129,23 @@ class Lanes:
             raise
         if reason:
             self._fail(what, reason)
+        now = time.perf_counter()
+        self.waited_seconds += now - entered
+        if self.tracer is not None:
+            self.tracer.waits.append((entered, now))
+
+    def busy_clock(self) -> float:
+        """A clock that stands still during waits."""
+        return time.perf_counter() - self.waited_seconds
+
+    def note(self, key: tuple[str, int], work: Work) -> None:
+        if self.tracer is not None:
+            self.tracer.issued(key, work)
+
+    def end_trace(self, abandon: bool = False) -> None:
+        tracer, self.tracer = self.tracer, None
+        if tracer is not None:
+            tracer.end(abandon)
 
     def check(self) -> None:
         if self._failure:
@@ -124,9 +153,18 @@ class Lanes:
 
     def close(self, reason: str = "") -> None:
         """Free the lanes without waiting for other ranks, and tell them the reason if any."""
-        roll_call, self._roll_call = self._roll_call, None
-        if roll_call is None or os.getpid() != self._pid:
+        if os.getpid() != self._pid:
             return
+        drain, self.before_closing = self.before_closing, None
+        if drain is not None and not (reason or self._failure):
+            try:
+                drain()
+            except RuntimeError as error:
+                warnings.warn(f"The last update could not be finished. {error}", stacklevel=2)
+        roll_call, self._roll_call = self._roll_call, None
+        if roll_call is None:
+            return
+        self.end_trace(abandon=True)
         if reason:
             roll_call.announce(f"Rank {self.rank} {reason}")
         roll_call.leave()
@@ -138,6 +176,10 @@ class Lanes:
             self._failure or f"These lanes are closed: rank {self.rank} {reason or 'closed them'}."
         )
         self._store = None
+
+    def _lane(self, lane: int, buffer: torch.Tensor) -> Lane:
+        self.check()
+        return self._lanes[buffer.device.type][lane]
 
     def _meet(self, world: World) -> None:
         """Start a store on rank 0, listening on the job's interface alone, and bring all to it."""

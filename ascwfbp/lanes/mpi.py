@@ -5,14 +5,16 @@ from __future__ import annotations
 import queue
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from mpi4py import MPI
 
-from ascwfbp.lanes.lane import Work
+from ascwfbp.lanes.lane import Work, part_range
 
 SCRATCH_BYTES = 4 << 20
+MESSAGE_BYTES = 1 << 30  # MPI counts in 32 bits.
 # Above this size Open MPI's own Iallreduce is up to three times slower on TCP than a ring.
 # It also refuses float16 and sums bfloat16 wrongly, so those always take the ring.
 LIBRARY_BYTES = 64 << 10
@@ -26,8 +28,8 @@ def world_rank() -> int:
 
 
 class MpiWork:
-    def __init__(self, buffer: torch.Tensor) -> None:
-        self.buffer = buffer
+    def __init__(self, collective: Callable[[torch.Tensor], None], buffer: torch.Tensor) -> None:
+        self.collective, self.buffer = collective, buffer
         self.packed = (
             torch.cuda.current_stream(buffer.device).record_event() if buffer.is_cuda else None
         )
@@ -39,6 +41,9 @@ class MpiWork:
         if self.error is not None:
             raise RuntimeError(f"MPI failed: {self.error}") from self.error
         return finished
+
+    def is_done(self) -> bool:
+        return self.finished.is_set()
 
 
 class MpiLane:
@@ -55,10 +60,14 @@ class MpiLane:
         self._thread = threading.Thread(target=self._serve, name="ascwfbp-mpi", daemon=True)
         self._thread.start()
 
-    def all_reduce(self, buffer: torch.Tensor) -> Work:
-        work = MpiWork(buffer)
-        self._queue.put(work)
-        return work
+    def all_reduce(self, buffer: torch.Tensor, awaited: bool = False) -> Work:
+        return self._start(MpiWork(self._sum, buffer))
+
+    def reduce_scatter(self, buffer: torch.Tensor) -> Work:
+        return self._start(MpiWork(self._scatter, buffer))
+
+    def all_gather(self, buffer: torch.Tensor) -> Work:
+        return self._start(MpiWork(self._gather, buffer))
 
     def release(self) -> bool:
         self._stopping = True
@@ -69,6 +78,10 @@ class MpiLane:
         if self._comm and not MPI.Is_finalized():
             self._comm.Free()
         return True
+
+    def _start(self, work: MpiWork) -> Work:
+        self._queue.put(work)
+        return work
 
     def _serve(self) -> None:
         failure = None
@@ -83,32 +96,44 @@ class MpiLane:
             del work  # An idle lane must not keep a buffer alive.
 
     def _run(self, work: MpiWork) -> None:
-        buffer = work.buffer
-        parts = buffer.split(SCRATCH_BYTES // buffer.element_size() * self._comm.size)
         if work.packed is None:
-            for part in parts:
-                self._sum(part)
+            work.collective(work.buffer)
             return
-        with torch.cuda.stream(torch.cuda.Stream(buffer.device)):  # MPI may not know CUDA.
+        with torch.cuda.stream(torch.cuda.Stream(work.buffer.device)):  # MPI may not know CUDA.
             work.packed.synchronize()
-            for part in parts:
-                staged = part.cpu()
-                self._sum(staged)
-                part.copy_(staged)
+            staged = work.buffer.cpu()
+            work.collective(staged)
+            work.buffer.copy_(staged)
 
     def _sum(self, data: torch.Tensor) -> None:
         if data.nbytes <= LIBRARY_BYTES and data.dtype in LIBRARY_TYPES:
             self._finish(self._comm.Iallreduce(MPI.IN_PLACE, data.numpy()))
-            return
-        rank, size = self._comm.rank, self._comm.size
-        chunks = data.tensor_split(size)
-        for turn in range(size - 1):
-            mine = chunks[(rank - turn - 1) % size]
-            theirs = self._scratch[: mine.nbytes].view(data.dtype)
-            self._pass_on(chunks[(rank - turn) % size], theirs)
-            mine.add_(theirs)
-        for turn in range(size - 1):
-            self._pass_on(chunks[(rank + 1 - turn) % size], chunks[(rank - turn) % size])
+        else:
+            self._scatter(data)
+            self._gather(data)
+
+    def _scatter(self, data: torch.Tensor) -> None:
+        rank, size, parts = self._comm.rank, self._comm.size, self._parts(data)
+        most = SCRATCH_BYTES // data.element_size()
+        for start in range(0, max(map(len, parts)), most):
+            chunks = [part[start : start + most] for part in parts]
+            for turn in range(1, size):
+                mine = chunks[(rank - turn - 1) % size]
+                theirs = self._scratch[: mine.nbytes].view(data.dtype)
+                self._pass_on(chunks[(rank - turn) % size], theirs)
+                mine.add_(theirs)
+
+    def _gather(self, data: torch.Tensor) -> None:
+        rank, size, parts = self._comm.rank, self._comm.size, self._parts(data)
+        most = MESSAGE_BYTES // data.element_size()
+        for start in range(0, max(map(len, parts)), most):
+            chunks = [part[start : start + most] for part in parts]
+            for turn in range(size - 1):
+                self._pass_on(chunks[(rank - turn) % size], chunks[(rank - turn - 1) % size])
+
+    def _parts(self, data: torch.Tensor) -> list[torch.Tensor]:
+        ranges = (part_range(len(data), rank, self._comm.size) for rank in range(self._comm.size))
+        return [data[part.start : part.stop] for part in ranges]
 
     def _pass_on(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> None:
         rank, size = self._comm.rank, self._comm.size

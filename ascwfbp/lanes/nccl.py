@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,18 +10,25 @@ import torch.distributed as dist
 
 from ascwfbp import torch_private
 from ascwfbp.deadlines import poll
+from ascwfbp.lanes import halves
 from ascwfbp.lanes.lane import LIBRARY_TIMEOUT, Work
 
 
 class NcclWork:
-    def __init__(self, work: Any) -> None:
-        self._work = work
+    def __init__(self, work: Any, then: Callable[[], object] | None = None) -> None:
+        self._work, self._then = work, then
 
     def wait(self, seconds: float) -> bool:
         if not poll(self._work.is_completed, seconds):
             return False
         self._work.wait()
+        then, self._then = self._then, None
+        if then is not None:
+            then()
         return True
+
+    def is_done(self) -> bool:
+        return bool(self._work.is_completed())
 
 
 class NcclLane:
@@ -32,9 +40,15 @@ class NcclLane:
             self._group.allreduce([torch.zeros(1, device=device)]).wait()
             torch.cuda.current_stream().synchronize()
 
-    def all_reduce(self, buffer: torch.Tensor) -> Work:
+    def all_reduce(self, buffer: torch.Tensor, awaited: bool = False) -> Work:
         # The group's stream first waits for the current one, which packed the buffer.
         return NcclWork(self._group.allreduce([buffer]))
+
+    def reduce_scatter(self, buffer: torch.Tensor) -> Work:
+        return NcclWork(*halves.reduce_scatter(self._group, buffer))
+
+    def all_gather(self, buffer: torch.Tensor) -> Work:
+        return NcclWork(halves.all_gather(self._group, buffer))
 
     def release(self) -> bool:
         if self._group is not None:

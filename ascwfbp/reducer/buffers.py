@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -24,6 +24,24 @@ class Batch:
 
 
 @dataclass(frozen=True)
+class Run:
+    """`length` elements of one gradient from its `start`th, at `offset` in one of the messages."""
+
+    index: int
+    start: int
+    length: int
+    message: int
+    offset: int
+
+    def within(self, part: range) -> Run | None:
+        """What of it lies in a part of its message."""
+        low, high = max(self.offset, part.start), min(self.offset + self.length, part.stop)
+        if low >= high:
+            return None
+        return Run(self.index, self.start + low - self.offset, high - low, self.message, low)
+
+
+@dataclass(frozen=True)
 class Group:
     """A transfer laid out in memory. It packs the tensors that no earlier transfer touches."""
 
@@ -31,12 +49,23 @@ class Group:
     batch: Batch
     messages: list[torch.Tensor]
     label: str
+    carries: list[int] = field(default_factory=list)  # The gradients that it has a slice of.
+    runs: list[list[Run]] = field(default_factory=list)  # For each message, if it is sharded.
+    deferred: bool = False
+    weights_lane: int = 0
+
+
+def lanes_needed(schedule: Schedule) -> int:
+    """New weights have lanes of their own, so a rank that skips an update cannot mix the two up."""
+    return schedule.lanes * (2 if schedule.sharded else 1)
 
 
 class Buffers:
     """Tensors lie in the order of the schedule, so that a transfer is one message for each type."""
 
     def __init__(self, entries: list[Entry], schedule: Schedule, flag_count: int) -> None:
+        self.entries, self.sharded = entries, schedule.sharded
+        self.flags_apart = schedule.overlaps or schedule.sharded
         lengths: dict[Key, int] = {}
 
         def reserve(key: Key, length: int) -> Span:
@@ -48,7 +77,8 @@ class Buffers:
             reserve((entry.template.dtype, entry.device), entry.template.numel())
             for entry in entries
         ]
-        last = self._spans[-1][0] if entries else (torch.float32, torch.device("cpu"))
+        rides = entries and not self.flags_apart
+        last = self._spans[-1][0] if rides else (torch.float32, torch.device("cpu"))
         flag_span = reserve(last, flag_count)
         self._blocks = {
             key: torch.zeros(length, dtype=key[0], device=key[1]) for key, length in lengths.items()
@@ -83,30 +113,51 @@ class Buffers:
                 spans.append(
                     (key, start + part.start_byte // width, start + part.stop_byte // width)
                 )
-            if number == count:
+            if number == count and not self.flags_apart:
                 spans.append(flag_span)
             stop = max(packed, *(index[name] + 1 for name in transfer.tensors))
             label = f"group {number} of {count} (from {transfer.tensors[0]!r})"
+            indices = [index[part.tensor] for part in transfer.slices]
             groups.append(
-                Group(transfer.lane, self.batch(range(packed, stop)), self._messages(spans), label)
+                Group(
+                    lane=2 * transfer.lane if self.sharded else transfer.lane,
+                    batch=self.batch(range(packed, stop)),
+                    messages=[as_message(region) for region in self._regions(spans)],
+                    label=label,
+                    carries=list(dict.fromkeys(indices)),
+                    runs=self._runs(indices, spans) if self.sharded else [],
+                    deferred=transfer.needed_at == "forward",
+                    weights_lane=2 * transfer.lane + 1,
+                )
             )
             packed = stop
         return groups or [Group(0, self.batch(range(0)), [self.flags], "the flags")]
 
-    def _messages(self, spans: list[Span]) -> list[torch.Tensor]:
-        return [as_message(region) for region in self._regions(spans)]
+    def _runs(self, indices: list[int], spans: list[Span]) -> list[list[Run]]:
+        messages = _merged(spans)
+        runs: list[list[Run]] = [[] for _ in messages]
+        for index, (key, start, stop) in zip(indices, spans, strict=True):
+            for number, (block, first, last) in enumerate(messages):
+                if block == key and first <= start < stop <= last:
+                    inside = start - self._spans[index][1]
+                    runs[number].append(Run(index, inside, stop - start, number, start - first))
+        return runs
 
     def _regions(self, spans: Iterable[Span]) -> list[torch.Tensor]:
-        """The spans' memory with neighbours merged, in an order that is the same on all ranks."""
-        merged: list[Span] = []
-        latest: dict[Key, int] = {}
-        for key, start, stop in spans:
-            if key in latest and merged[latest[key]][2] == start:
-                merged[latest[key]] = (key, merged[latest[key]][1], stop)
-            else:
-                latest[key] = len(merged)
-                merged.append((key, start, stop))
-        return [self._blocks[key][start:stop] for key, start, stop in merged if stop > start]
+        return [self._blocks[key][start:stop] for key, start, stop in _merged(spans)]
+
+
+def _merged(spans: Iterable[Span]) -> list[Span]:
+    """The spans with neighbours joined, in an order that is the same on all ranks."""
+    merged: list[Span] = []
+    latest: dict[Key, int] = {}
+    for key, start, stop in spans:
+        if key in latest and merged[latest[key]][2] == start:
+            merged[latest[key]] = (key, merged[latest[key]][1], stop)
+        else:
+            latest[key] = len(merged)
+            merged.append((key, start, stop))
+    return [(key, start, stop) for key, start, stop in merged if stop > start]
 
 
 def as_message(region: torch.Tensor) -> torch.Tensor:

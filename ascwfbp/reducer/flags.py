@@ -20,6 +20,7 @@ class Signal(enum.IntFlag):
     TRAINING = enum.auto()
     JOINED = enum.auto()  # A rank has run out of data, and sends zeros.
     CLOSURE = enum.auto()
+    WHOLE = enum.auto()  # A script wants the sums in `.grad`, and so all ranks wait for them.
     OUT_OF_STEP = enum.auto()  # Set on reading, when the step numbers differ.
 
 

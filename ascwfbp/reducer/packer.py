@@ -38,7 +38,7 @@ class Packer:
         self._contexts: list[Any] = [None] * len(entries)
         self._addresses: list[int] = []
         self._may_be_plain = self._plain = self._lending = False
-        self._may_lend = all(entry.device.type == "cpu" for entry in entries)
+        self._may_lend = not schedule.sharded and all(e.device.type == "cpu" for e in entries)
         self._delivered: list[StorageWeakRef] = []
 
     def begin(self) -> None:
@@ -78,16 +78,13 @@ class Packer:
     @torch.no_grad()
     def deliver(self, grads: Grads, used: list[bool]) -> None:
         """Set `.grad` to the sum for each gradient that any rank had. The rest stay None."""
-        compression, after = self._wire.compression, self._wire.after
         targets, totals = [], []
         for index, (grad, total) in enumerate(zip(grads, self.buffers.views, strict=True)):
             if grad is not None and self._plain:
                 targets.append(grad)
                 totals.append(total)
             elif used[index]:
-                if compression is not None:
-                    total = compression.decompress(total, self._contexts[index]) * after
-                _deliver_one(self._entries[index], grad, total)
+                _deliver_one(self._entries[index], grad, self._decompressed(index, total))
         if self._lending:
             for grad, total in zip(targets, totals, strict=True):
                 grad.data = total
@@ -95,6 +92,21 @@ class Packer:
         torch_private.copy_all(targets, totals)
         if self._may_lend:
             self._delivered = [StorageWeakRef(grad.untyped_storage()) for grad in targets]
+
+    def total(self, index: int) -> torch.Tensor:
+        """A gradient's sum, in the form that `.grad` would have, without delivering it."""
+        total, entry = self.buffers.views[index], self._entries[index]
+        if self._plain:
+            return total
+        total = self._decompressed(index, total)
+        if entry.sparse_dim:
+            return total.to_sparse(entry.sparse_dim)
+        return torch.empty_like(entry.parameter, dtype=entry.form[0]).copy_(total)
+
+    def _decompressed(self, index: int, total: torch.Tensor) -> torch.Tensor:
+        if (compression := self._wire.compression) is not None:
+            total = compression.decompress(total, self._contexts[index]) * self._wire.after
+        return total
 
     def _pack_plain(self, batch: Batch, grads: Grads) -> bool:
         views = self.buffers.views[batch.indices.start : batch.indices.stop]

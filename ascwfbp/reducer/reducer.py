@@ -4,20 +4,24 @@ In a round every rank issues every transfer exactly once, in the schedule's orde
 is each rank's own guess, and what leaves early is provisional: the last transfer waits for
 `finish` and carries flags that say which gradients were used, and whether any changed after it
 left. Those go again in a correction. So a wrong guess costs time, never the result.
+
+Where a schedule overlaps or is sharded, the flags are a message of their own.
 """
 
 from __future__ import annotations
 
+import itertools
 import time
 from collections.abc import Callable, Collection
 
 import torch
 
-from ascwfbp.lanes import Lanes, Work
+from ascwfbp.lanes import Lanes
 from ascwfbp.reducer.buffers import Batch, as_message
 from ascwfbp.reducer.flags import HEADER, Signal, read_flags, write_flags
 from ascwfbp.reducer.layout import Entry, Wire
 from ascwfbp.reducer.packer import Packer
+from ascwfbp.reducer.round import Round
 from ascwfbp.reducer.snapshot import Grads, changed, grads_of, versions_of
 from ascwfbp.reducer.sparse import reduce_sparse
 from ascwfbp.solver import Schedule
@@ -68,48 +72,67 @@ class Reducer:
 
     def finish(
         self, step: int, signals: Signal, arrived: Callable[[], None] | None = None
-    ) -> Signal:
+    ) -> tuple[Signal, Round]:
         """Close the round, and return the signals of all ranks. `arrived` marks the wait's end.
 
-        Each `.grad` then holds the sum, unless a signal in REFUSED left them all untouched.
+        A signal in REFUSED leaves each `.grad` untouched. Otherwise it holds the sum if the round
+        says `delivered`, as it does unless the schedule splits the update and nobody wants WHOLE.
         """
-        what = f"Step {step}"
         try:
             while self._issued < len(self._missing) - 1:
                 self._pack_next()
                 self._issue_next()
             self._pack_next()
+            sent, buffers = self._round, self._packer.buffers
+            sent.what = what = f"Step {step}"
             grads = grads_of(self._parameters)
             stale = changed(self._sent, self._versions, grads)
-            self._send_flags(step, signals, grads, stale)
-            for label, message, work in self._in_flight:
-                self._collect(message, work, f"{what}, {label},")
+            self._write_flags(step, signals, grads, stale)
+            flags = self._lanes.sum_now(buffers.flags) if buffers.flags_apart else None
+            self._issue_next()
+            if flags is None or buffers.sharded:
+                sent.collect_all()
+            if flags is not None:
+                self._lanes.wait(flags, f"{what}, the agreement that ends it,")
             if arrived is not None:
                 arrived()
-            signals, used = read_flags(self._packer.buffers.flags)
+            signals, used = read_flags(buffers.flags)
+            sent.delivered = flags is None or Signal.WHOLE in signals
+            if signals & (REFUSED | Signal.STALE) or sent.delivered:
+                sent.collect_all()
             if not signals & REFUSED:
-                if Signal.STALE in signals:
-                    self._correct(stale, what)
-                self._packer.deliver(grads, used)
-                for entry, is_used in zip(self._sparse, used[len(self._entries) :], strict=True):
-                    if is_used:
-                        reduce_sparse(self._lanes, entry, self._wire, what)
-            return signals
+                self._complete(sent, grads, used, stale if Signal.STALE in signals else None)
+            return signals, sent
         finally:
             self._reset()
+
+    def _complete(
+        self, sent: Round, grads: Grads, used: list[bool], stale: list[int] | None
+    ) -> None:
+        if sent.delivered and sent.buffers.sharded:
+            sent.gather_sums()
+        if stale is not None:
+            self._correct(stale, sent.what)
+        if sent.delivered:
+            self._packer.deliver(grads, used)
+        sent.used = used
+        sent.sparse = list(itertools.compress(self._sparse, used[len(self._entries) :]))
+        for entry in sent.sparse:
+            reduce_sparse(self._lanes, entry, self._wire, sent.what)
 
     def _reset(self) -> None:
         self._missing = list(self._awaited)
         self._issued = 0
         self._sent: Grads = []
         self._versions: list[int] = []
-        self._in_flight: list[tuple[str, torch.Tensor, Work]] = []
+        self._round = Round(self._lanes, self._packer)
         self._streams: set[torch.cuda.Stream] = set()
         self._fits = True
 
     def _pack_next(self) -> None:
         if self._issued == 0:
             self._packer.begin()
+            self._round = Round(self._lanes, self._packer)  # The buffers may be new.
             self.pack_seconds = 0.0
         batch = self._packer.buffers.groups[self._issued].batch
         grads = self._pack(batch)
@@ -127,19 +150,13 @@ class Reducer:
         return grads
 
     def _issue_next(self) -> None:
-        group = self._packer.buffers.groups[self._issued]
-        last = self._issued == len(self._missing) - 1
-        for message in group.messages:
-            work = self._lanes.all_reduce(group.lane, message, awaited=last)
-            self._in_flight.append((group.label, message, work))
         self._issued += 1
+        self._round.issue(
+            self._issued == len(self._missing) and not self._round.buffers.flags_apart
+        )
 
-    def _collect(self, message: torch.Tensor, work: Work, what: str) -> None:
-        self._lanes.wait(work, what)
-        self._packer.scale_sum(message)
-
-    def _send_flags(self, step: int, signals: Signal, grads: Grads, stale: list[int]) -> None:
-        """Issue the last group. `stale` are the gradients that are no longer what was sent."""
+    def _write_flags(self, step: int, signals: Signal, grads: Grads, stale: list[int]) -> None:
+        """`stale` are the gradients that are no longer what was sent."""
         unchecked = [self._entries[index] for index in stale] + self._sparse
         fits = all(e.parameter.grad is None or e.accepts(e.parameter.grad) for e in unchecked)
         if not (fits and self._fits):
@@ -148,7 +165,6 @@ class Reducer:
             signals |= Signal.STALE
         grads = grads + [entry.parameter.grad for entry in self._sparse]
         write_flags(self._packer.buffers.flags, signals, step, [g is not None for g in grads])
-        self._issue_next()
 
     def _correct(self, stale: list[int], what: str) -> None:
         """Send again each run of gradients that is stale on any rank."""
@@ -163,4 +179,5 @@ class Reducer:
             messages += [as_message(region) for region in batch.regions]
         works = [self._lanes.all_reduce(0, message) for message in messages]
         for message, work in zip(messages, works, strict=True):
-            self._collect(message, work, what)
+            self._lanes.wait(work, what)
+            self._packer.scale_sum(message)

@@ -145,7 +145,7 @@ def layers_that_take_turns_still_get_a_plan(job):
         model[:2].requires_grad_(step % 2 == 0)
         model[2:].requires_grad_(step % 2 == 1)
         train(job, model, optimizer, steps=[step])
-    assert isinstance(job, OneProcess) or optimizer.schedule.strategy == "optimal"
+    assert isinstance(job, OneProcess) or optimizer.schedule.step_seconds
     return model
 
 
@@ -287,7 +287,7 @@ def falls_back(target, effect, message):
     def check(job):
         model, optimizer = fresh(job, schedule="optimal")
         with (
-            mock.patch("ascwfbp.planner.SOLVE_SECONDS", 0.5),
+            mock.patch("ascwfbp.survey.SOLVE_SECONDS", 0.5),
             mock.patch(target, side_effect=effect),
             pytest.warns(UserWarning, match=f"could not plan .*{message}"),
         ):
@@ -298,8 +298,8 @@ def falls_back(target, effect, message):
     return check
 
 
-failed_solve = falls_back("ascwfbp.planner.choose", MemoryError("full"), "full")
-slow_solve = falls_back("ascwfbp.planner.choose", lambda *_: time.sleep(1), "TimeoutError")
+failed_solve = falls_back("ascwfbp.survey.shortlist", MemoryError("full"), "full")
+slow_solve = falls_back("ascwfbp.survey.shortlist", lambda *_, **__: time.sleep(1), "TimeoutError")
 failed_profile = falls_back("ascwfbp.profiler.recorder.Recorder.times", KeyError, "time its steps")
 
 

@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+from dataclasses import replace
 
+import pytest
 import torch
 from torch import nn
 
@@ -13,9 +15,14 @@ STEPS = 12  # Past the switch from profiling to the plan.
 
 
 class Job:
-    """This rank's part. `schedule="pinned"` sends each gradient alone, as early as can be."""
+    """This rank's part. `schedule="pinned"` sends each gradient alone, as early as can be.
 
-    def __init__(self, schedule="pinned", transport=None):
+    `mode` holds "overlap", "shard", both or neither. With the first, every pinned transfer is left
+    to the next forward.
+    """
+
+    def __init__(self, schedule="pinned", transport=None, mode=""):
+        self.mode = mode
         self.rank, self.size = ascwfbp.rank(), ascwfbp.size()
         self.ranks, self.share = [self.rank], 1.0
         self.schedule, self.transport = schedule, transport
@@ -26,6 +33,10 @@ class Job:
         if schedule == "pinned":
             schedule = "wfbp" if "compression" in options else one_by_one(optimizer, model)
         options = {"schedule": schedule, "transport": self.transport, "timeout": 30, **options}
+        if "overlap" in self.mode:
+            options = {"overlap": model, **options, "schedule": deferred(options["schedule"])}
+        if "shard" in self.mode:
+            options = {"shard": True, **options}
         wrapped = ascwfbp.Optimizer(optimizer, model.named_parameters(), *arguments, **options)
         self.optimizers.append(wrapped)
         return wrapped
@@ -50,7 +61,10 @@ class OneProcess(Job):
 
     def wrap(self, optimizer, model, *arguments, op=None, **options):
         self.share = 1.0 if op in ("sum", 1) else self.share
-        optimizer.synchronize = lambda: None
+        optimizer.synchronize = optimizer.flush = optimizer.consolidate_state_dict = lambda: None
+        optimizer.clip_grad_norm_ = functools.partial(
+            nn.utils.clip_grad_norm_, list(model.parameters())
+        )
         optimizer.skip_synchronize = contextlib.nullcontext
         optimizer.set_backward_passes_per_step = lambda passes: None
         return optimizer
@@ -64,6 +78,12 @@ def one_by_one(optimizer, model):
     )
 
 
+def deferred(schedule):
+    if not isinstance(schedule, Schedule):
+        return schedule
+    return Schedule(tuple(replace(t, needed_at="forward") for t in schedule.transfers))
+
+
 def case(function):
     function.is_case = True
     return function
@@ -73,28 +93,36 @@ def cases_of(module):
     return {name: value for name, value in vars(module).items() if hasattr(value, "is_case")}
 
 
-def like_one_process(train=None, *, tolerance=1e-9):
-    """Makes a case of `train(job) -> model`: weights, and which gradients exist, must agree."""
+def like_one_process(train=None, *, tolerance=1e-9, refused=None):
+    """Makes a case of `train(job) -> model`: weights, and which gradients exist, must agree.
+
+    `refused` gives the error's text for the modes that must refuse it instead.
+    """
     if train is None:
-        return functools.partial(like_one_process, tolerance=tolerance)
+        return functools.partial(like_one_process, tolerance=tolerance, refused=refused)
 
     @case
     def compare(job):
         torch.manual_seed(0)
+        if reasons := [text for mode, text in (refused or {}).items() if mode in job.mode]:
+            with pytest.raises((ValueError, ascwfbp.MismatchError), match="|".join(reasons)):
+                train(job)
+            return
         ours = train(job)
         torch.manual_seed(0)
-        assert_same(ours, train(OneProcess()), tolerance)
+        assert_same(ours, train(OneProcess()), tolerance, gradients=not job.mode)
 
     return compare
 
 
-def assert_same(ours, reference, tolerance=1e-9):
+def assert_same(ours, reference, tolerance=1e-9, gradients=True):
     for (name, mine), theirs in zip(ours.named_parameters(), reference.parameters(), strict=True):
         torch.testing.assert_close(
             mine, theirs, rtol=tolerance, atol=tolerance, msg=lambda text, n=name: f"{n}: {text}"
         )
-        assert (mine.grad is None) == (theirs.grad is None), name
-        assert mine.grad is None or mine.grad.layout == theirs.grad.layout, name
+        if gradients:
+            assert (mine.grad is None) == (theirs.grad is None), name
+            assert mine.grad is None or mine.grad.layout == theirs.grad.layout, name
 
 
 def batch(rank, step, *shape):

@@ -204,7 +204,7 @@ class OldWrapper(torch.optim.Optimizer):
         self.inner.step()
 
 
-@like_one_process
+@like_one_process(refused=dict.fromkeys(("overlap", "shard"), "cannot tell .* OldWrapper"))
 def an_optimizer_that_wraps_another(job):
     model = layers()
     return train(job, model, job.wrap(OldWrapper(sgd(model.parameters())), model))
@@ -332,7 +332,7 @@ def autocast(job):
     return plain(job, loss_of, Mixed(layers().float()))
 
 
-@like_one_process
+@like_one_process(refused={"shard": "needs real parameters"})
 def complex_and_odd_shapes(job):
     shapes = [torch.randn(3, dtype=torch.complex128), torch.randn(()), torch.zeros(0, 4)]
     model = nn.ParameterList(shapes)
@@ -368,7 +368,7 @@ sparse_first_used_late = sparse(lambda rank, step: step > 4 and rank == 1)
 sparse_as_dense = sparse(lambda rank, step: rank > 0, sparse_as_dense=True)
 
 
-@like_one_process
+@like_one_process(refused={"shard": "SparseAdam needs whole tensors"})
 def only_sparse_gradients(job):
     model = nn.Embedding(20, 8, sparse=True)
     optimizer = job.wrap(torch.optim.SparseAdam(model.parameters(), 0.1), model)
@@ -396,7 +396,8 @@ def with_closure(make, steps, by_hand=False):
                 optimizer.step(closure)
         return model
 
-    return like_one_process(run, tolerance=1e-7)
+    refused = {} if make is sgd else dict.fromkeys(("overlap", "shard"), "all the parameters")
+    return like_one_process(run, tolerance=1e-7, refused=refused)
 
 
 sgd_with_a_closure = with_closure(sgd, STEPS)

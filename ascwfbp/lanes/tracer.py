@@ -1,0 +1,54 @@
+"""Notes when one step's operations are issued and finish, and when the training thread waits."""
+
+from __future__ import annotations
+
+import queue
+import time
+from dataclasses import dataclass
+
+from ascwfbp.deadlines import in_background
+from ascwfbp.lanes.lane import Work
+
+POLL_SECONDS = 0.001
+PATIENCE_SECONDS = 60.0
+
+
+@dataclass
+class Operation:
+    key: tuple[str, int]
+    issued: float
+    ended: float = 0.0
+
+
+class Tracer:
+    """The libraries do not say when an operation ended, so a thread polls while any is running."""
+
+    def __init__(self) -> None:
+        self.operations: list[Operation] = []
+        self.waits: list[tuple[float, float]] = []
+        self._new: queue.SimpleQueue[tuple[Operation, Work] | None] = queue.SimpleQueue()
+        self._abandoned = False
+        self.finished = in_background(self._follow)
+
+    def issued(self, key: tuple[str, int], work: Work) -> None:
+        self.operations.append(Operation(key, time.perf_counter()))
+        self._new.put((self.operations[-1], work))
+
+    def end(self, abandon: bool = False) -> None:
+        """Nothing more is issued. What is running is followed to its end, unless abandoned."""
+        self._abandoned = abandon
+        self._new.put(None)
+
+    def _follow(self) -> None:
+        running: list[tuple[Operation, Work]] = []
+        more = True
+        while (more or running) and not self._abandoned:
+            try:
+                news = self._new.get(timeout=POLL_SECONDS if running else PATIENCE_SECONDS)
+                more = more and news is not None
+                running += [news] if news else []
+            except queue.Empty:
+                pass
+            for operation, work in running:
+                operation.ended = time.perf_counter() if work.is_done() else 0.0
+            running = [pair for pair in running if not pair[0].ended]

@@ -1,0 +1,116 @@
+"""The groups of one step whose new weights are not in the parameters yet."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import nn
+
+from ascwfbp import torch_private
+from ascwfbp.updates import tripwire
+from ascwfbp.updates.uses import Hook
+
+
+@dataclass(frozen=True)
+class Unit:
+    """The parameters that one transfer completes. They get their new weights together."""
+
+    indices: list[int]  # Of their entries in the buffers.
+    parameters: list[torch.Tensor]
+    transfers: list[int]  # All that carry a slice of them.
+    guards: list[nn.Module] | None  # None if `step()` must finish it.
+
+
+class Source(Protocol):
+    """Where the new weights come from."""
+
+    def has_arrived(self, number: int) -> bool: ...
+
+    def collect(self, number: int) -> None:
+        """Wait for a transfer. It changes no parameter."""
+
+    def apply(self, unit: Unit) -> None: ...
+
+
+class Pending:
+    """Every transfer has been issued, so finishing asks nothing more of the other ranks' scripts.
+
+    After a failure, the parameters that missed the step raise when read, until overwritten.
+    """
+
+    def __init__(self, units: list[Unit], source: Source, step: str) -> None:
+        self.failure = ""
+        self._lock = threading.RLock()
+        self._source, self._step = source, step
+        self._left = dict(enumerate(units))
+        self._hooks: dict[int, Hook] = {}
+        for number, unit in self._left.items():
+            tripwire.arm(unit.parameters, functools.partial(self._trip, number))
+            if unit.guards:
+                self._hooks[number] = Hook(unit.guards, functools.partial(self.settle, number))
+
+    def settle_due(self) -> None:
+        for number, unit in list(self._left.items()):
+            if unit.guards is None:
+                self.settle(number)
+
+    def flush(self) -> None:
+        if not self.failure:
+            for number in list(self._left):
+                self.settle(number)
+        elif any(tripwire.is_armed(p) for unit in self._left.values() for p in unit.parameters):
+            raise RuntimeError(self.failure)
+
+    def settle(self, number: int) -> None:
+        """Finish one unit, and while its transfers are on their way, others that have arrived."""
+        with self._lock, torch_private.plain_execution():
+            if self.failure:
+                raise RuntimeError(self.failure)
+            try:
+                for other in list(self._left):
+                    if number not in self._left or self._has_arrived(number):
+                        break
+                    if self._has_arrived(other):
+                        self._finish(other)
+                if number in self._left:
+                    self._finish(number)
+            except BaseException as error:
+                self.fail(error)
+                raise
+
+    def fail(self, error: BaseException) -> None:
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
+        missed = sum(len(unit.parameters) for unit in self._left.values())
+        self.failure = (
+            f"{self._step} was cut short, and {missed} parameter(s) missed its update, so the "
+            "model is a mix of two steps that cannot be saved or used. Load the last checkpoint "
+            f"into the model and the optimizer. The cause was {type(error).__name__}: {error}"
+        )
+
+    def _has_arrived(self, number: int) -> bool:
+        return all(map(self._source.has_arrived, self._left[number].transfers))
+
+    def _finish(self, number: int) -> None:
+        unit = self._left[number]
+        for transfer in unit.transfers:
+            self._source.collect(transfer)
+        tripwire.disarm(unit.parameters)
+        try:
+            self._source.apply(unit)
+        except BaseException:
+            tripwire.arm(unit.parameters, functools.partial(self._trip, number))
+            raise
+        del self._left[number]
+        if number in self._hooks:
+            self._hooks.pop(number).remove()
+
+    def _trip(self, number: int, parameter: torch.Tensor, overwritten: bool) -> None:
+        if self.failure and overwritten:
+            tripwire.disarm([parameter])
+        else:
+            self.settle(number)

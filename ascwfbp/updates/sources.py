@@ -1,0 +1,55 @@
+"""The two ways to a unit's new weights: update it here, or gather what its owners made of it."""
+
+from __future__ import annotations
+
+from ascwfbp import torch_private
+from ascwfbp.lanes import Work
+from ascwfbp.reducer import Round
+from ascwfbp.updates.pending import Unit
+from ascwfbp.updates.stepper import Stepper
+
+
+class SummedGradients:
+    def __init__(self, sent: Round, stepper: Stepper) -> None:
+        self._sent, self._stepper = sent, stepper
+        self.has_arrived, self.collect = sent.has_arrived, sent.collect
+
+    def apply(self, unit: Unit) -> None:
+        """`.grad` is the script's by now, so it holds the sum only for this moment."""
+        used, total = self._sent.used, self._sent.packer.total
+        pairs = [(i, p) for i, p in zip(unit.indices, unit.parameters, strict=True) if used[i]]
+        theirs = [parameter.grad for _, parameter in pairs]
+        try:
+            for index, parameter in pairs:
+                parameter.grad = total(index)
+            self._stepper.step((parameter, parameter) for _, parameter in pairs)
+        finally:
+            for (_, parameter), grad in zip(pairs, theirs, strict=True):
+                parameter.grad = grad
+
+
+class GatheredWeights:
+    def __init__(self, sent: Round) -> None:
+        self._sent = sent
+        self._works: dict[int, list[Work]] = {}
+
+    def issue(self, number: int) -> None:
+        """This rank's part of the group now holds new weights."""
+        lanes, group = self._sent.lanes, self._sent.buffers.groups[number]
+        works = self._works[number] = []
+        for message in group.messages:
+            works.append(lanes.all_gather(group.weights_lane, message))
+            lanes.note(("gather", number), works[-1])
+
+    def has_arrived(self, number: int) -> bool:
+        return all(work.is_done() for work in self._works[number])
+
+    def collect(self, number: int) -> None:
+        for work in self._works[number]:
+            self._sent.lanes.wait(work, f"{self._sent.describe(number)} gathering the weights,")
+        self._works[number] = []
+
+    def apply(self, unit: Unit) -> None:
+        used, views = self._sent.used, self._sent.buffers.views
+        pairs = [(i, p) for i, p in zip(unit.indices, unit.parameters, strict=True) if used[i]]
+        torch_private.copy_all([p for _, p in pairs], [views[index] for index, _ in pairs])

@@ -1,0 +1,96 @@
+"""Learns which module's forward must wait for each parameter, and when it comes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ascwfbp import torch_private
+from ascwfbp.profiler.recorder import Recorder
+from ascwfbp.updates import tripwire
+
+LEARNING_STEPS = 2
+
+
+class Hook:
+    """Calls back before the forward of any of some modules, until it is removed."""
+
+    def __init__(self, modules: list[nn.Module], callback: Callable[[], object]) -> None:
+        self._callback = callback
+        self.remove = torch_private.hook_before_forward(modules, self)
+
+    def __call__(self, module: nn.Module, args: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self._callback()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """In a copy or a pickle of the model it becomes `{}.get`, which hands `args` back."""
+        return getattr, ({}, "get")
+
+
+class Uses:
+    """A parameter's guards are the modules that hold it.
+
+    For one that was not seen to run, such as attention's `out_proj` or the inside of a compiled
+    or scripted module, the nearest around it that did run stands in. A parameter that is left
+    without a guard is updated inside `step()`.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.guards: dict[int, list[nn.Module]] = {}  # By the parameter's id. Replaced on a change.
+        self._model = model
+        self._hooks: list[Hook] = []
+        self._recorder: Recorder | None = None
+        self.learn()
+
+    def learn(self) -> None:
+        self.close()
+        self.guards, self._recorder, self._steps_left = {}, None, LEARNING_STEPS
+        self._called: set[int] = set()
+        self._hooks = [
+            Hook([module], functools.partial(self._called.add, id(module)))
+            for module in self._model.modules()
+            if not isinstance(module, torch.jit.ScriptModule)
+        ]
+
+    def step_ended(self, recorder: Recorder | None, parameters: Mapping[str, torch.Tensor]) -> None:
+        self._steps_left -= 1
+        if self._steps_left == 0:
+            self.close()
+            self.guards = self._find_guards()
+        if self._steps_left <= 0 and recorder is not self._recorder:
+            self.close()
+            self._recorder = recorder
+            if recorder is not None:
+                self._hooks = list(self._timers(recorder, parameters))
+
+    def close(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _find_guards(self) -> dict[int, list[nn.Module]]:
+        guards: dict[int, list[nn.Module]] = {}
+        unguarded = set()
+        stack: list[tuple[nn.Module, nn.Module | None]] = [(self._model, None)]
+        while stack:
+            module, guard = stack.pop()
+            guard = module if id(module) in self._called else guard
+            stack += [(child, guard) for child in module.children()]
+            for parameter in module.parameters(recurse=False):
+                if guard is None or not tripwire.can_arm(parameter):
+                    unguarded.add(id(parameter))
+                else:
+                    guards.setdefault(id(parameter), []).append(guard)
+        return {key: modules for key, modules in guards.items() if key not in unguarded}
+
+    def _timers(self, recorder: Recorder, parameters: Mapping[str, torch.Tensor]) -> Iterator[Hook]:
+        names: dict[nn.Module, list[str]] = {}
+        for name, parameter in parameters.items():
+            for module in self.guards.get(id(parameter), ()):
+                names.setdefault(module, []).append(name)
+        for module, held in names.items():
+            yield Hook([module], functools.partial(recorder.parameters_needed, held))
