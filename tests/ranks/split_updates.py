@@ -1,0 +1,386 @@
+"""What `overlap=` and `shard=True` promise, beyond the weights in situations.py."""
+
+# ruff: noqa: B023
+
+import copy
+import io
+import os
+import pickle
+import socket
+import struct
+import time
+from pathlib import Path
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import OneCycleLR
+
+import ascwfbp
+from ascwfbp.lanes import Lanes
+from ascwfbp.updates.stepper import SCOPES
+from ascwfbp.world import find_world
+from ranks.contract import Halve, fresh, uneven
+from ranks.jobs import (
+    OneProcess,
+    assert_same,
+    batch,
+    case,
+    layers,
+    like_one_process,
+    loss,
+    one_by_one,
+    sgd,
+    train,
+)
+
+
+def adam(parameters):
+    return torch.optim.AdamW(parameters, 0.01)
+
+
+def reference(make=sgd, steps=5):
+    model, optimizer = fresh(OneProcess(), make)
+    return train(OneProcess(), model, optimizer, steps=range(steps)), optimizer
+
+
+def pending(model):
+    return [name for name, p in model.named_parameters() if type(p) is not nn.Parameter]
+
+
+def meet(name):
+    """A barrier that the optimizer knows nothing of."""
+    Path(f"{name}-{ascwfbp.rank()}").touch()
+    deadline = time.monotonic() + 30
+    while len(list(Path().glob(f"{name}-*"))) < ascwfbp.size():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+@case
+def a_module_waits_only_for_its_own_parameters(job):
+    model, optimizer = fresh(job)
+    train(job, model, optimizer, steps=range(5))
+    if "overlap" not in job.mode:
+        assert not pending(model)
+        return
+    optimizer.zero_grad()
+    model.zero_grad(set_to_none=False)
+    assert len(pending(model)) == 8
+    time.sleep(0.3)  # Everything arrives, so that no group is finished to fill a wait.
+    model[1](batch(0, 0))
+    assert not {"1.0.weight", "1.0.bias"} & set(pending(model)) and "3.0.bias" in pending(model)
+    optimizer.flush()
+    assert not pending(model) and not any(m._forward_pre_hooks for m in model.modules())
+
+
+@case
+def every_way_of_reading_sees_finished_weights(job):
+    def saved(value):
+        file = io.BytesIO()
+        torch.save(value, file)
+        return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+    def evaluate(model, mode):
+        with mode():
+            return model.eval()(batch(0, 0))
+
+    readers = [
+        lambda model: dict(model.state_dict()),
+        lambda model: dict(copy.deepcopy(model).state_dict()),
+        lambda model: saved(model)(batch(0, 0)),
+        lambda model: [p.data for p in model.parameters()],
+        lambda model: torch.cat(tensors=[layer[0].bias for layer in model]),
+        lambda model: evaluate(model, torch.inference_mode),
+        lambda model: evaluate(model, lambda: torch.autocast("cpu")),
+        lambda model: torch.compile(model, backend="eager")(batch(0, 0)),
+    ]
+    (model, optimizer), (plain, alone) = fresh(job, adam), fresh(OneProcess(), adam)
+    pickle.loads(pickle.dumps(model))(batch(0, 0))  # While the hooks that learn are on it.
+    for step, read in enumerate([lambda model: 0] * 3 + readers):
+        train(job, model, optimizer, steps=[step])
+        train(OneProcess(), plain, alone, steps=[step])
+        torch.testing.assert_close(read(model), read(plain))
+    assert_same(model, plain, gradients=False)
+
+
+class Borrower(nn.Module):
+    """Uses parameters outside their modules' forward, before that runs or without it."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.late = nn.Linear(8, 8), nn.Linear(8, 8)
+        self.attention = nn.MultiheadAttention(8, 2)
+        self.memory = nn.LSTM(8, 8)
+        self.scripted = torch.jit.trace(nn.Linear(8, 8), batch(0, 0))
+        self.scales = nn.ParameterList([torch.randn(8)])
+        self.kept = [self.late.bias]
+
+    def forward(self, values):
+        values = self.first(values @ self.late.weight + self.kept[0]) * self.scales[0]
+        values = self.memory(self.attention(values, values, values)[0])[0]
+        return self.late(self.scripted(values)) @ self.first.weight
+
+
+@like_one_process
+def parameters_used_outside_their_modules(job):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("warnings.warn", lambda *_, **__: None)  # Tracing is deprecated.
+        model = Borrower()
+    return train(job, model, job.wrap(sgd(model.parameters()), model))
+
+
+@like_one_process
+def each_update_has_the_settings_of_its_own_step(job):
+    model = layers()
+    groups = [
+        {"params": model[::2].parameters(), "lr": torch.tensor(0.01)},
+        {"params": model[1::2].parameters(), "weight_decay": 0.5},
+    ]
+    optimizer = job.wrap(torch.optim.AdamW(groups), model)
+    scheduler = OneCycleLR(optimizer, [0.1, 0.3], 12)
+    for step in range(10):
+        train(job, model, optimizer, steps=[step])
+        scheduler.step()
+    return model
+
+
+@like_one_process(tolerance=1e-7)
+def every_optimizer_that_is_allowed(job):
+    names = SCOPES["element"].split() + ([] if "shard" in job.mode else ["Adafactor"])
+    models = nn.ModuleList()
+    for name in [*SCOPES["element"].split(), "Adafactor"]:
+        model = layers(2)
+        model.register_parameter("scale", nn.Parameter(torch.ones(())))
+        part = job if name in names else OneProcess()
+        optimizer = part.wrap(getattr(torch.optim, name)(model.parameters(), lr=0.01), model)
+        for step in range(5):
+            train(part, model, optimizer, lambda m, r, s: loss(m, r, s) * m.scale, [step])
+            optimizer.consolidate_state_dict()
+            optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        models.append(model)
+        job.close()
+    return models
+
+
+class Lamb(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.01})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for p in group["params"]:
+                if p.grad is not None:
+                    p.sub_(group["lr"] * p.norm() / p.grad.norm() * p.grad)
+
+
+@like_one_process(refused={"shard": "Lamb needs whole tensors"})
+def an_unknown_optimizer_must_say_what_it_needs(job):
+    model = layers()
+    optimizer = Lamb(model.parameters())
+    if job.mode:
+        with pytest.raises(ValueError, match=r"right for Lamb.*update_scope"):
+            job.wrap(optimizer, model)
+    optimizer.update_scope = "tensor"
+    return train(job, model, job.wrap(optimizer, model))
+
+
+@like_one_process
+def step_hooks_run_once_and_see_the_sum(job):
+    model, optimizer = fresh(job)
+    calls = []
+    optimizer.register_step_pre_hook(lambda *_: nn.utils.clip_grad_value_(model.parameters(), 0.01))
+    optimizer.register_step_post_hook(lambda *_: calls.append(1))
+    train(job, model, optimizer, steps=range(5))
+    assert len(calls) == 5
+    return model
+
+
+@case
+def clipping_through_the_optimizer(job):
+    def run(job):
+        (model, optimizer), norms = fresh(job), []
+        for step in range(9):
+            optimizer.zero_grad()
+            job.backward(lambda rank: loss(model[rank % 2 :], rank, step))
+            norms.append(optimizer.clip_grad_norm_([0.05, 9][step % 2], [2, 1, "inf"][step % 3]))
+            if step == 4:
+                optimizer.synchronize()
+            if step != 6:
+                with optimizer.skip_synchronize():
+                    optimizer.step()
+        return norms, model.state_dict()
+
+    torch.testing.assert_close(run(job), run(OneProcess()))
+
+
+@case
+def clipping_a_local_gradient_is_an_error(job):
+    model, optimizer = fresh(job)
+    train(job, model, optimizer, steps=range(5))
+    optimizer.zero_grad()
+    loss(model, job.rank, 0).backward()
+    if job.rank == 0:
+        nn.utils.clip_grad_norm_(model.parameters(), 1e-3)
+    with pytest.raises(RuntimeError, match="changed after backward"):
+        optimizer.step()
+    assert_same(model, reference()[0], gradients=False)
+
+
+@like_one_process
+def only_one_rank_asks_for_the_sums(job):
+    model, optimizer = fresh(job)
+    for step in range(6):
+        optimizer.zero_grad()
+        job.backward(lambda rank: loss(model, rank, step))
+        if job.rank == 0:
+            optimizer.synchronize()
+        with optimizer.skip_synchronize():
+            optimizer.step()
+    return model
+
+
+@case
+def rank_0_saves_alone(job):
+    model, optimizer = fresh(job, adam)
+    train(job, model, optimizer, steps=range(5))
+    plain, alone = reference(adam)
+    if job.rank == 0:
+        torch.testing.assert_close(model.state_dict(), plain.state_dict())
+    if "shard" in job.mode:
+        for save in (optimizer.state_dict, lambda: pickle.dumps(optimizer)):
+            with pytest.raises(RuntimeError, match=r"consolidate_state_dict\(\) on every rank"):
+                save()
+    meet("saved")
+    optimizer.consolidate_state_dict()
+    if job.rank == 0:
+        torch.testing.assert_close(optimizer.state_dict()["state"], alone.state_dict()["state"])
+        assert optimizer.state_dict()["param_groups"] == alone.state_dict()["param_groups"]
+    meet("saved again")
+
+
+@like_one_process
+def a_checkpoint_moves_between_plain_and_split(job):
+    """The plain form names no rank, so it serves any number of them."""
+    model, saved = layers(), None
+    for turn, part in enumerate([OneProcess(), job, OneProcess(), job]):
+        optimizer = part.wrap(adam(model.parameters()), model)
+        if saved is not None and part.rank == 0:
+            optimizer.load_state_dict(saved)
+        if not isinstance(part, OneProcess):
+            ascwfbp.broadcast_optimizer_state(optimizer, 0)
+        train(part, model, optimizer, steps=range(4 * turn, 4 * turn + 4))
+        optimizer.consolidate_state_dict()
+        saved = copy.deepcopy(optimizer.state_dict())
+        job.close()
+    return model
+
+
+@like_one_process
+def the_state_follows_the_tuner(job):
+    model = nn.Sequential(nn.Linear(8, 600), nn.Linear(600, 600), nn.Linear(600, 8))
+    optimizer = job.wrap(sgd(model.parameters(), lr=0.003), model, schedule="optimal")
+    train(job, model, optimizer, steps=range(30))
+    if job.mode:
+        assert not optimizer.tuning and optimizer.schedule.sharded == ("shard" in job.mode)
+        held = sum(t.nbytes for state in optimizer.state.values() for t in state.values())
+        share = held / sum(p.nbytes for p in model.parameters())
+        assert share == pytest.approx(1 / job.size if "shard" in job.mode else 1, rel=0.01)
+    return model
+
+
+@like_one_process
+def dropping_the_optimizer_finishes_its_updates(job):
+    model, optimizer = fresh(job)
+    train(job, model, optimizer, steps=range(5))
+    job.optimizers.clear()
+    del optimizer
+    assert not pending(model)
+    return model
+
+
+@like_one_process(refused={"shard": r"join\(\) cannot stand in"})
+def uneven_data_with_join(job):
+    if "shard" in job.mode:
+        train(job, *fresh(job), steps=range(3 + job.rank))
+        ascwfbp.join()
+    return uneven(job, ascwfbp.join)
+
+
+@like_one_process(refused={"shard": "either shard or compression"})
+def compression(job):
+
+    model = layers()
+    optimizer = sgd(model.parameters())
+    schedule = one_by_one(optimizer, model)
+    return train(job, model, job.wrap(optimizer, model, compression=Halve, schedule=schedule))
+
+
+@case
+def a_failed_update_leaves_whole_groups_and_cannot_be_saved(job):
+    model, optimizer = fresh(job)
+    train(job, model, optimizer, steps=range(4))
+    optimizer.consolidate_state_dict()
+    checkpoint = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
+    real, late = Lanes.wait, "weights" if "shard" in job.mode else "group"
+
+    def interrupted(lanes, work, what):
+        real(lanes, work, what)
+        if "group 3 " in what and late in what:
+            raise KeyboardInterrupt
+
+    with mock.patch.object(Lanes, "wait", interrupted), pytest.raises(KeyboardInterrupt):
+        train(job, model, optimizer, steps=[4])
+        optimizer.flush()
+    missed = pending(model)
+    assert 0 < len(missed) < 8
+    with torch._C.DisableTorchFunction():
+        for steps, has_missed in ((4, True), (5, False)):
+            for name, theirs in reference(steps=steps)[0].named_parameters():
+                if (name in missed) == has_missed:
+                    torch.testing.assert_close(model.get_parameter(name).data, theirs.data)
+    for use in (model.state_dict, optimizer.state_dict, lambda: model(batch(0, 0))):
+        with pytest.raises(RuntimeError, match="Step 5 was cut short.* Load the last checkpoint"):
+            use()
+    meet("interrupted")
+    model.load_state_dict(checkpoint[0])
+    with pytest.raises(RuntimeError, match="cut short"):
+        optimizer.state_dict()
+    optimizer.load_state_dict(checkpoint[1])
+    torch.testing.assert_close(model.state_dict(), checkpoint[0])
+    torch.testing.assert_close(optimizer.state_dict()["state"], checkpoint[1]["state"])
+
+
+@case
+def each_half_of_an_all_reduce_sends_half_its_bytes(job):
+    """Counted by the kernel, on this process's sockets."""
+
+    def connections():
+        return {(c.fd, c.raddr) for c in psutil.Process().net_connections("tcp") if c.raddr}
+
+    def sent():
+        total = 0
+        for descriptor, _ in ours:
+            with socket.socket(fileno=os.dup(descriptor)) as duplicate:
+                info = duplicate.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 232)
+            total += struct.unpack_from("Q", info, 120)[0]  # tcpi_bytes_acked
+        return total
+
+    lanes = Lanes(find_world(), 30)
+    others = connections()
+    lanes.open([torch.device("cpu")], 1, "gloo")
+    ours = connections() - others
+    buffer, counts = torch.zeros(1_000_003), []
+    for collective in (lanes.all_reduce, lanes.reduce_scatter, lanes.all_gather):
+        buffer.fill_(job.rank + 1)
+        before = sent()
+        lanes.wait(collective(0, buffer), "Counting")
+        lanes.gather(b"", "Counting")
+        time.sleep(0.1)
+        counts.append((sent() - before) / buffer.nbytes * job.size / (job.size - 1))
+    lanes.close()
+    assert counts == pytest.approx([2, 1, 1], rel=0.02)
+    assert buffer.unique_consecutive().tolist() == list(range(1, job.size + 1))
