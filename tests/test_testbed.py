@@ -124,13 +124,15 @@ def test_horovod_and_ddp_run_over_the_shaped_links(launch, launcher, tmp_path):
 
 
 @pytest.mark.horovod
-def test_two_senders_share_the_receivers_link(launch, tmp_path):
+def test_two_senders_share_the_receivers_link_at_a_new_rate(launch, tmp_path):
     script = """
         import os, pathlib, socket, time
+        from ascwfbp.tools.testbed_network import set_rate
 
         socket.setdefaulttimeout(60)
         address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
         if socket.gethostname() == "host0":
+            set_rate(3, 20_000_000)
             server = socket.create_server(address)
             pathlib.Path("listening").touch()
             peers = [server.accept()[0] for _ in range(2)]
@@ -148,8 +150,21 @@ def test_two_senders_share_the_receivers_link(launch, tmp_path):
                 peer.recv(1)
                 peer.sendall(bytes(2**20))
     """
-    finish(launch("--hosts 3 --rate 20mbit", script))
+    finish(launch("--hosts 3 --rate 1gbit", script))
     assert float((tmp_path / "seconds").read_text()) >= (2**21 - MIN_BURST_BYTES) * 8 / 20e6
+
+
+@pytest.mark.horovod
+def test_the_loopback_is_one_host_with_no_other_link(launch):
+    script = """
+        import os, socket
+
+        names = ["HOROVOD_LOCAL_SIZE", "GLOO_SOCKET_IFNAME", "MASTER_ADDR"]
+        links = [name for _, name in socket.if_nameindex() if name.startswith(("eth", "port"))]
+        print(*map(os.environ.get, names), links)
+    """
+    output, _ = finish(launch("--hosts 3 --rate loopback", script))
+    assert output.count("3 lo 127.0.0.1 []") == 3
 
 
 @pytest.mark.horovod

@@ -21,7 +21,7 @@ from pathlib import Path
 from ascwfbp.tools.processes import CommandError, end_tree
 from ascwfbp.tools.testbed_host import shell_status
 from ascwfbp.tools.testbed_init import GRACE_SECONDS
-from ascwfbp.tools.testbed_network import MAX_HOSTS
+from ascwfbp.tools.testbed_network import LOOPBACK, MAX_HOSTS
 
 _PREFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
 _NAMESPACES = ["--mount", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
@@ -39,7 +39,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [--hosts N] [--rate RATE] [--launcher {gloo,mpi}] -- COMMAND ..."
     parser.add_argument("--hosts", type=int, default=2, help="hosts, one rank each (default: 2)")
     parser.add_argument(
-        "--rate", default="1gbit", help="each host's link, in each direction (default: 1gbit)"
+        "--rate",
+        default="1gbit",
+        help="each host's link in each direction, or loopback for one host (default: 1gbit)",
     )
     parser.add_argument(
         "--launcher",
@@ -56,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("give a command, as in `ascwfbp testbed --hosts 4 -- python train.py`")
     if not 1 <= args.hosts <= MAX_HOSTS:
         raise ValueError(f"--hosts must be from 1 to {MAX_HOSTS}, not {args.hosts}")
-    bits_per_second = parse_rate(args.rate)
+    rate = LOOPBACK if args.rate == LOOPBACK else str(parse_rate(args.rate))
     path = search_path()
     for tool, fix in _FIXES.items():
         if (tool != "mpirun" or args.launcher == "mpi") and not shutil.which(tool, path=path):
@@ -65,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
         raise CommandError(f"{command[0]} was not found, or is not executable")
 
     init = [sys.executable, "-m", "ascwfbp.tools.testbed_init"]
-    settings = [str(args.hosts), str(bits_per_second), args.launcher]
+    settings = [str(args.hosts), rate, args.launcher]
     return _supervise([*unshare_command(), *init, *settings, *command], path)
 
 

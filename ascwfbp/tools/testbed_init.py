@@ -1,6 +1,6 @@
 """Process 1 of a testbed: builds the network, runs horovodrun, and takes everything down with it.
 
-Arguments: HOSTS BITS_PER_SECOND LAUNCHER COMMAND... Standard input is a pipe from
+Arguments: HOSTS BITS_PER_SECOND|loopback LAUNCHER COMMAND... Standard input is a pipe from
 `ascwfbp testbed`: a byte on it is a signal for the job, and its end means that nobody is waiting.
 """
 
@@ -30,7 +30,6 @@ _MPI_SETTINGS = {
     "plm_rsh_no_tree_spawn": "1",
     "pml": "ob1",
     "btl": "tcp,self",  # Anything else would go around the shaped links.
-    "oob_tcp_if_include": network.INTERFACE,
     "orte_tmpdir_base": str(_FOLDER),
     "mpi_yield_when_idle": "1",  # Open MPI cannot know that the hosts share their cores.
 }
@@ -39,16 +38,23 @@ _MPI_SETTINGS = {
 def main(arguments: list[str]) -> int:
     if os.getpid() != 1:
         raise CommandError("this module is started by `ascwfbp testbed`, in private namespaces")
-    hosts, bits_per_second, launcher, *command = arguments
+    hosts, rate, launcher, *command = arguments
     network.mount_private("/run")
     network.mount_private("/dev/shm")  # A killed launcher leaves its semaphores there.
     (_FOLDER / "bin").mkdir(parents=True)
     socket.sethostname("switch")
-    network.build(int(hosts), int(bits_per_second), _FOLDER)
-    return _watch(_start_horovodrun(int(hosts), launcher, command))
+    if rate == network.LOOPBACK:
+        network.build_loopback(_FOLDER)
+    else:
+        network.build(int(hosts), int(rate), _FOLDER)
+    return _watch(_start_horovodrun(int(hosts), rate == network.LOOPBACK, launcher, command))
 
 
-def _start_horovodrun(hosts: int, launcher: str, command: list[str]) -> subprocess.Popen[bytes]:
+def _start_horovodrun(
+    hosts: int, loopback: bool, launcher: str, command: list[str]
+) -> subprocess.Popen[bytes]:
+    interface = "lo" if loopback else network.INTERFACE
+    slots = ",".join(f"{network.host_name(index)}:1" for index in range(hosts))
     # Both launchers reach other hosts through ssh, so ours is all that they need to be told.
     ssh = _FOLDER / "bin" / "ssh"
     ssh.write_text(f'#!/bin/sh\nexec unshare --uts {shlex.join(_ON_HOST)} ssh "$@"\n')
@@ -57,17 +63,17 @@ def _start_horovodrun(hosts: int, launcher: str, command: list[str]) -> subproce
         **os.environ,
         **{f"OMPI_MCA_{name}": value for name, value in _MPI_SETTINGS.items()},
         "PATH": f"{ssh.parent}{os.pathsep}{os.environ['PATH']}",
-        "HOROVOD_GLOO_IFACE": network.INTERFACE,
-        "GLOO_SOCKET_IFNAME": network.INTERFACE,
-        "NCCL_SOCKET_IFNAME": network.INTERFACE,
-        "MASTER_ADDR": network.host_address(0),
+        "OMPI_MCA_oob_tcp_if_include": interface,
+        "HOROVOD_GLOO_IFACE": interface,
+        "GLOO_SOCKET_IFNAME": interface,
+        "NCCL_SOCKET_IFNAME": interface,
+        "MASTER_ADDR": "127.0.0.1" if loopback else network.host_address(0),
         "MASTER_PORT": "29500",
     }
-    slots = ",".join(f"{network.host_name(index)}:1" for index in range(hosts))
     return subprocess.Popen(
         [
-            *("horovodrun", f"--{launcher}", "--disable-cache", "-np", str(hosts), "-H", slots),
-            *("--network-interface", network.INTERFACE),
+            *("horovodrun", f"--{launcher}", "--disable-cache", "-np", str(hosts)),
+            *("-H", f"localhost:{hosts}" if loopback else slots, "--network-interface", interface),
             *(*_ON_HOST, "rank", str(_FAILURES), os.environ["PATH"], *command),
         ],
         env=environment,

@@ -8,6 +8,7 @@ from pathlib import Path
 from ascwfbp.tools.processes import CommandError
 
 MAX_HOSTS = 64
+LOOPBACK = "loopback"  # In place of a rate: all ranks on one host, unshaped.
 # The bridge has this name too, since horovodrun wants one name for itself and for all hosts.
 INTERFACE = "eth0"
 _SWITCH_ADDRESS = "10.77.0.254"
@@ -23,11 +24,17 @@ def host_address(index: int) -> str:
     return f"10.77.0.{index + 1}"
 
 
+def build_loopback(folder: Path) -> None:
+    """One host with nothing but its loopback, in the current namespaces, which must be private."""
+    _call("ip link set lo up")
+    names = ["127.0.0.1 localhost switch", "::ffff:127.0.0.1 localhost-mapped"]
+    _name_hosts(names, folder)
+
+
 def build(hosts: int, bits_per_second: int, folder: Path) -> None:
     """Make the bridge in the current namespaces, which must be private, and attach the hosts."""
-    burst_bytes = max(MIN_BURST_BYTES, bits_per_second // 8 // 1000)
-    shaping = f"root tbf rate {bits_per_second}bit burst {burst_bytes} latency 100ms"
     _call("ip link set lo up")
+    _call("ip netns attach switch 1")
     _call(f"ip link add {INTERFACE} type bridge")
     _raise_interface("ip", _SWITCH_ADDRESS)
     names = ["127.0.0.1 localhost", f"{_SWITCH_ADDRESS} switch"]
@@ -38,12 +45,24 @@ def build(hosts: int, bits_per_second: int, folder: Path) -> None:
         _call(f"ip link set {port} master {INTERFACE} up")
         _call(f"ip -n {host} link set lo up")
         _raise_interface(f"ip -n {host}", host_address(index))
-        # Both ends, or several senders could deliver to one host faster than its link.
-        _call(f"tc qdisc add dev {port} {shaping}")
-        _call(f"tc -n {host} qdisc add dev {INTERFACE} {shaping}")
         names.append(f"{host_address(index)} {host}")
         # torch's store looks up its clients in this form, and warns if they have no name.
         names.append(f"::ffff:{host_address(index)} {host}-mapped")
+    set_rate(hosts, bits_per_second)
+    _name_hosts(names, folder)
+
+
+def set_rate(hosts: int, bits_per_second: int) -> None:
+    """Shape every link. Any process inside the testbed may call this, while the links are idle."""
+    burst_bytes = max(MIN_BURST_BYTES, bits_per_second // 8 // 1000)
+    shaping = f"root tbf rate {bits_per_second}bit burst {burst_bytes} latency 100ms"
+    for index in range(hosts):
+        # Both ends, or several senders could deliver to one host faster than its link.
+        _call(f"tc -n switch qdisc replace dev port{index} {shaping}")
+        _call(f"tc -n {host_name(index)} qdisc replace dev {INTERFACE} {shaping}")
+
+
+def _name_hosts(names: list[str], folder: Path) -> None:
     (folder / "hosts").write_text("\n".join(names) + "\n")
     _call(f"mount -n --bind {folder / 'hosts'} /etc/hosts")
 
