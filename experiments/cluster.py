@@ -1,96 +1,139 @@
-"""A testbed whose ranks stay up and run one trial after another, since a launch costs seconds."""
+"""Ranks that stay up and answer one request after another, since a launch costs seconds."""
 
 from __future__ import annotations
 
 import contextlib
 import json
-import math
+import os
+import secrets
 import select
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
-from experiments.trials import Outcome, Trial
-from experiments.workloads import RATE
+from ascwfbp.tools.processes import CommandError, end_tree
+from ascwfbp.tools.testbed import search_path
+from experiments.trials import Settings, TrialError
 
 ROOT = Path(__file__).resolve().parent.parent
-WAIT_SECONDS = 180
-SECONDS_PER_STEP = 10
+LAUNCH_SECONDS, REQUEST_SECONDS, GREETING_SECONDS = 180, 900, 5
 
 
-class TrialError(Exception):
-    """The ranks failed, hung or disagreed."""
+@dataclass(frozen=True)
+class Launch:
+    """How to start ranks. They call back on `address`, or without one on a Unix socket."""
 
-
-class RankEnded(TrialError):
-    """A rank's process is gone."""
+    command: Sequence[str]
+    ranks: int
+    address: str | None = None
+    environment: dict[str, str] = field(default_factory=dict)
 
 
 class Cluster:
-    def __init__(self, hosts: int, launcher: str) -> None:
+    def __init__(self, launch: Launch, settings: Settings) -> None:
+        token = secrets.token_hex(16)  # Tells our ranks from anything else that finds the port.
         with contextlib.ExitStack() as stack:
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="bench-")))
-            # A socket in the file system reaches every network namespace, and uses no shaped link.
-            server = stack.enter_context(socket.socket(socket.AF_UNIX))
-            server.bind(str(folder / "driver"))
-            server.listen(hosts)
-            self._testbed = subprocess.Popen(
-                [
-                    *(sys.executable, "-m", "ascwfbp", "testbed", "--hosts", str(hosts)),
-                    *("--rate", RATE, "--launcher", launcher, "--"),
-                    *(sys.executable, "-m", "experiments.worker", str(folder / "driver")),
-                ],
+            server, address = _listen(launch, stack)
+            self._launcher = subprocess.Popen(
+                [*launch.command, sys.executable, "-m", "experiments.worker", address],
                 cwd=ROOT,
-                stdout=2,  # Standard output is for the table.
+                env=os.environ
+                | launch.environment
+                | {"PATH": search_path(), "EXPERIMENTS_TOKEN": token},
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # Standard output is for the tables.
             )
-            stack.callback(self._end_testbed)
-            self._ranks = []
-            deadline = time.monotonic() + WAIT_SECONDS
-            for _ in range(hosts):
-                self._wait_for(server, deadline, "the launch")
-                self._ranks.append(stack.enter_context(server.accept()[0]))
-                self._ranks[-1].settimeout(WAIT_SECONDS)
-            self._resources = stack.pop_all()
+            stack.callback(self._end_launcher)
+            try:
+                self._ranks = self._admit(server, launch.ranks, token, stack)
+                server.close()
+                greetings = self.ask("hello", "the launch")
+                self.machines = [greeting["machine"] for greeting in greetings]
+                _check_gpus(self.machines, settings)
+                self.ask(
+                    "start", "the launch", port=greetings[0]["port"], settings=asdict(settings)
+                )
+            except TrialError as error:
+                raise CommandError(str(error)) from None
+            self.close = stack.pop_all().close
 
-    def run(self, trial: Trial) -> Outcome:
-        """The outcome on the slowest rank."""
-        what = f"{trial.peer} on {trial.model}"
-        deadline = time.monotonic() + WAIT_SECONDS + SECONDS_PER_STEP * trial.steps
-        for rank in self._ranks:
-            rank.sendall(json.dumps(asdict(trial)).encode() + b"\n")
-        outcomes = []
-        for rank in self._ranks:
-            self._wait_for(rank, deadline, what)
-            with rank.makefile() as replies:
-                reply = replies.readline()
-            if not reply:
-                raise RankEnded(f"a rank ended during {what}")
-            outcomes.append(Outcome(**json.loads(reply)))
-        sums = [outcome.weight_sum for outcome in outcomes]
-        if trial.peer != "alone" and not all(math.isclose(total, sums[0]) for total in sums):
-            raise TrialError(f"the ranks' weights differ after {what}: their sums are {sums}")
-        return max(outcomes, key=lambda outcome: outcome.step_seconds)
+    def ask(self, request: str, what: str, **arguments: Any) -> list[Any]:
+        """Every rank's answer to a request, which is one of `Worker`'s methods."""
+        deadline = time.monotonic() + REQUEST_SECONDS
+        answers = {}
+        try:
+            for rank in self._ranks:
+                rank.sendall(json.dumps([request, arguments]).encode() + b"\n")
+            while waiting := [rank for rank in self._ranks if rank not in answers]:
+                for rank in self._wait_for(waiting, deadline, what):
+                    with rank.makefile() as lines:
+                        answers[rank] = json.loads(lines.readline())
+        except (OSError, ValueError):
+            raise TrialError(f"a rank ended during {what}") from None
+        return [answers[rank] for rank in self._ranks]
 
-    def close(self) -> None:
-        self._resources.close()
+    def _admit(
+        self, server: socket.socket, count: int, token: str, stack: contextlib.ExitStack
+    ) -> list[socket.socket]:
+        ranks: dict[int, socket.socket] = {}
+        deadline = time.monotonic() + LAUNCH_SECONDS
+        while len(ranks) < count:
+            self._wait_for([server], deadline, "the launch")
+            caller = stack.enter_context(server.accept()[0])
+            caller.settimeout(GREETING_SECONDS)
+            with contextlib.suppress(OSError, ValueError), caller.makefile("rb") as lines:
+                said, rank = lines.readline(100).split()
+                if secrets.compare_digest(said, token.encode()):
+                    ranks[int(rank)] = caller
+                    caller.settimeout(LAUNCH_SECONDS)
+            if caller not in ranks.values():
+                caller.close()
+        return [ranks[rank] for rank in range(count)]
 
-    def _wait_for(self, source: socket.socket, deadline: float, what: str) -> None:
-        while not select.select([source], [], [], 1.0)[0]:
-            if self._testbed.poll() is not None:
-                status = self._testbed.returncode
-                raise RankEnded(f"the testbed ended with status {status} during {what}")
-            if time.monotonic() > deadline:
-                raise TrialError(f"{what} took too long")
+    def _wait_for(
+        self, sources: list[socket.socket], deadline: float, what: str
+    ) -> list[socket.socket]:
+        while time.monotonic() < deadline:
+            if readable := select.select(sources, [], [], 1.0)[0]:
+                return readable
+            if (status := self._launcher.poll()) is not None:
+                raise TrialError(f"the launcher ended with status {status} during {what}")
+        raise TrialError(f"{what} took too long")
 
-    def _end_testbed(self) -> None:
+    def _end_launcher(self) -> None:
         """Idle ranks leave when their sockets close, and a failed one gets time to say why."""
         try:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._testbed.wait(timeout=10)
+            for _ in range(2):
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._launcher.wait(timeout=8)
+                self._launcher.terminate()
         finally:
-            self._testbed.kill()  # The testbed cleans up even after this.
-            self._testbed.wait(timeout=30)
+            end_tree(self._launcher)
+
+
+def _listen(launch: Launch, stack: contextlib.ExitStack) -> tuple[socket.socket, str]:
+    if launch.address is not None:
+        server = stack.enter_context(socket.create_server((launch.address, 0), backlog=4096))
+        return server, f"{launch.address}:{server.getsockname()[1]}"
+    # A socket in the file system reaches every network namespace, and uses no shaped link.
+    folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="experiments-"))
+    server = stack.enter_context(socket.socket(socket.AF_UNIX))
+    server.bind(f"{folder}/driver")
+    server.listen(launch.ranks)
+    return server, f"{folder}/driver"
+
+
+def _check_gpus(machines: list[dict[str, Any]], settings: Settings) -> None:
+    for machine in machines if settings.device == "cuda" else []:
+        ranks = sum(other["host"] == machine["host"] for other in machines)
+        if len(machine["gpus"]) < ranks:
+            raise TrialError(
+                f"{machine['host']} has {len(machine['gpus'])} GPU(s) for {ranks} rank(s). "
+                "Give it fewer slots, or use --device cpu"
+            )

@@ -1,59 +1,80 @@
-"""Each workload as a model, an optimizer and a rank's batch."""
+"""Each model as a job: a module, an optimizer and a rank's batches."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import functools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
 
+from experiments import networks
 from experiments.replay import Replay
-from experiments.workloads import WORKLOADS, read_layers
+from experiments.trials import Settings
+from experiments.workloads import MODELS, PAPER_MODELS, read_layers
 
-VOCABULARY, WIDTH, DEPTH, BATCH, LENGTH = 512, 256, 8, 4, 64
+BATCHES = 4  # Few, so that the loss of random data visibly falls.
+KEPT_LOSSES = 30
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
-    model: nn.Module  # Takes the batch and returns the loss.
-    optimizer: torch.optim.Optimizer
-    batch: torch.Tensor
+    model: nn.Module  # Takes a batch and returns the loss.
+    make_optimizer: Callable[..., torch.optim.Optimizer]
+    batches: list[tuple[torch.Tensor, ...]]
+    steps: int = 0
+    losses: list[torch.Tensor] = field(default_factory=list)
+    optimizer: Any = None  # A peer sets this, and may replace the model.
+
+    def forward(self) -> torch.Tensor:
+        self.optimizer.zero_grad()
+        loss: torch.Tensor = self.model(*self.batches[self.steps % len(self.batches)])
+        self.steps += 1
+        if len(self.losses) < KEPT_LOSSES:
+            self.losses.append(loss.detach())
+        return loss
 
     def step(self) -> None:
-        self.optimizer.zero_grad()
-        self.model(self.batch).backward()
+        self.forward().backward()
         self.optimizer.step()
 
 
-class Transformer(nn.Module):
-    """A small language model that predicts each next token."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.tokens = nn.Embedding(VOCABULARY, WIDTH)
-        self.positions = nn.Embedding(LENGTH, WIDTH)
-        self.blocks = nn.ModuleList(
-            nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, dropout=0.0, batch_first=True)
-            for _ in range(DEPTH)
-        )
-        self.head = nn.Linear(WIDTH, VOCABULARY)
-
-    def forward(self, text: torch.Tensor) -> torch.Tensor:
-        mask = nn.Transformer.generate_square_subsequent_mask(LENGTH)
-        hidden = self.positions(torch.arange(LENGTH)) + self.tokens(text[:, :-1])
-        for block in self.blocks:
-            hidden = block(hidden, mask, is_causal=True)
-        return nn.functional.cross_entropy(self.head(hidden).flatten(0, 1), text[:, 1:].flatten())
+def clock() -> float:
+    """The time, once a GPU has finished what it was given."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
-def build_job(name: str, rank: int) -> Job:
+def build_job(name: str, rank: int, settings: Settings) -> Job:
     """The same weights on every rank, and different gradients."""
-    workload = WORKLOADS[name]
-    if workload.compute_seconds is not None:
-        replay = Replay(read_layers(name), workload.compute_seconds, workload.scale, rank + 1.0)
-        return Job(replay, torch.optim.SGD(replay.parameters(), lr=0.01), torch.zeros(()))
+    sgd = functools.partial(torch.optim.SGD, lr=0.01)
+    if settings.replays(name):
+        seconds = PAPER_MODELS[name].compute_seconds or 0.0
+        replay = Replay(read_layers(name), seconds, settings.scale, rank + 1.0)
+        return Job(replay, sgd, [(torch.zeros(()),)])
     torch.manual_seed(0)
-    model = Transformer()
-    generator = torch.Generator().manual_seed(rank)
-    text = torch.randint(VOCABULARY, (BATCH, LENGTH + 1), generator=generator)
-    return Job(model, torch.optim.AdamW(model.parameters(), lr=1e-4), text)
+    data = torch.Generator().manual_seed(rank)
+    if tensors := MODELS[name].tensors:
+        job = Job(networks.Crumbs(tensors), sgd, [(torch.tensor(rank + 1.0),)])
+    elif name == "transformer":
+        shape = (BATCHES, 4, networks.LENGTH + 1)
+        texts = torch.randint(networks.VOCABULARY, shape, generator=data)
+        adam = functools.partial(torch.optim.AdamW, lr=1e-4)
+        job = Job(networks.Transformer(), adam, [(text,) for text in texts])
+    else:
+        if name == "cnn":
+            network, inputs = networks.cnn(), torch.randn(BATCHES, 16, 3, 32, 32, generator=data)
+        else:
+            network, sample = networks.paper_model(name, settings.batch or 1)
+            network = networks.Pooled(network) if name == "bert-base" else network
+            inputs = sample[None]
+        labels = torch.randint(networks.CLASSES, inputs.shape[:2], generator=data)
+        momentum = functools.partial(torch.optim.SGD, lr=1e-3, momentum=0.9)
+        job = Job(networks.Classifier(network), momentum, list(zip(inputs, labels, strict=True)))
+    job.model.to(settings.device)
+    job.batches = [tuple(part.to(settings.device) for part in batch) for batch in job.batches]
+    return job

@@ -9,13 +9,13 @@ from __future__ import annotations
 
 import csv
 import itertools
-from collections.abc import Iterator
 
 import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from experiments.workloads import TABLES, Layer
+from experiments.networks import paper_model
+from experiments.workloads import PAPER_MODELS, TABLES, Layer
 
 
 def trace_layers(model: nn.Module, sample: torch.Tensor) -> list[Layer]:
@@ -43,21 +43,10 @@ def trace_layers(model: nn.Module, sample: torch.Tensor) -> list[Layer]:
     ]
 
 
-def _definitions() -> Iterator[tuple[str, nn.Module, torch.Tensor]]:
-    from pytorchcv.models.densenet import densenet201
-    from pytorchcv.models.inceptionv4 import inceptionv4
-    from pytorchcv.models.resnet import resnet152b
-    from transformers import BertConfig, BertModel
-
-    yield "resnet152", resnet152b(), torch.empty(1, 3, 224, 224)
-    yield "densenet201", densenet201(), torch.empty(1, 3, 224, 224)
-    yield "inceptionv4", inceptionv4(), torch.empty(1, 3, 299, 299)
-    yield "bert-base", BertModel(BertConfig()), torch.zeros(1, 128, dtype=torch.long)
-
-
 def main() -> None:
     with torch.device("meta"):
-        for name, model, sample in _definitions():
+        for name in PAPER_MODELS:
+            model, sample = paper_model(name, batch=1)
             layers = trace_layers(model.eval(), sample)
             traced = sum(sum(layer.elements) for layer in layers)
             if traced != sum(parameter.numel() for parameter in model.parameters()):

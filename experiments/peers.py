@@ -1,93 +1,107 @@
-"""Each peer, set up as its users would and taken down again, so that none runs beside another."""
+"""Each peer, set up as its users would."""
 
 from __future__ import annotations
 
 import inspect
-import os
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
-from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
-import horovod.torch as hvd
 import torch.distributed as dist
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import ascwfbp
 from experiments.jobs import Job
-from experiments.trials import Trial
-from experiments.workloads import WORKLOADS
+from experiments.trials import DDP_BUCKET_MIB, DDP_FIRST_BUCKET_MIB, PEERS, Settings, Trial
 
-HOROVOD_FUSION_BYTES = 128 * 2**20
-DDP_FIRST_BUCKET_MIB, DDP_BUCKET_MIB = 1, 25
+FSDP_GROUPS = 8
+TIMEOUT_SECONDS = 180
 _DDP_ARGUMENTS = inspect.signature(DistributedDataParallel).parameters
-_OUR_OPTIONS: dict[str, dict[str, Any]] = {
-    "ours": {},
-    "ours-polling": {},
-    "ours-buckets": {"schedule": "buckets:2.5MiB", "lanes": 2},
-    "ours-wfbp": {"schedule": "wfbp"},
-}
 
 
-def distribute(job: Job, trial: Trial, rank: int, store: Path) -> AbstractContextManager[Job]:
-    """`job` under the trial's peer. `store` is a path that all ranks share, and that is new."""
-    if trial.peer == "alone":
-        return nullcontext(job)
-    if trial.peer in _OUR_OPTIONS:
-        os.environ["ASCWFBP_HOROVOD_REST"] = "0" if trial.peer == "ours-polling" else "1"
-        return _ours(job, _OUR_OPTIONS[trial.peer])
-    if trial.peer in ("ddp", "best-ddp"):
-        return _ddp(job, trial, rank, store)
-    return _stock_horovod(job, WORKLOADS[trial.model].scale)
+def distribute(job: Job, trial: Trial, settings: Settings) -> None:
+    """Give the job its optimizer, under the trial's peer."""
+    peer, model = PEERS[trial.peer], job.model
+    if peer.library in ("ddp", "zero"):
+        job.model = DistributedDataParallel(model, **_ddp_options(trial, settings))
+    if peer.library == "fsdp2":
+        _shard_fully(model, settings.device)
+    if peer.library == "zero":
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+
+        plain = job.make_optimizer(model.parameters())
+        job.optimizer = ZeroRedundancyOptimizer(
+            model.parameters(), type(plain), parameters_as_bucket_view=True, **_arguments(plain)
+        )
+        return
+    job.optimizer = job.make_optimizer(model.parameters())
+    if peer.library == "horovod":
+        import horovod.torch as hvd
+
+        job.optimizer = hvd.DistributedOptimizer(job.optimizer, model.named_parameters())
+    elif peer.library == "ascwfbp":
+        modes: dict[str, Any] = {"overlap": model} if peer.overlap else {}
+        modes |= {"shard": True} if peer.shard else {}
+        job.optimizer = ascwfbp.Optimizer(
+            job.optimizer,
+            model.named_parameters(),
+            schedule=settings.strategy(peer),
+            lanes=peer.lanes,
+            timeout=TIMEOUT_SECONDS,
+            **modes,
+        )
 
 
-@contextmanager
-def _ours(job: Job, options: dict[str, Any]) -> Iterator[Job]:
-    hvd.init()
-    optimizer = ascwfbp.Optimizer(
-        job.optimizer, named_parameters=job.model.named_parameters(), **options
-    )
-    yield replace(job, optimizer=optimizer)
-    optimizer.close()
-    hvd.shutdown()
+def _arguments(optimizer: Any) -> dict[str, Any]:
+    accepted = inspect.signature(type(optimizer)).parameters
+    return {name: value for name, value in optimizer.defaults.items() if name in accepted}
 
 
-@contextmanager
-def _stock_horovod(job: Job, scale: float) -> Iterator[Job]:
-    os.environ["HOROVOD_FUSION_THRESHOLD"] = str(round(HOROVOD_FUSION_BYTES * scale))
-    hvd.init()
-    optimizer = hvd.DistributedOptimizer(
-        job.optimizer, named_parameters=job.model.named_parameters()
-    )
-    yield replace(job, optimizer=optimizer)
-    hvd.shutdown()
-    del os.environ["HOROVOD_FUSION_THRESHOLD"]
-
-
-@contextmanager
-def _ddp(job: Job, trial: Trial, rank: int, store: Path) -> Iterator[Job]:
-    dist.init_process_group(
-        "gloo",
-        init_method=store.as_uri(),
-        rank=rank,
-        world_size=WORKLOADS[trial.model].hosts,
-        timeout=timedelta(seconds=120),
-    )
-    yield replace(job, model=DistributedDataParallel(job.model, **_ddp_options(trial)))
-    dist.destroy_process_group()
-
-
-def _ddp_options(trial: Trial) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    scale = WORKLOADS[trial.model].scale
-    if trial.peer == "best-ddp":
-        options.update(bucket_cap_mb=trial.bucket_mib, gradient_as_bucket_view=True)
-        if "batched_grad_copy" in _DDP_ARGUMENTS:
-            options["batched_grad_copy"] = trial.batched_copy
+def _ddp_options(trial: Trial, settings: Settings) -> dict[str, Any]:
+    """Of the options that an older torch lacks, it goes without."""
+    scale = settings.scale_of(trial.model)
+    options: dict[str, Any] = {"init_sync": False}  # The ranks' weights are equal already.
+    if trial.bucket_mib is not None:
+        options |= {"bucket_cap_mb": trial.bucket_mib, "gradient_as_bucket_view": True}
+        options["batched_grad_copy"] = trial.batched_copy
+        newer = "forward_sync_buffers" in _DDP_ARGUMENTS
+        options["forward_sync_buffers" if newer else "broadcast_buffers"] = False
     elif scale != 1 and "bucket_cap_mb_list" in _DDP_ARGUMENTS:
         options["bucket_cap_mb_list"] = [DDP_FIRST_BUCKET_MIB * scale, DDP_BUCKET_MIB * scale]
     elif scale != 1:
         options["bucket_cap_mb"] = DDP_BUCKET_MIB * scale
-    return options
+    return {name: value for name, value in options.items() if name in _DDP_ARGUMENTS}
+
+
+def _shard_fully(model: nn.Module, device: str) -> None:
+    """FSDP2 at its fastest: a few large groups, and no second all-gather for backward."""
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device)
+    limit = _elements(model) / FSDP_GROUPS
+    group: list[nn.Module] = []
+    held = 0
+    for block in _blocks(model):
+        group.append(block)
+        held += _elements(block)
+        if held >= limit:
+            fully_shard(group, mesh=mesh, reshard_after_forward=False)
+            group, held = [], 0
+    if group:
+        fully_shard(group, mesh=mesh, reshard_after_forward=False)
+    fully_shard(model, mesh=mesh, reshard_after_forward=False)
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of a model's lists of layers, which are known to run in that order."""
+    listed = isinstance(module, nn.Sequential | nn.ModuleList)
+    for child in module.children():
+        if not listed or isinstance(child, nn.Sequential | nn.ModuleList):
+            yield from _blocks(child)
+        elif _elements(child):
+            yield child
+
+
+def _elements(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

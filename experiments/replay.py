@@ -60,13 +60,14 @@ class _Layer(nn.Module):
         self.gradient = gradient
         self.pacer = pacer
         self.first = first
-        self.weights = tuple(nn.Parameter(torch.zeros(size)) for size in sizes)
-        for index, weight in enumerate(self.weights):
-            self.register_parameter(f"weight{index}", weight)
+        self.names = [f"weight{index}" for index in range(len(sizes))]
+        for name, size in zip(self.names, sizes, strict=True):
+            self.register_parameter(name, nn.Parameter(torch.zeros(size)))
 
     def forward(self, signal: torch.Tensor) -> torch.Tensor:
         entered = time.perf_counter()
-        signal = _Pass.apply(self, signal, *self.weights)  # type: ignore[no-untyped-call]
+        weights = [getattr(self, name) for name in self.names]  # FSDP2 replaces them.
+        signal = _Pass.apply(self, signal, *weights)  # type: ignore[no-untyped-call]
         self.pacer.spend(self.seconds / 3, entered, settle=False)
         return signal
 

@@ -1,106 +1,120 @@
-"""The benchmark's records as Markdown tables."""
+"""A folder's results as Markdown and as plots. It measures nothing."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from statistics import geometric_mean, median
+import io
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
-from experiments.trials import PEERS, Record
-from experiments.workloads import RATE, WORKLOADS
+import pandas as pd
 
-Times = dict[str, dict[str, list[float]]]  # Seconds per step, by model, peer and round.
-RIVALS = {
-    "Over stock Horovod": ("horovod-gloo", "horovod-mpi"),
-    "Over the best DDP": ("best-ddp", "ddp"),
-}
+from experiments import markdown, studies, tables
+from experiments.catalog import EXPERIMENTS
+from experiments.comparison import Comparison, comparisons, loss_curves, loss_difference
+from experiments.results import Results, write
+from experiments.trials import Settings
+from experiments.workloads import PAPER_MODELS
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+LOSS_TOLERANCE = 1e-3
 
 
-def render(records: Iterable[Record]) -> str:
-    timed = [record for record in records if record.round > 0]
-    times: Times = {}
-    for record in timed:
-        by_peer = times.setdefault(record.trial.model, {})
-        by_peer.setdefault(record.trial.peer, []).append(record.outcome.step_seconds)
-    peers = [peer for peer in PEERS if any(record.trial.peer == peer for record in timed)]
-    heading = (
-        f"CPU replay on {RATE} links, without GPUs or NCCL; a row marked (real) is real CPU "
-        f"training.\nMilliseconds per step: the median (least-most) of "
-        f"{max(record.round for record in timed)} round(s) of {timed[0].trial.steps} step(s)."
-    )
-    rows = [
-        [WORKLOADS[model].title, *(_spread(by_peer[peer]) for peer in peers)]
-        for model, by_peer in times.items()
+def publish(results: Results, names: Sequence[str]) -> str:
+    """Write each experiment's NAME.md and NAME.png into the folder, and return all the text."""
+    sections = {name: _section(results, name) for name in names}
+    for name, text in sections.items():
+        if text:
+            write(results.folder / f"{name}.md", text.encode() + b"\n")
+    return "\n\n".join(filter(None, sections.values())) or "No round has finished yet."
+
+
+def disagreements(results: Results, names: Sequence[str]) -> list[str]:
+    return [
+        f"in {name}, the peers' losses on {cell.cell.model} at {cell.link} differ by {gap:.1e}"
+        for name in names
+        for cell, curves in _curves(results, name)
+        if (gap := loss_difference(curves)) > LOSS_TOLERANCE
     ]
-    parts = [heading, _table(["Model", *(PEERS[peer].title for peer in peers)], rows)]
-    if "ours" in peers:
-        parts += _speedups(times, peers)
-    if "ours" in peers or "best-ddp" in peers:
-        parts.append(_choices(timed, list(times)))
-    return "\n\n".join(parts)
 
 
-def speedup(times: Times, models: Sequence[str], rivals: Sequence[str]) -> str:
-    """Ours over each model's fastest rival, as a geometric mean. Overlapping ranges are a tie."""
-    ours = [times[model]["ours"] for model in models]
-    theirs = [min((times[model][peer] for peer in rivals), key=median) for model in models]
-    ratio = geometric_mean(map(median, theirs)) / geometric_mean(map(median, ours))
-    our_rounds, their_rounds = (
-        [geometric_mean(one_round) for one_round in zip(*side, strict=True)]
-        for side in (ours, theirs)
-    )
-    if len(our_rounds) == 1:
-        return f"{ratio:.2f}x (one round)"
-    tie = min(our_rounds) <= max(their_rounds) and min(their_rounds) <= max(our_rounds)
-    return f"{ratio:.2f}x" + (" (tie)" if tie else "")
+def _section(results: Results, name: str) -> str:
+    from experiments import plots  # matplotlib is slow to load.
 
-
-def _speedups(times: Times, peers: Sequence[str]) -> list[str]:
-    columns = {title: [peer for peer in group if peer in peers] for title, group in RIVALS.items()}
-    columns = {title: group for title, group in columns.items() if group}
-    if not columns:
-        return []
-    groups = {WORKLOADS[model].title: [model] for model in times}
-    replays = [model for model in times if WORKLOADS[model].replayed]
-    if len(replays) > 1:
-        groups["**Geometric mean, replays**"] = replays
-    if 0 < len(replays) < len(times):
-        groups["**Geometric mean, with the real job**"] = list(times)
-    rows = [
-        [title, *(speedup(times, models, rivals) for rivals in columns.values())]
-        for title, models in groups.items()
-    ]
-    return [_table(["Speed-up of ascwfbp", *columns], rows)]
-
-
-def _choices(records: Sequence[Record], models: Sequence[str]) -> str:
-    rows = []
-    for model in models:
-        own = [record for record in records if record.trial.model == model]
-        ddp = [record.trial for record in own if record.trial.peer == "best-ddp"]
-        plans = [record.outcome for record in own if record.trial.peer == "ours"]
-        copying = ", batched copy" if ddp and ddp[0].batched_copy else ""
-        rows.append(
-            [
-                WORKLOADS[model].title,
-                f"{ddp[0].bucket_mib:g} MiB{copying}" if ddp else "",
-                _span([plan.transfers for plan in plans if plan.transfers]),
-                _span([plan.lanes for plan in plans if plan.lanes]),
-                _spread([plan.predicted_seconds for plan in plans if plan.predicted_seconds]),
-            ]
-        )
-    return _table(["Model", "Best DDP's bucket", "Our transfers", "Our lanes", "Predicted"], rows)
-
-
-def _spread(seconds: Sequence[float]) -> str:
-    if not seconds:
+    tabulate, draw = {
+        "contention": (studies.contention, plots.contention),
+        "paper": (studies.paper, plots.paper),
+        "ablations": (studies.ablations, plots.steps),
+        "scaling": (studies.scaling, plots.scaling),
+        "memory": (studies.memory, plots.memory),
+        "tensors": (studies.tensors, plots.tensors),
+    }.get(name, (tables.against_peers, plots.steps))
+    data: Any = results.tables[name] if name == "contention" else comparisons(results, name)
+    if not len(data):
         return ""
-    return f"{median(seconds) * 1e3:.0f} ({min(seconds) * 1e3:.0f}-{max(seconds) * 1e3:.0f})"
+    rows = data if name == "contention" else pd.concat(cell.rows for cell in data)
+    title, source = EXPERIMENTS[name].title, _source(results.settings, rows)
+    parts = [f"## {title}", " ".join(filter(None, [source, _spread(results, rows)]))]
+    parts += tabulate(data)
+    _save(results, name, f"{title}\n{source}", draw, data)
+    if EXPERIMENTS[name].timed and (curves := _curves(results, name)):
+        parts.append(_loss_table(curves))
+        _save(results, f"{name}-losses", "Loss curves of the real jobs", plots.losses, curves)
+    return "\n\n".join(filter(None, parts))
 
 
-def _span(counts: Sequence[int]) -> str:
-    return "-".join(map(str, sorted({min(counts), max(counts)}))) if counts else ""
+def _source(settings: Settings, rows: pd.DataFrame) -> str:
+    if settings.target == "simulator":
+        return "Simulated: the cost model on the paper's network, scaled as a ring."
+    where = "the testbed" if settings.target == "testbed" else "a cluster"
+    if settings.device == "cuda":
+        return f"Measured on {where}, on GPUs."
+    replays = settings.batch is None and set(rows.get("model", ())) & set(PAPER_MODELS)
+    how = f" The paper's models are CPU replays at {settings.scale:g} of their size." * bool(
+        replays
+    )
+    return f"Measured on {where}, without GPUs or NCCL.{how}"
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+def _spread(results: Results, rows: pd.DataFrame) -> str:
+    if results.settings.target == "simulator":
+        return ""
+    if (rounds := rows["round"].max()) == 1:
+        return "One round, so the spread is unknown."
+    fewest = rows.groupby([c for c in ("model", "link", "ranks") if c in rows])["round"].max().min()
+    return f"Medians (least-most) of {markdown.span([fewest, rounds])} interleaved rounds."
+
+
+def _curves(results: Results, name: str) -> list[tuple[Comparison, pd.DataFrame]]:
+    found = [(cell, loss_curves(results, name, cell.cell)) for cell in comparisons(results, name)]
+    return [(cell, curves) for cell, curves in found if len(curves.columns) > 1]
+
+
+def _loss_table(found: Sequence[tuple[Comparison, pd.DataFrame]]) -> str:
+    rows = [
+        {
+            **tables.label(cell),
+            "Peers": len(curves.columns),
+            "Steps": len(curves),
+            "First loss": f"{curves.iloc[0].mean():.4f}",
+            "Last loss": f"{curves.iloc[-1].mean():.4f}",
+            "Widest relative gap": f"{loss_difference(curves):.1e}",
+            "Agree": "yes" if loss_difference(curves) <= LOSS_TOLERANCE else "**no**",
+        }
+        for cell, curves in found
+    ]
+    return f"The peers' loss curves:\n\n{markdown.table(rows)}"
+
+
+def _save(
+    results: Results, name: str, title: str, draw: Callable[[Figure, Any], None], data: Any
+) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(layout="constrained")
+    draw(figure, data)
+    figure.suptitle(title, fontsize=10, wrap=True)
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=100)
+    write(results.folder / f"{name}.png", image.getvalue())

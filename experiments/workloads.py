@@ -1,4 +1,4 @@
-"""What the benchmark trains, and on which network. No torch here: the driver reads this too."""
+"""What the experiments train. No torch here: the driver reads this too."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 TABLES = Path(__file__).parent / "models"
-RATE = "1gbit"
 
 
 @dataclass(frozen=True)
@@ -18,29 +17,30 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Workload:
+class Model:
     title: str
-    hosts: int
-    scale: float  # Of the gradients' sizes, and so of every peer's byte thresholds.
-    compute_seconds: float | None  # The forward and backward time to replay; None if it is real.
-
-    @property
-    def replayed(self) -> bool:
-        return self.compute_seconds is not None
+    hosts: int  # On the testbed.
+    compute_seconds: float | None = None  # The forward and backward time to replay.
+    tensors: int | None = None  # Of a model that is nothing but tiny tensors.
 
 
 # The compute times are those measured on GPUs for the ASC-WFBP paper: see models/README.md.
-WORKLOADS = {
-    "resnet152": Workload("ResNet-152", hosts=4, scale=0.1, compute_seconds=0.274),
-    "densenet201": Workload("DenseNet-201", hosts=4, scale=0.1, compute_seconds=0.219),
-    "inceptionv4": Workload("Inception-v4", hosts=4, scale=0.1, compute_seconds=0.189),
-    "bert-base": Workload("BERT-Base", hosts=4, scale=0.1, compute_seconds=0.305),
-    "transformer": Workload("Transformer (real)", hosts=2, scale=1.0, compute_seconds=None),
+PAPER_MODELS = {
+    "resnet152": Model("ResNet-152", hosts=4, compute_seconds=0.274),
+    "densenet201": Model("DenseNet-201", hosts=4, compute_seconds=0.219),
+    "inceptionv4": Model("Inception-v4", hosts=4, compute_seconds=0.189),
+    "bert-base": Model("BERT-Base", hosts=4, compute_seconds=0.305),
 }
+REAL_MODELS = {"cnn": Model("CNN (real)", 2), "transformer": Model("Transformer (real)", 2)}
+TENSOR_MODELS = {
+    f"tensors{count}": Model(f"{count:,} tensors", hosts=2, tensors=count)
+    for count in (500, 1000, 2500, 5000)
+}
+MODELS = PAPER_MODELS | REAL_MODELS | TENSOR_MODELS
 
 
 def read_layers(model: str) -> list[Layer]:
-    """A replayed model's layers at their full size, in forward order."""
+    """A paper model's layers at their full size, in forward order."""
     with open(TABLES / f"{model}.csv", newline="") as file:
         return [
             Layer(row["name"], int(row["forward_flops"]), tuple(map(int, row["elements"].split())))

@@ -1,114 +1,111 @@
-import csv
+"""The driver: choosing, resuming and reporting. The simulator stands where ranks would."""
+
+import contextlib
 import json
-from types import SimpleNamespace
+import math
+from dataclasses import asdict
 
+import pandas as pd
 import pytest
-import torch
-from torch import nn
 
-from ascwfbp.tools.processes import CommandError
-from ascwfbp.tools.testbed import unshare_command
-from experiments import bench, replay, report
-from experiments.make_tables import trace_layers
-from experiments.trials import Outcome, Record, Trial
-from experiments.workloads import Layer, read_layers
+from ascwfbp.solver import Gradient, Workload
+from experiments import bench, cli, links, report, sweeps
+from experiments.comparison import comparisons
+from experiments.launches import read_hostfile
+from experiments.results import Results, write
+from experiments.runner import interleave
+from experiments.simulator import Simulator
+from experiments.trials import PEERS, Cell, Outcome, Settings, Trial, TrialError
 
-LAYERS = [Layer("a", 100, (95, 10)), Layer("b", 0, (1,)), Layer("c", 300, (200,))]
+CHEAP = ["--simulate", "--models", "bert-base", "--peers", "ours-wfbp", "ours-mg"]
+# One gradient that is ready when backward ends, and takes 50 ms on the wire of two hosts.
+WORKLOAD = Workload((Gradient("w", round(0.05e9 / 8 / links.FRAMING), 0.03),), 0.01, 0.02, 0.02)
 
 
 @pytest.fixture
-def clock(monkeypatch):
-    """A clock for the replay whose every sleep is a millisecond too long."""
-    clock = SimpleNamespace(now=0.0)
-
-    def sleep(seconds):
-        clock.now += seconds + 1e-3
-
-    fake = SimpleNamespace(perf_counter=lambda: clock.now, sleep=sleep)
-    monkeypatch.setattr(replay, "time", fake)
-    return clock
+def unplotted(monkeypatch):
+    monkeypatch.setattr(report, "_save", lambda *_: None)
 
 
-@pytest.mark.parametrize(
-    ("model", "tensors", "parameters"),
-    [
-        ("resnet152", 467, 60_192_808),
-        ("densenet201", 604, 20_013_928),
-        ("inceptionv4", 449, 42_679_816),
-        ("bert-base", 199, 109_482_240),
-    ],
-)
-def test_tables_hold_the_whole_model(model, tensors, parameters):
-    sizes = [size for layer in read_layers(model) for size in layer.elements]
-    assert (len(sizes), sum(sizes)) == (tensors, parameters)
+@pytest.fixture
+def asked(monkeypatch, unplotted):
+    """The trials that the simulator runs. An exception in `faults` takes that trial's place."""
 
-
-def test_tracing_follows_the_forward_pass_and_keeps_work_between_layers():
-    class Model(nn.Module):
+    class Asked(list):
         def __init__(self):
-            super().__init__()
-            self.last = nn.Linear(3, 1, bias=False)
-            self.first = nn.Linear(2, 3)
+            self.faults = {}
 
-        def forward(self, sample):
-            return self.last(self.first(sample) @ torch.ones(3, 3))
+    trials, run = Asked(), Simulator.run
 
-    layers = trace_layers(Model(), torch.ones(1, 2))
-    assert layers == [Layer("first", 12 + 18, (6, 3)), Layer("last", 6, (3,))]
+    def spy(self, cell, trial):
+        if fault := trials.faults.pop(len(trials), None):
+            raise fault
+        trials.append((cell.link, trial.peer))
+        return run(self, cell, trial)
 
-
-def test_replayed_gradients_arrive_in_order_at_their_times(clock):
-    model = replay.Replay(LAYERS, compute_seconds=1.2, scale=0.1, gradient=2.0)
-    arrivals = []
-    for index, layer in enumerate(model.layers):
-        layer.weight0.register_post_accumulate_grad_hook(
-            lambda _, index=index: arrivals.append((index, clock.now))
-        )
-    loss = model(torch.zeros(()))
-    assert clock.now == pytest.approx(0.4, abs=2e-3)
-    loss.backward()
-    assert [index for index, _ in arrivals] == [2, 1, 0]
-    assert [when for _, when in arrivals] == pytest.approx([1.0, 1.0, 1.2], abs=2e-3)
-    assert [p.grad.tolist() for p in model.parameters()] == [[2.0] * n for n in (10, 1, 1, 20)]
-
-
-def test_replayed_gradients_are_fresh(clock):
-    model = replay.Replay(LAYERS, compute_seconds=1.2, scale=0.1, gradient=2.0)
-    model(torch.zeros(())).backward()
-    earlier = [parameter.grad.zero_() for parameter in model.parameters()]
-    model.zero_grad()
-    model(torch.zeros(())).backward()
-    assert not any(gradient.any() for gradient in earlier)
-    assert all((parameter.grad == 2).all() for parameter in model.parameters())
-
-
-@pytest.mark.parametrize("hook_seconds", [0.0, 1e-4])
-def test_overshoot_is_made_up_and_hooks_are_not(clock, hook_seconds):
-    def hook(_):
-        clock.now += hook_seconds
-
-    model = replay.Replay(read_layers("densenet201"), 0.219, scale=1e-3, gradient=1.0)
-    for parameter in model.parameters():
-        parameter.register_post_accumulate_grad_hook(hook)
-    model(torch.zeros(())).backward()
-    assert clock.now == pytest.approx(0.219 + 604 * hook_seconds, abs=1.1e-3)
+    monkeypatch.setattr(Simulator, "run", spy)
+    return trials
 
 
 def test_rounds_rotate_the_peers():
-    order = list(bench.interleave(["m", "n"], ["a", "b"], rounds=2))
-    assert " ".join(f"{n}{m}{p}" for n, m, p in order) == "1ma 1mb 1na 1nb 2mb 2ma 2nb 2na"
+    assert ["".join(interleave("abc", number)) for number in (1, 2, 4)] == ["abc", "bca", "abc"]
 
 
 @pytest.mark.parametrize(("mib", "batched"), [(0.25, False), (2.0, True), (16.0, False)])
-def test_the_sweep_finds_the_best_settings(mib, batched):
+def test_the_sweep_finds_the_best_ddp(mib, batched):
     def measure(trial):
         return abs(trial.bucket_mib - mib) + 0.01 * (trial.batched_copy != batched)
 
-    best = bench.tune_ddp("resnet152", measure)
+    best = sweeps.tune_ddp(Trial("cnn", "best-ddp", 2, 2.0, True), measure)
     assert (best.bucket_mib, best.batched_copy) == (mib, batched)
 
 
-def test_report():
+@pytest.mark.parametrize(("mib", "cycle"), [(4.0, 1.0), (16.0, 8.0), (64.0, 32.0)])
+def test_the_sweep_finds_the_best_horovod(mib, cycle):
+    def measure(trial):
+        return abs(trial.bucket_mib - mib) + abs(trial.cycle_ms - cycle)
+
+    best = sweeps.tune_horovod(Trial("cnn", "best-horovod", 2, 16.0, cycle_ms=8.0), measure)
+    assert (best.bucket_mib, best.cycle_ms) == (mib, cycle)
+
+
+def test_the_wire_limit_and_the_bounds():
+    cell, settings = Cell("cnn", "1gbit", 2, 2, 10**9), Settings()
+    four = links.network_of(Cell("cnn", "1gbit", 16, 4, 10**9), settings)
+    assert four.link(2 * 2**20) == pytest.approx(0.0263, abs=5e-5)
+    assert links.bound(cell, WORKLOAD, settings, PEERS["ours"]) == pytest.approx(0.10)
+    assert links.bound(cell, WORKLOAD, settings, PEERS["ours-shard"]) == pytest.approx(0.09)
+    loopback = Cell("cnn", "loopback", 2, 1, 0)
+    assert links.bound(loopback, WORKLOAD, settings, PEERS["ours"]) == pytest.approx(0.05)
+    balanced = links.balance(cell, WORKLOAD, settings)
+    assert links.network_of(balanced, settings).link(WORKLOAD.bytes) == pytest.approx(0.03)
+
+
+def test_the_simulator_has_the_papers_network():
+    network = links.network_of(Cell("", "10gbit", 32, 32, 10**10), Settings("simulator"))
+    assert links.together_seconds(network, 10**6, 2) == pytest.approx(1.369e-3 + 1.5 * 1.657e-3)
+
+
+def filled(folder, times, losses=()):
+    with contextlib.closing(Results.resume(folder, Settings(), {})) as results:
+        for (model, peer), rounds in times.items():
+            cell = Cell(model, "1gbit", 2, 2, 10**9)
+            write(results.workload_path(cell), WORKLOAD.to_json().encode())
+            key = {"experiment": "peers", **asdict(cell), "peer": peer}
+            trial = asdict(Trial(model, peer, 4, 2.0))
+            rows = [
+                {"round": number, **trial, **asdict(Outcome(seconds, predicted_seconds=0.104))}
+                for number, seconds in enumerate([0.001, *rounds])
+            ]
+            rows[1] |= {"setup_seconds": 5.5, "setup_steps": 30}
+            results.put("trials", rows, **key)
+            if peer in losses:
+                curve = [{"step": n, "loss": loss} for n, loss in enumerate(losses[peer], start=1)]
+                results.put("losses", curve, **key)
+    return Results.load(folder)
+
+
+def test_the_tables_state_each_ratio(tmp_path, unplotted):
     times = {
         ("resnet152", "horovod-gloo"): [0.20, 0.20, 0.21],
         ("resnet152", "horovod-mpi"): [0.15, 0.40, 0.40],
@@ -116,20 +113,105 @@ def test_report():
         ("resnet152", "ours"): [0.09, 0.10, 0.11],
         ("transformer", "horovod-gloo"): [0.90, 0.90, 0.90],
         ("transformer", "horovod-mpi"): [0.80, 0.80, 0.80],
-        ("transformer", "best-ddp"): [0.05, 0.05, 0.05],
-        ("transformer", "ours"): [0.10, 0.10, 0.10],
+        ("transformer", "ddp"): [0.10, 0.10, 0.10],
+        ("transformer", "best-ddp"): [0.15, 0.15, 0.15],
+        ("transformer", "ours"): [0.20, 0.20, 0.20],
     }
-    records = [Record(0, Trial("resnet152", "best-ddp", 3, 8.0), Outcome(0.001, 0.0))]
-    for (model, peer), rounds in times.items():
-        trial = Trial(model, peer, 4, 2.0 if peer == "best-ddp" else None)
-        records += [Record(n, trial, Outcome(s, 0.0)) for n, s in enumerate(rounds, 1)]
-    text = report.render(records)
-    assert text.startswith("CPU replay")
-    assert "| ResNet-152 | 200 (200-210) | 400 (150-400) | 110 (100-120) | 100 (90-110) |" in text
-    assert "| ResNet-152 | 2.00x | 1.10x (tie) |" in text
-    assert "| Transformer (real) | 8.00x | 0.50x |" in text
-    assert "| **Geometric mean, with the real job** | 4.00x | 0.74x |" in text
-    assert "| ResNet-152 | 2 MiB |" in text
+    text = report.publish(filled(tmp_path, times), ["peers"])
+    assert "CPU replays at 0.1" in text
+    assert "of 3 interleaved rounds" in text
+    assert "| 30 | 20 | 50 | 200 (200-210) | 400 (150-400) |  | 110 (100-120) |" in text
+    assert "| 2 | 2.00x | 1.10x (tie) | 1.10x (tie) | 1.000 | 1.040 | 2.5 |" in text
+    assert "| Transformer (real) | 1 Gb/s | 2 | 4.00x | 0.50x | 0.50x | 2.000 | 0.520 |" in text
+    assert "| **Geometric mean, all** | 1 Gb/s |  | 2.83x | 0.74x | 0.74x | 1.414 |" in text
+    assert (tmp_path / "peers.md").read_text() == text + "\n"
+
+
+@pytest.mark.parametrize(("last", "status"), [(1.0001, 0), (1.01, 1), (math.nan, 1)])
+def test_loss_curves_must_agree(tmp_path, unplotted, capsys, last, status):
+    times = {("cnn", peer): [0.1] for peer in ("ddp", "zero", "ours")}
+    filled(tmp_path, times, {"ddp": [2.0, 1.0], "zero": [2.0], "ours": [2.0, last, 0.5]})
+    assert cli.main(["report", f"--output={tmp_path}"]) == status
+    output, errors = capsys.readouterr()
+    assert ("**no**" in output) == ("losses on cnn at 1 Gb/s differ" in errors) == bool(status)
+
+
+def test_a_run_resumes_and_takes_more_cells_and_peers(tmp_path, asked):
+    command = ["peers", f"--output={tmp_path}", *CHEAP]
+    asked.faults[3] = KeyboardInterrupt()
+    assert cli.main([*command, "--rates", "1gbit", "2gbit"]) == 130
+    assert list(pd.read_csv(tmp_path / "trials.csv")["link"]) == ["1gbit"] * 2
+
+    asked.clear()
+    assert cli.main([*command, "--rates", "1gbit", "2gbit"]) == 0
+    assert asked == [("2gbit", "ours-wfbp"), ("2gbit", "ours-mg")]
+
+    asked.clear()
+    assert cli.main([*command[:-2], "alone", "--rates", "1gbit"]) == 0
+    assert asked == [("1gbit", peer) for peer in ("ours-wfbp", "ours-mg", "alone")]
+    assert len(pd.read_csv(tmp_path / "trials.csv")) == 5
+    assert len(json.loads((tmp_path / "environment.json").read_text())["runs"]) == 3
+
+
+def test_experiments_in_one_command_share_their_trials(tmp_path, asked):
+    assert cli.main(["paper", "ablations", f"--output={tmp_path}", *CHEAP]) == 0
+    assert len(asked) == 2
+    results = Results.load(tmp_path)
+    for name in ("paper", "ablations"):
+        (cell,) = comparisons(results, name)
+        assert cell.peers == ["ours-wfbp", "ours-mg"]
+        assert cell.median("ours-wfbp") == pytest.approx(1.1, rel=0.02)
+
+
+def test_a_failure_costs_only_its_cell(tmp_path, asked, capsys):
+    asked.faults[0] = TrialError("a rank ended")
+    assert cli.main(["peers", f"--output={tmp_path}", *CHEAP, "--rates", "1gbit", "2gbit"]) == 1
+    output, errors = capsys.readouterr()
+    assert "| BERT-Base | 2 Gb/s | 32 |" in output
+    assert "experiments: bert-base, 1gbit, 32 ranks: a rank ended" in errors
+
+
+def test_a_folder_refuses_other_settings_and_a_second_run(tmp_path, unplotted, capsys):
+    command = ["paper", f"--output={tmp_path}", *CHEAP]
+    assert cli.main(command) == 0
+    before = {path: path.read_bytes() for path in tmp_path.glob("*.*")}
+    assert cli.main([*command, "--scale=0.5"]) == 2
+    assert "holds results with scale 1.0, not 0.5" in capsys.readouterr().err
+    assert before == {path: path.read_bytes() for path in tmp_path.glob("*.*")}
+    with contextlib.closing(Results.resume(tmp_path, Results.load(tmp_path).settings, {})):
+        assert cli.main(command) == 2
+    assert "another run is writing" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        ("environment.json", '"version": 2', '"version": 3', "has version 3"),
+        ("environment.json", "{", "[", "is damaged"),
+        ("trials.csv", "\n2,", "\n3,", "has version 3"),
+        ("trials.csv", "step_seconds", "other", "is damaged"),
+        ("trials.csv", "cnn", "../cnn", "unknown model"),
+    ],
+)
+def test_damaged_results_are_refused(tmp_path, capsys, name, old, new, message):
+    filled(tmp_path, {("cnn", "ours"): [0.1]})
+    (tmp_path / name).write_text((tmp_path / name).read_text().replace(old, new))
+    assert cli.main(["report", f"--output={tmp_path}"]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_tables_and_plots_come_again_from_the_folder_alone(tmp_path, capsys):
+    names = ["contention", "paper", "scaling"]
+    assert cli.main([*names, f"--output={tmp_path}", *CHEAP, "--rates=10gbit"]) == 0
+    first = capsys.readouterr().out
+    assert first.count("Simulated") == 3
+    assert "| *BERT-Base, the paper* | 10 Gb/s | 32 | 1.09x | 1.15x |" in first
+    assert "| BERT-Base | 10 Gb/s | 1024 |" in first
+    for plot in tmp_path.glob("*.png"):
+        plot.unlink()
+    assert cli.main(["report", f"--output={tmp_path}"]) == 0
+    assert capsys.readouterr().out == first
+    assert all((tmp_path / f"{name}.png").read_bytes()[1:4] == b"PNG" for name in names)
 
 
 @pytest.mark.parametrize("option", ["--rounds=0", "--steps=-1", "--ddp-bucket-mib=nan"])
@@ -139,21 +221,39 @@ def test_bad_options(option, capsys):
     assert "must be positive" in capsys.readouterr().err
 
 
-@pytest.mark.horovod
-def test_a_short_bench_from_launch_to_table(tmp_path, capsys):
-    try:
-        unshare_command()
-    except CommandError as error:
-        pytest.skip(str(error))
-    peers = ["horovod-gloo", "best-ddp", "ours"]
-    options = ["--models=transformer", "--rounds=1", "--steps=1", "--ddp-bucket-mib=2"]
-    assert bench.main([*options, "--peers", *peers, f"--output={tmp_path}"]) == 0
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("peers --rates 1gbps", "as in 1gbit"),
+        ("peers --ranks 1", "--ranks must be from 2 to 64"),
+        ("peers --simulate --peers horovod-mpi", "horovod-mpi cannot be simulated"),
+        ("peers --simulate --models cnn", "cnn cannot be simulated"),
+        ("tensors --simulate", "Leave out --simulate"),
+        ("paper scaling", "Run it with --simulate"),
+        ("peers --hostfile hosts --rates 1gbit 2gbit", "State their one speed"),
+        ("peers --hostfile hosts --rates 1gbit --ranks 4", "Leave out --ranks"),
+        ("peers --hostfile hosts --interface none", "Set --interface to one of"),
+        ("peers --hostfile missing", "No such file"),
+        ("report", "holds no results"),
+    ],
+)
+def test_bad_choices_leave_no_folder(arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "hosts").write_text("localhost\n127.0.0.1\n")
+    assert cli.main([*arguments.split(), "--output=out"]) == 2
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
 
-    assert "Over the best DDP" in capsys.readouterr().out
-    assert json.loads((tmp_path / "environment.json").read_text())["options"]["peers"] == peers
-    with open(tmp_path / "trials.csv") as file:
-        horovod, ddp, ours = rows = list(csv.DictReader(file))
-    assert [row["peer"] for row in rows] == peers
-    assert float(horovod["weight_sum"]) == pytest.approx(float(ddp["weight_sum"]), abs=0.01)
-    assert float(ours["predicted_seconds"]) > 0
-    assert int(ours["transfers"]) >= 1
+
+def test_hostfiles(tmp_path):
+    path = tmp_path / "hosts"
+    path.write_text("# rack 1\nnode-1 slots=4  # GPUs\n\n10.0.0.2\n")
+    assert read_hostfile(path) == {"node-1": 4, "10.0.0.2": 1}
+    for text in ("a;true", "-v slots=2", "a slots=0", "a slots=two", "a\na"):
+        path.write_text(text)
+        with pytest.raises(ValueError, match="Name each host once"):
+            read_hostfile(path)
+    for text in ("", "a", "a slots=9999"):
+        path.write_text(text)
+        with pytest.raises(ValueError, match="Give 2 to"):
+            read_hostfile(path)

@@ -1,0 +1,38 @@
+"""Figures as the cells of Markdown tables. A missing figure is an empty cell."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from statistics import median
+
+Row = Mapping[str, object]
+
+
+def table(rows: Sequence[Row]) -> str:
+    """The rows' keys are the columns, less those that are empty throughout."""
+    names = dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row)
+    header = [name for name in names if any(row.get(name) for row in rows)]
+    body = [[str(row.get(name) or "") for name in header] for row in rows]
+    lines = [header, ["---"] * len(header), *body] if rows else []
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def number(value: float, form: str) -> str:
+    return "" if math.isnan(value) else form.format(value)
+
+
+def milliseconds(*seconds: float, digits: int = 0) -> str:
+    """The median, and the least and the most if there are several."""
+    if not seconds:
+        return ""
+    middle, least, most = (number(f(seconds) * 1e3, f"{{:.{digits}f}}") for f in (median, min, max))
+    return middle if len(seconds) == 1 else f"{middle} ({least}-{most})"
+
+
+def span(counts: Sequence[float]) -> str:
+    return "-".join(f"{count:g}" for count in sorted({min(counts), max(counts)})) if counts else ""
+
+
+def size(count: float) -> str:
+    return f"{count / 2**20:g} MiB" if count >= 2**20 else f"{count / 2**10:g} KiB"
