@@ -9,7 +9,7 @@ from ascwfbp.profiler.observation import Observation
 from ascwfbp.report.advice import LEAST_GAIN, Advice
 from ascwfbp.report.diagnosis import Diagnosis
 from ascwfbp.report.what_if import Job
-from ascwfbp.report.words import milliseconds, plain, rank_name, shape
+from ascwfbp.report.words import gradients, milliseconds, plain, rank_name, shape
 from ascwfbp.tools.terminal import count_text, size_text
 
 SHOWN_RANKS = 8
@@ -147,7 +147,7 @@ def _plan(observation: Observation, job: Job) -> Section:
         row("Lower bound", "", job.bound_seconds),
     ]
     sentences = [
-        f"For {count_text(len(job.workload.gradients), 'gradient')} ({size_text(job.workload.bytes)}), "
+        f"For {gradients(job.workload)}, "
         f"the predicted step is {milliseconds(predicted)} and the measured one "
         f"{milliseconds(measured)}."
     ]

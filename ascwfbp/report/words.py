@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ascwfbp.profiler.observation import Observation
-from ascwfbp.solver import Schedule
-from ascwfbp.tools.terminal import count_text
+from ascwfbp.solver import Schedule, Workload
+from ascwfbp.tools.terminal import count_text, size_text
 
 LONGEST_NAME = 120
 
@@ -17,6 +17,10 @@ def plain(name: str) -> str:
 
 def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.{2 if seconds < 0.01 else 1}f} ms"
+
+
+def gradients(workload: Workload) -> str:
+    return f"{count_text(len(workload.gradients), 'gradient')} ({size_text(workload.bytes)})"
 
 
 def shape(schedule: Schedule) -> str:

@@ -17,9 +17,11 @@ import torch
 import ascwfbp
 from ascwfbp import horovod_support, world
 from ascwfbp.lanes import TRANSPORTS, Lanes
+from ascwfbp.measuring import measure_network
 from ascwfbp.options import check_timeout
+from ascwfbp.profiler import network
 from ascwfbp.profiler.model import time_model
-from ascwfbp.report.words import milliseconds, plain
+from ascwfbp.report.words import gradients, milliseconds, plain
 from ascwfbp.solver import MAX_LANES, Network, Workload, checks
 from ascwfbp.tools.processes import CommandError
 from ascwfbp.tools.profile_target import FORMS, find_function, interpret
@@ -75,9 +77,6 @@ def _device(name: str) -> torch.device:
 
 def _network(args: argparse.Namespace, device: torch.device | None) -> Network | None:
     """The network, on rank 0."""
-    from ascwfbp.measuring import measure_network
-    from ascwfbp.profiler import network
-
     try:
         ranks = _join()
         if torch.cuda.is_available() and device in (None, torch.device("cuda")):
@@ -134,7 +133,7 @@ def _model(args: argparse.Namespace, device: torch.device | None) -> Workload:
     found = timing.workload
     update = "plain SGD" if optimizer is None else plain(type(optimizer).__name__)
     print(
-        f"{count_text(len(found.gradients), 'gradient')} ({size_text(found.bytes)}) on {timing.device}: "
+        f"{gradients(found)} on {timing.device}: "
         f"forward {milliseconds(found.forward_seconds)}, backward "
         f"{milliseconds(found.backward_seconds)}, update {milliseconds(found.update_seconds)} "
         f"({update}), as medians of {count_text(args.steps, 'step')}"
