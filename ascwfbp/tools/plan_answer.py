@@ -31,7 +31,7 @@ class Request:
 
     @property
     def name(self) -> str:
-        return " + ".join(["overlap"] * self.overlap + ["shard"] * self.shard) or self.strategy
+        return "+".join(["shard"] * self.shard + ["overlap"] * self.overlap) or self.strategy
 
 
 @dataclass(frozen=True)

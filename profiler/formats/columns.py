@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 
 HEADER_LINES = 100
+MAX_COLUMNS = 1000
 _DELIMITERS = ",;\t|"
 
 BYTES = {
@@ -98,11 +99,13 @@ def find_header(lines: Sequence[str], layouts: Sequence[Sequence[Column]]) -> He
     missing: list[Column] = []
     best = 0.0
     for number, line in enumerate(lines[:HEADER_LINES], start=1):
-        if len(line) > 20_000:
+        if len(line) > csv.field_size_limit():
             continue
         for delimiter in _DELIMITERS:
             plain = line.replace("\0", "?")  # Before Python 3.11, csv refuses a NUL.
             cells = next(csv.reader([plain], delimiter=delimiter, skipinitialspace=True), [])
+            if len(cells) > MAX_COLUMNS:
+                continue
             titles = [title_of(cell) for cell in cells]
             for columns in layouts:
                 required = [column for column in columns if column.required]

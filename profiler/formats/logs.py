@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ascwfbp.profiler.formats.table import Row
-from ascwfbp.profiler.formats.text import check_rows
+from ascwfbp.profiler.formats.text import MAX_TABLES, check_rows
 
 _COLOUR = re.compile(r"\x1b\[[\d;]{0,20}[A-Za-z]")
 _PREFIX = re.compile(
@@ -120,6 +120,8 @@ def find_blocks(lines: Sequence[str], headers: Mapping[str, str]) -> list[Block]
             continue
         line = Line(number, " ".join(text.lower().split()), text, prefixed, raw.endswith("\n"))
         if match := any_header.match(line.text):
+            if len(blocks) == MAX_TABLES:
+                raise ValueError(f"line {number}: more than {MAX_TABLES:,} tables: split the file")
             blocks.append(Block(match.lastgroup or "", line, above))
             above = []
             continue

@@ -12,6 +12,7 @@ from ascwfbp.solver import document
 MAX_FILE_BYTES = 16 * 2**20
 MAX_ROWS = 100_000
 MAX_LINES = 3 * MAX_ROWS
+MAX_TABLES = 1000
 
 
 def read_text(path: str | os.PathLike[str]) -> str:

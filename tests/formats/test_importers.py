@@ -126,6 +126,7 @@ REFUSED = [
     ('{"traceEvents": []}', '"kind" is not "workload"'),
     ('{\n"ki', "line 2: the JSON is truncated"),
     ("// saved\n" + SAVED.to_json(), "line 2: JSON has to start the file"),
+    (osu() * 1001, "line 6002: more than 1,000 tables"),
     ("Dear all,\nthe cluster is down.\n", "no header .* and no table of nccl-tests"),
 ]
 
