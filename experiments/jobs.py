@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from experiments import networks
+from experiments.idle import Threads
 from experiments.replay import Replay
 from experiments.trials import Settings
 from experiments.workloads import MODELS, PAPER_MODELS, read_layers
@@ -27,6 +28,7 @@ class Job:
     batches: list[tuple[torch.Tensor, ...]]
     steps: int = 0
     losses: list[torch.Tensor] = field(default_factory=list)
+    threads: Threads = field(default_factory=Threads)
     optimizer: Any = None  # A peer sets this, and may replace the model.
 
     def forward(self) -> torch.Tensor:

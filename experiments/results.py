@@ -114,7 +114,7 @@ class Results:
         if not path.exists():
             return pd.DataFrame(columns=columns)
         try:
-            frame = pd.read_csv(path, float_precision="round_trip")
+            frame = pd.read_csv(path)
             for name in set(columns) - {"link", *_NAMES}:
                 frame[name] = pd.to_numeric(frame[name])
             for name in set(columns) & set(_NAMES):

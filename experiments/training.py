@@ -45,25 +45,30 @@ class Trainer:
         with horovod_running(variables):
             outcome = self._continue(trial)
             if peer.horovod:  # This job cannot outlive the hvd.init() that it started under.
-                self._jobs.pop(_job_key(trial)).optimizer.close()
+                self._end(_job_key(trial))
         return outcome
 
     def keep(self, trials: list[Trial]) -> None:
         """End the jobs of all other trials."""
         for key in [key for key in self._jobs if key not in map(_job_key, trials)]:
-            job = self._jobs.pop(key)
-            if PEERS[key.peer].library == "ascwfbp":
-                job.optimizer.close()
-            del job
+            self._end(key)
         gc.collect()
+
+    def _end(self, key: Trial) -> None:
+        job = self._jobs.pop(key)
+        if PEERS[key.peer].library == "ascwfbp":
+            with job.threads.awake():
+                job.optimizer.close()
 
     def _continue(self, trial: Trial) -> Outcome:
         if job := self._jobs.get(_job_key(trial)):
             if PEERS[trial.peer].library == "horovod":
                 job.step()  # Fills the new session's cache.
-            return _time(job, trial, dist.barrier)
+            with job.threads.awake():
+                return _time(job, trial, dist.barrier)
         job = self._jobs[_job_key(trial)] = build_job(trial.model, dist.get_rank(), self._settings)
-        return _begin(job, trial, self._settings, dist.barrier)
+        with job.threads.awake():
+            return _begin(job, trial, self._settings, dist.barrier)
 
 
 def _run_once(trial: Trial, settings: Settings, variables: dict[str, str]) -> Outcome:
