@@ -81,6 +81,7 @@ def network_text(inputs: Inputs) -> str:
 
 def _summary(answer: Answer) -> list[str]:
     schedule, inputs, workload = answer.schedule, answer.inputs, answer.inputs.workload
+    update = f", update {workload.update_seconds * 1000:.3f} ms" if workload.update_seconds else ""
     lines = [
         f"{answer.name}: {count_text(len(workload.gradients), 'tensor')} "
         f"({size_text(workload.bytes)}) in {count_text(len(schedule.transfers), 'group')} "
@@ -88,7 +89,7 @@ def _summary(answer: Answer) -> list[str]:
         f"network         {'extrapolated' if inputs.changes else inputs.source}: "
         f"{network_text(inputs)}",
         f"predicted step  {answer.step_seconds * 1000:.3f} ms "
-        f"(compute {workload.compute_seconds * 1000:.3f} ms)",
+        f"(compute {workload.compute_seconds * 1000:.3f} ms{update})",
         f"lower bound     {(schedule.lower_bound_seconds or 0.0) * 1000:.3f} ms "
         f"(gap {schedule.gap:.3%})",
     ]

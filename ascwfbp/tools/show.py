@@ -63,6 +63,8 @@ def _workload(workload: Workload) -> Description:
         f"forward   {workload.forward_seconds * 1000:10.3f} ms",
         f"backward  {workload.backward_seconds * 1000:10.3f} ms",
     ]
+    if workload.update_seconds:
+        lines.append(f"update    {workload.update_seconds * 1000:10.3f} ms")
     if largest := sorted(workload.gradients, key=lambda g: -g.bytes)[:_LARGEST_TENSORS]:
         lines += ["", "      size   ready ms  largest tensors"]
     lines += [
