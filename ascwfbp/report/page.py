@@ -56,7 +56,11 @@ def render(
     total = sum(seconds for _, _, seconds in parts) or 1
     shares = (f'<div class="{kind}" style="width:{s / total:.2%}"></div>' for kind, _, s in parts)
     kinds = {bar.kind: bar.kind for c in charts for bars in c.tracks.values() for bar in bars}
-    notes = ["The dashed line ends the step. Point at a bar to see its gradients."]
+    notes = [
+        "The prediction is for the slowest rank. The measurement is from the reporting rank, whose "
+        "transfers also wait for the others.",
+        "The dashed line ends the step. Point at a bar to see its gradients.",
+    ]
     if len(charts) == 1:
         notes.append("No step has been traced under this schedule yet.")
     blocks = [
