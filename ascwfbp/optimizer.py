@@ -191,6 +191,7 @@ class Optimizer(torch.optim.Optimizer):
         if in_parts and (args or kwargs):
             raise TypeError("With overlap= or shard=True, step() takes no argument but a closure.")
         whole = not in_parts or torch_private.has_step_hooks(self)  # A hook may read `.grad`.
+        result: Any
         if closure is not None and not in_parts:
             evaluate = functools.partial(wrapping.evaluate, self, closure)
             result = super().step(evaluate, *args, **kwargs)

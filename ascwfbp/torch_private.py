@@ -105,7 +105,7 @@ def plain_execution() -> Iterator[None]:
 
 def outside_compiler(function: F) -> F:
     """`torch.compiler.disable`, without loading the compiler until the first call."""
-    return torch._disable_dynamo(function)  # type: ignore[return-value]
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined,return-value]
 
 
 def default_store() -> dist.Store:

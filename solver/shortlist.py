@@ -46,25 +46,27 @@ def shortlist(
     def cap(share: int) -> int:
         return max(workload.bytes // share, LEAST_CAP_BYTES)
 
-    def cycle(world: Network, share: int) -> Schedule:
-        return solve_cycle(
+    def cycle(count: int) -> Schedule:
+        plan = solve_cycle(
             workload,
-            world,
-            most,
+            network,
+            count,
             shard=shard,
             overlap=overlap,
-            max_group_bytes=cap(share),
+            max_group_bytes=cap(12),
             group_seconds=group_seconds,
         )
+        # What the model awaits for free in step() may be late, and forward is the place to wait.
+        return dealt(_deferred(plan) if plan.overlaps else plan, count)
 
     def plain_buckets(share: int) -> Schedule:
         sizes = [(gradient.name, gradient.bytes) for gradient in workload.gradients]
         return split_large(buckets(sizes, cap(share), most), 2 * cap(share), most)
 
     if shard or overlap:
-        plans = [cycle(network, 10), cycle(scaled(network, 2.0, 1.1), 18)]
+        # Lanes share the link evenly, so each one more slows the group that forward needs first.
+        plans = [cycle(count) for count in ([lanes] if lanes else [2, most if shard else 1])]
         bound = plans[0].lower_bound_seconds
-        plans = [dealt(plan, most) for plan in plans]
     if shard:
         plans.append(sharded(plain_buckets(12), overlap))
     else:
@@ -91,11 +93,14 @@ def shortlist(
 
 def sharded(schedule: Schedule, overlap: bool = False) -> Schedule:
     """The same groups as reduce-scatters. With `overlap`, forward waits for the new weights."""
-    transfers = (
-        replace(t, collective="reduce_scatter", needed_at="forward" if overlap else t.needed_at)
-        for t in schedule.transfers
-    )
-    return Schedule(tuple(transfers), schedule.strategy)
+    transfers = tuple(replace(t, collective="reduce_scatter") for t in schedule.transfers)
+    schedule = Schedule(transfers, schedule.strategy)
+    return _deferred(schedule) if overlap else schedule
+
+
+def _deferred(schedule: Schedule) -> Schedule:
+    transfers = tuple(replace(t, needed_at="forward") for t in schedule.transfers)
+    return replace(schedule, transfers=transfers)
 
 
 def _timed(plan: Schedule, workload: Workload, network: Network, bound: float | None) -> Schedule:

@@ -66,7 +66,11 @@ class Reducer:
         for number in map(self.group_of.get, names):
             if number is not None:
                 missing[number] -= 1
-        while missing[self._issued] <= 0 and self._issued < len(missing) - 1:
+        stop = len(missing) - 1
+        if self._packer.buffers.flags_apart and names and max(missing) <= 0:
+            # Backward is over. The flags, which every update waits for, overtake what is deferred.
+            stop = min(stop, self.group_of.get(names[-1], stop) + 1)
+        while missing[self._issued] <= 0 and self._issued < stop:
             self._pack_next()
             self._issue_next()
 
@@ -79,17 +83,18 @@ class Reducer:
         says `delivered`, as it does unless the schedule splits the update and nobody wants WHOLE.
         """
         try:
-            while self._issued < len(self._missing) - 1:
+            while self._packed < len(self._missing):
                 self._pack_next()
-                self._issue_next()
-            self._pack_next()
+                if self._packed < len(self._missing) and not self._packer.buffers.flags_apart:
+                    self._issue_next()
             sent, buffers = self._round, self._packer.buffers
             sent.what = what = f"Step {step}"
             grads = grads_of(self._parameters)
             stale = changed(self._sent, self._versions, grads)
             self._write_flags(step, signals, grads, stale)
             flags = self._lanes.sum_now(buffers.flags) if buffers.flags_apart else None
-            self._issue_next()
+            while self._issued < self._packed:
+                self._issue_next()
             if flags is None or buffers.sharded:
                 sent.collect_all()
             if flags is not None:
@@ -122,7 +127,7 @@ class Reducer:
 
     def _reset(self) -> None:
         self._missing = list(self._awaited)
-        self._issued = 0
+        self._packed = self._issued = 0
         self._sent: Grads = []
         self._versions: list[int] = []
         self._round = Round(self._lanes, self._packer)
@@ -130,11 +135,12 @@ class Reducer:
         self._fits = True
 
     def _pack_next(self) -> None:
-        if self._issued == 0:
+        if self._packed == 0:
             self._packer.begin()
             self._round = Round(self._lanes, self._packer)  # The buffers may be new.
             self.pack_seconds = 0.0
-        batch = self._packer.buffers.groups[self._issued].batch
+        batch = self._packer.buffers.groups[self._packed].batch
+        self._packed += 1
         grads = self._pack(batch)
         start = batch.indices.start
         self._sent[start:] = grads
@@ -151,9 +157,8 @@ class Reducer:
 
     def _issue_next(self) -> None:
         self._issued += 1
-        self._round.issue(
-            self._issued == len(self._missing) and not self._round.buffers.flags_apart
-        )
+        urgent = self._issued == len(self._missing) or self._round.buffers.flags_apart
+        self._round.issue(awaited=urgent)
 
     def _write_flags(self, step: int, signals: Signal, grads: Grads, stale: list[int]) -> None:
         """`stale` are the gradients that are no longer what was sent."""

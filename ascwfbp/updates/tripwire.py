@@ -30,9 +30,7 @@ _trips: dict[int, Trip] = {}
 class _Awaited(nn.Parameter):
     @classmethod
     @torch_private.outside_compiler
-    def __torch_function__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in _READ_NO_VALUE:
             found = list(_armed_in((args, kwargs)))
             for parameter in found:
@@ -62,7 +60,7 @@ def arm(parameters: Iterable[torch.Tensor], trip: Trip) -> None:
 def disarm(parameters: Iterable[torch.Tensor]) -> None:
     for parameter in parameters:
         if type(parameter) is _Awaited:
-            parameter.__class__ = nn.Parameter
+            parameter.__class__ = nn.Parameter  # type: ignore[assignment]
             del _trips[id(parameter)]
 
 

@@ -343,7 +343,7 @@ def a_failed_update_leaves_whole_groups_and_cannot_be_saved(job):
                 if (name in missed) == has_missed:
                     torch.testing.assert_close(model.get_parameter(name).data, theirs.data)
     for use in (model.state_dict, optimizer.state_dict, lambda: model(batch(0, 0))):
-        with pytest.raises(RuntimeError, match="Step 5 was cut short.* Load the last checkpoint"):
+        with pytest.raises(RuntimeError, match=r"Step 5 was cut short.* Load the last checkpoint"):
             use()
     meet("interrupted")
     model.load_state_dict(checkpoint[0])
