@@ -110,9 +110,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(argv)
     # A scheduler's SIGTERM must take the ranks down too.
     previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    failures: list[str] = []
     try:
         if args.names == ["report"]:
-            results, failures, names = Results.load(args.output), [], list(EXPERIMENTS)
+            results, names = Results.load(args.output), list(EXPERIMENTS)
         else:
             (results, failures), names = _measure(args), args.names
         print(report.publish(results, names))

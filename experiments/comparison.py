@@ -124,6 +124,6 @@ def loss_curves(results: Results, experiment: str, cell: Cell) -> pd.DataFrame:
 
 
 def loss_difference(curves: pd.DataFrame) -> float:
-    """The widest relative gap between the peers at any step. It is infinite if a loss is."""
-    gaps = (curves.max(axis=1) - curves.min(axis=1)) / curves.abs().max(axis=1)
+    """The widest gap between the peers at any step, over the largest loss. Infinite if that is."""
+    gaps = (curves.max(axis=1) - curves.min(axis=1)) / curves.abs().max(axis=None)
     return float(gaps.fillna(math.inf).max())

@@ -99,7 +99,7 @@ class Hosts:
             sources = [_source_address(_resolve(host)) for host in self.slots]
             source = next((found for found in sources if not found.startswith("127.")), "127.0.0.1")
             name = next((name for name in addresses if addresses[name] == source), None)
-        if name not in addresses:
+        if name is None or name not in addresses:
             raise ValueError(
                 f"found no interface {'to the hosts' if name is None else repr(name)}. "
                 f"Set --interface to one of {', '.join(addresses)}"

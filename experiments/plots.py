@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from statistics import median
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pandas as pd
 from matplotlib import colormaps
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -40,15 +41,16 @@ def _panels(figure: Figure, items: Sequence[T], columns: int = 0) -> Iterator[tu
     """A panel for each item, and then one legend for them all."""
     columns = min(columns or len(items), MOST_COLUMNS)
     rows = -(-len(items) // columns)
-    figure.set_size_inches(max(2.9 * columns, 8), 2.7 * rows + 1.4)
-    entries = {}
+    figure.set_size_inches(max(2.9 * columns, 9), 2.7 * rows + 1.4)
+    entries: dict[str, Artist] = {}
     for index, item in enumerate(items):
         axes = figure.add_subplot(rows, columns, index + 1)
         yield axes, item
         axes.spines[["top", "right"]].set_visible(False)
         handles, labels = axes.get_legend_handles_labels()
         entries.update(zip(labels, handles, strict=True))
-    figure.legend(entries.values(), entries, loc="outside lower center", ncols=4, frameon=False)
+    below: Any = "outside lower center"  # Missing from matplotlib's own types.
+    figure.legend(entries.values(), entries, loc=below, ncols=4, frameon=False)
 
 
 def _cell_panels(figure: Figure, cells: Cells) -> Iterator[tuple[Axes, Comparison]]:
@@ -101,7 +103,7 @@ def _lines(
 ) -> None:
     for peer in dict.fromkeys(peer for cell in cells for peer in cell.peers if peer != "alone"):
         points = [(x(cell), median(y(cell, peer)) * 1e3) for cell in cells if y(cell, peer)]
-        style = {"color": _colour(peer), "label": PEERS[peer].title}
+        style: dict[str, Any] = {"color": _colour(peer), "label": PEERS[peer].title}
         axes.plot([p[0] for p in points], [p[1] for p in points], "o-", **style)
 
 

@@ -21,7 +21,7 @@ from experiments.workloads import MODELS
 
 VERSION = 2
 CELL = [field.name for field in fields(Cell)]
-_NAMES = {"experiment": EXPERIMENTS, "model": MODELS, "peer": PEERS}
+_NAMES: dict[str, Any] = {"experiment": EXPERIMENTS, "model": MODELS, "peer": PEERS}
 _COLUMNS = {
     "trials": ["experiment", *CELL, "round", "peer", "step_seconds"],
     "losses": ["experiment", *CELL, "peer", "step", "loss"],

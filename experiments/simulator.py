@@ -13,11 +13,11 @@ from experiments.trials import DDP_BUCKET_MIB, PEERS, Cell, Outcome, Settings, T
 from experiments.workloads import PAPER_MODELS, read_layers
 
 DDP_LANES = 2  # Gloo's worker threads.
-# The model has no Horovod, FSDP2 or ZeRO, and sees DDP as plain buckets.
+# The model has no Horovod, FSDP2 or ZeRO, sees DDP as plain buckets, and has no update to shard.
 MODELLED_PEERS = [
     name
     for name, peer in PEERS.items()
-    if peer.library in ("ascwfbp", "ddp", "none") and not peer.horovod
+    if peer.library in ("ascwfbp", "ddp", "none") and not (peer.horovod or peer.shard)
 ]
 
 
@@ -56,7 +56,7 @@ class Simulator:
             size = (trial.bucket_mib or DDP_BUCKET_MIB * self._settings.scale) * 2**20
             schedule = solver.solve(workload, network, f"buckets:{math.ceil(size)}", DDP_LANES)
         elif peer.overlap:
-            schedule = solver.solve_cycle(workload, network, shard=peer.shard)
+            schedule = solver.solve_cycle(workload, network)
         else:
             schedule = solver.solve(workload, network, self._settings.strategy(peer), peer.lanes)
         return Outcome(

@@ -21,7 +21,7 @@ from experiments.peers import distribute
 from experiments.trials import PEERS, Outcome, Settings, Trial
 
 WARMUP_STEPS = 2  # DDP settles its buckets in its second step.
-PROFILED_STEPS, MOST_TUNING_STEPS = 8, 60
+MOST_TUNING_STEPS = 60
 Barrier = Callable[[], object]
 
 
@@ -85,9 +85,7 @@ def _begin(job: Job, trial: Trial, settings: Settings, barrier: Barrier) -> Outc
     barrier()
     began = clock()
     distribute(job, trial, settings)
-    while PEERS[trial.peer].library == "ascwfbp" and (
-        job.steps < PROFILED_STEPS or _is_tuning(job)
-    ):
+    while _is_tuning(job):
         if job.steps == MOST_TUNING_STEPS:
             raise RuntimeError(f"{trial.peer} has not settled after {job.steps} steps")
         job.step()
