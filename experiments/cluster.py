@@ -48,6 +48,7 @@ class Cluster:
                 | {"PATH": search_path(), "EXPERIMENTS_TOKEN": token},
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # Standard output is for the tables.
+                start_new_session=True,  # Ctrl-C is for the driver, which then ends the ranks.
             )
             stack.callback(self._end_launcher)
             try:

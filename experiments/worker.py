@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import json
 import os
@@ -109,7 +110,8 @@ def _connect(address: str) -> socket.socket:
 def main(address: str) -> None:
     torch.set_num_threads(1)
     worker = Worker()
-    with _connect(address) as driver:
+    # An interrupted driver hangs up without reading the last answer.
+    with _connect(address) as driver, contextlib.suppress(ConnectionError):
         driver.sendall(f"{os.environ['EXPERIMENTS_TOKEN']} {worker.rank}\n".encode())
         for line in driver.makefile():
             name, arguments = json.loads(line)
