@@ -15,7 +15,13 @@ from ascwfbp.world import World
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-launched = launches("on_gpu", under("torchrun", 2), under("mpirun", 2, "transport=mpi"))
+launched = launches(
+    "on_gpu",
+    under("torchrun", 2),
+    under("mpirun", 2, "transport=mpi"),
+    under("torchrun", 2, "mode=overlap"),
+    under("torchrun", 2, "mode=overlap+shard"),
+)
 
 
 @needs_gpu
@@ -40,5 +46,9 @@ def test_the_lower_layers_with_one_rank(device, transport):
             model(torch.ones(8, device=device)).sum().backward()
             halves = [parameter.grad / 2 for parameter in model.parameters()]
             reducer.ready(list(parameters))
-            assert reducer.finish(step, Signal.TRAINING) == Signal.TRAINING
+            assert reducer.finish(step, Signal.TRAINING)[0] == Signal.TRAINING
             torch.testing.assert_close([p.grad for p in model.parameters()], halves)
+        for half in (lanes.reduce_scatter, lanes.all_gather):
+            values = torch.arange(5.0, device=device)
+            lanes.wait(half(0, values), "One half")
+            assert values.tolist() == [0, 1, 2, 3, 4]

@@ -18,7 +18,7 @@ def errors_in(folder):
     return {int(p.name.split(".")[1]): json.loads(p.read_text()) for p in folder.glob("error.*")}
 
 
-def without_launcher(folder, fault, victim):
+def without_launcher(folder, fault, victim, *mode):
     """Three ranks that nobody ends for them. Returns each survivor's status and output."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -30,7 +30,7 @@ def without_launcher(folder, fault, victim):
     }
     processes = [
         subprocess.Popen(
-            [sys.executable, SCRIPT, "none", fault, str(victim), "gloo"],
+            [sys.executable, SCRIPT, "none", fault, str(victim), "gloo", *mode],
             cwd=folder,
             env={**shared, "RANK": str(rank)},
             stderr=subprocess.PIPE,
@@ -66,6 +66,24 @@ def test_survivors_name_the_step_the_group_and_the_rank(tmp_path, fault, victim,
         assert status == 1 and "Traceback" in output, output
         pattern = rf"CommunicationError: Step 5, group \d of 8 .* on rank {rank}\..*{message}"
         assert re.match(pattern, errors_in(tmp_path)[rank]), output
+
+
+@pytest.mark.parametrize(
+    ("fault", "victim", "mode", "message"),
+    [
+        ("killed", 2, "overlap", "the agreement .* No word from rank 2:"),
+        ("raises", 0, "overlap", "Rank 0 raised KeyError"),
+        ("frozen", 1, "overlap+shard", "timeout=3 s. No word from rank 1:"),
+        ("killed-late", 2, "overlap", r"group \d of 8 .* No word from rank 2:"),
+        ("killed-late", 1, "shard", "gathering the weights.* No word from rank 1:"),
+    ],
+)
+def test_a_fault_in_a_split_update(tmp_path, fault, victim, mode, message):
+    for rank, (status, output) in without_launcher(tmp_path, fault, victim, mode).items():
+        assert status == 1, output
+        assert re.match(f"CommunicationError: Step 5, .*{message}", errors_in(tmp_path)[rank]), (
+            output
+        )
 
 
 def test_a_rank_that_never_builds_its_optimizer_is_named(tmp_path):

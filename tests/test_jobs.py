@@ -60,4 +60,4 @@ def test_elastic_horovod_loses_and_gains_a_worker(tmp_path):
     done = [json.loads(path.read_text()) for path in tmp_path.glob("done.*")]
     assert len(done) == 3, outcome.output[-8000:]
     phases = [phase for phase, _ in itertools.groupby(zip(*done[0], strict=True))]
-    assert phases == [(size, plan) for size in (3, 2, 3) for plan in ("warm-up", "optimal")]
+    assert phases == [(size, planned) for size in (3, 2, 3) for planned in (False, True)]

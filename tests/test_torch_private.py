@@ -34,6 +34,35 @@ def test_only_the_outermost_backward_ends():
     assert events == ["grad", "grad", "end"]
 
 
+def test_a_hook_runs_first_until_it_is_removed():
+    layer, events = torch.nn.Linear(2, 2), []
+    layer.register_forward_pre_hook(lambda *_: events.append("theirs"))
+    remove = torch_private.hook_before_forward([layer], lambda *_: events.append("ours"))
+    layer(torch.ones(2))
+    remove()
+    layer(torch.ones(2))
+    assert events == ["ours", "theirs", "theirs"]
+
+
+def test_plain_execution_leaves_the_forwards_modes():
+    square = torch.ones(2, 2)
+    with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
+        with torch_private.plain_execution():
+            result = square @ torch.ones(2, 2)
+        assert torch.is_inference_mode_enabled()
+    assert (result.dtype, result.is_cpu, result.is_inference()) == (torch.float32, True, False)
+
+
+def test_step_hooks_can_be_seen_skipped_and_run():
+    optimizer, calls = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1), []
+    assert not torch_private.has_step_hooks(optimizer)
+    optimizer.register_step_post_hook(lambda *_: calls.append("hook"))
+    assert torch_private.has_step_hooks(optimizer)
+    torch_private.with_step_hooks(lambda _: calls.append("step"))(optimizer)
+    torch_private.without_step_hooks(optimizer)()
+    assert calls == ["step", "hook"]
+
+
 def test_a_noted_step_satisfies_a_scheduler(recwarn):
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)

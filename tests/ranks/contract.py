@@ -230,6 +230,41 @@ def a_schedule_for_another_model_is_refused(job):
     schedule = one_by_one(sgd(other.parameters()), other)
     with pytest.raises(ValueError, match="24 bytes for 'bias', but its gradient has 16"):
         job.wrap(sgd(model.parameters()), model, schedule=schedule).step()
+    model, smaller = layers(3), layers(2)
+    schedule = one_by_one(sgd(smaller.parameters()), smaller)
+    with pytest.raises(ValueError, match=r"omits 2 of the model's gradients, such as '2\.0\.bias'"):
+        job.wrap(sgd(model.parameters()), model, schedule=schedule).step()
+
+
+@case
+def a_saved_schedule_skips_all_profiling(job):
+    model, optimizer = fresh(job)
+    assert not optimizer.tuning
+    with count_transfers() as sent:
+        train(job, model, optimizer)
+    assert sent.call_count == 12 * 8
+    with pytest.raises(RuntimeError, match="needs the profile"):
+        optimizer.report()
+
+
+@case
+def the_job_settles_and_plans_again_after_a_drift(job):
+    model, optimizer = fresh(job, schedule="optimal")
+    with mock.patch.multiple("ascwfbp.tuning", WINDOW_STEPS=3, COST_SHARE=1e9):
+        train(job, model, optimizer, steps=range(8))
+        while optimizer.tuning:
+            train(job, model, optimizer, steps=[0])
+        before = optimizer.schedule
+        assert optimizer.report().settled and optimizer._ascwfbp.synchronizer.step < 30
+        seen, pause = [], 2 * before.step_seconds + 0.02
+        for step in range(40):
+            time.sleep(pause)
+            train(job, model, optimizer, steps=[step])
+            seen.append(optimizer.tuning)
+            if True in seen and not seen[-1]:
+                break
+    assert seen[0] is False and True in seen and not optimizer.tuning
+    assert optimizer.schedule.step_seconds > pause
 
 
 @like_one_process

@@ -36,7 +36,7 @@ def train(state):
             os.kill(os.getpid(), signal.SIGKILL)
         optimizer.step()
         state.sizes = [*state.sizes, hvd.size()]
-        state.plans = [*state.plans, optimizer.schedule.strategy]
+        state.plans = [*state.plans, optimizer.schedule.strategy != "warm-up"]
         if step >= 26 and hvd.size() == 2:
             if hvd.rank() == 0:
                 hosts.with_suffix(".new").write_text("localhost:3\n")

@@ -1,4 +1,4 @@
-"""Usage: faulty.py LAUNCHER FAULT VICTIM TRANSPORT. One rank misbehaves in step 5."""
+"""Usage: faulty.py LAUNCHER FAULT VICTIM TRANSPORT [MODE]. One rank misbehaves in step 5."""
 
 import json
 import os
@@ -9,6 +9,7 @@ import threading
 import time
 from pathlib import Path
 
+import pytest
 import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
@@ -18,13 +19,13 @@ import ascwfbp.optimizer  # Loading it must not count against TIMEOUT.
 from ranks.jobs import Job, OneProcess, assert_same, layers, loss, sgd, train
 
 TIMEOUT = 3
-launcher, fault, victim, transport = sys.argv[1:]
+launcher, fault, victim, transport, *mode = sys.argv[1:]
 if launcher.startswith("horovod"):
     import horovod.torch as hvd
 
     hvd.init()
 torch.set_default_dtype(torch.float64)
-job, models = Job(transport=transport), []
+job, models = Job(transport=transport, mode="".join(mode)), []
 for _ in range(2):
     torch.manual_seed(0)
     models.append(layers())
@@ -55,7 +56,26 @@ def misbehave(parameter):
         os._exit(0)
 
 
-if job.rank == int(victim):
+def die_before_the_last_transfers(lanes):
+    """After the ranks have agreed to take the step."""
+
+    def started(lane, buffer, awaited=False):
+        if agreed:
+            time.sleep(0.5)
+            os.kill(os.getpid(), signal.SIGKILL)
+        return all_reduce(lane, buffer, awaited)
+
+    def agree(flags):
+        agreed.append(True)
+        return sum_now(flags)
+
+    agreed, all_reduce, sum_now = [], lanes.all_reduce, lanes.sum_now
+    lanes.all_reduce, lanes.all_gather, lanes.sum_now = started, started, agree
+
+
+if job.rank == int(victim) and fault == "killed-late":
+    die_before_the_last_transfers(optimizer._ascwfbp.synchronizer.lanes)
+elif job.rank == int(victim):
     model[1][0].weight.register_post_accumulate_grad_hook(misbehave)
 elif fault == "ctrl-c":
     threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -63,7 +83,13 @@ optimizer.zero_grad()
 loss(model, job.rank, 4).backward()
 try:
     optimizer.step()
+    loss(model, job.rank, 5)
 except BaseException as error:
-    assert_same(model, reference)  # Nothing of the failed step was applied.
+    if fault == "killed-late":
+        for save in (model.state_dict, optimizer.state_dict):
+            with pytest.raises(RuntimeError, match="Step 5 was cut short"):
+                save()
+    else:
+        assert_same(model, reference, gradients=not mode)  # Nothing of the step was applied.
     Path(f"error.{job.rank}.json").write_text(json.dumps(f"{type(error).__name__}: {error}"))
     raise
