@@ -10,7 +10,7 @@ NEEDS_REDUCED = (
     "Until synchronize() or step(), .grad holds this rank's gradient alone, so clipping or "
     "unscaling it gives other weights than one process would. Either pass sync='backward' to "
     "ascwfbp.Optimizer, or call optimizer.synchronize() first and step inside "
-    "`with optimizer.skip_synchronize():`."
+    "`with optimizer.skip_synchronize():`. To clip by norm, optimizer.clip_grad_norm_() does both."
 )
 
 

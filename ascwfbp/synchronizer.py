@@ -22,7 +22,7 @@ from ascwfbp.reducer import Entry, Reducer, Round, Signal, agree_on_layout, desc
 from ascwfbp.reporting import Reports
 from ascwfbp.solver import Schedule
 from ascwfbp.sums import Sums
-from ascwfbp.updates import Updater, check_shardable
+from ascwfbp.updates import Updater, check_layout
 from ascwfbp.world import World, find_world
 
 AUDIT_EVERY = 256
@@ -36,7 +36,7 @@ class Synchronizer:
         self, options: Options, parameters: Callable[[], dict[str, torch.Tensor]], updater: Updater
     ) -> None:
         self.options, self.updater = options, updater
-        self.round: Round | None = None  # The latest to have closed.
+        self.round: Round | None = None  # One that has closed, and is for the updater.
         self.step = 1
         self.passes = options.passes
         self.reduced = False  # Whether a round has closed since the last update or zero_grad.
@@ -87,6 +87,8 @@ class Synchronizer:
         """Whether the gradients are those of the last round, so that another would repeat it."""
         if not self.reduced or self._arrivals.any():
             return False
+        if self.round is not None and self.round.was_empty and not self.round.delivered:
+            return True
         parameters = self.parameters.values()
         return self.lanes is None or any(parameter.grad is not None for parameter in parameters)
 
@@ -104,11 +106,10 @@ class Synchronizer:
 
     def updated(self) -> None:
         self.step += 1
-        self.reduced = False
-        planner = self._planner
-        self.updater.step_ended(planner.recorder if planner else None, self.parameters)
-        if planner is None or self.lanes is None:
+        self.reduced, self.round = False, None
+        if (planner := self._planner) is None or self.lanes is None:
             return
+        self.updater.step_ended(planner.recorder, self.parameters)
         if planner.report_due:
             planner.report_due = False
             self._reports.offer(planner, self.lanes.rank)
@@ -244,8 +245,12 @@ class Synchronizer:
         if Signal.NEW_LAYOUT in result and Signal.OUT_OF_STEP not in result:
             result, self.round = self._lay_out(lanes).finish(self.step, signals, None)
         self._raise_if_refused(lanes, result, altered)
-        if self._sums is not None and self.round is not None and self.round.delivered:
-            self._sums.mark()
+        assert self.round is not None
+        if self.round.delivered:
+            if self._sums is not None:
+                self._sums.mark()
+            if not self.round.buffers.sharded:
+                self.round = None  # It would keep the buffers alive past a change of schedule.
         return result
 
     def _has_new_parameters(self) -> bool:
@@ -260,8 +265,8 @@ class Synchronizer:
         self._compare_ranks(lanes)
         wire = self.options.wire(lanes.size)
         self._layout = agree_on_layout(lanes, self.parameters, wire, self._layout)
-        if self.options.shard:
-            check_shardable(self._layout)
+        if self.options.splits_update:
+            check_layout(self._layout, self.options.shard)
         order = self._arrivals.order()
         self._planner = Planner(lanes, self.options, self._layout, order, not self._laid_out)
         self._laid_out = True

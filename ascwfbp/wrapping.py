@@ -37,11 +37,7 @@ class Wrapping:
         self._parameters = parameters
         self._clipped: tuple[Grads, list[int]] | None = None
         self.updater = Updater(type(original), options.overlap)
-        try:
-            self.synchronizer = Synchronizer(options, parameters, self.updater)
-        except BaseException:
-            self.updater.close(original)
-            raise
+        self.synchronizer = Synchronizer(options, parameters, self.updater)
         reference = weakref.ref(wrapper)
 
         def share_loaded_state(loaded: torch.optim.Optimizer) -> None:
@@ -91,7 +87,7 @@ class Wrapping:
     def update_in_parts(self, wrapper: torch.optim.Optimizer) -> bool:
         """Take the step group by group. False if it is the wrapped optimizer's to take, whole."""
         sent, clipped, self._clipped = self.synchronizer.round, self._clipped, None
-        if sent is None or (sent.delivered and not sent.buffers.sharded):
+        if sent is None:
             return False
         if clipped and changed(*clipped, grads_of(self.synchronizer.parameters.values())):
             raise RuntimeError(f"A gradient was changed after clip_grad_norm_(). {NEEDS_REDUCED}")

@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
-from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from ascwfbp.solver import checks
+from ascwfbp.solver.files import write_whole
 
 MAX_FILE_BYTES = 64 * 2**20
 
@@ -48,23 +48,7 @@ class Document:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the file in one piece: a reader sees the old contents or the new."""
-        text = self.to_json()
-        if os.path.exists(path) and not os.path.isfile(path):  # Never replace a pipe or a device.
-            Path(path).write_text(text, encoding="utf-8")
-            return
-        target = Path(path).resolve()
-        partial = target.with_name(f".{os.urandom(8).hex()}.partial")
-        try:
-            with partial.open("x", encoding="utf-8") as file:
-                file.write(text)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(target)
-        except OSError as error:
-            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-        finally:
-            if partial.exists():
-                partial.unlink()
+        write_whole(path, self.to_json().encode())
 
     @classmethod
     def load(cls: type[D], path: str | os.PathLike[str]) -> D:

@@ -39,7 +39,8 @@ def test_ranks_that_cannot_find_each_other_do_not_train_alone(tmp_path):
 
 
 @pytest.mark.horovod
-def test_elastic_horovod_loses_and_gains_a_worker(tmp_path):
+@pytest.mark.parametrize("overlap", ["", "1"], ids=["plain", "overlap"])
+def test_elastic_horovod_loses_and_gains_a_worker(tmp_path, overlap):
     hosts, discover = tmp_path / "hosts.txt", tmp_path / "discover.sh"
     hosts.write_text("localhost:2\n127.0.0.1:1\n")
     discover.write_text(f"#!/bin/sh\ncat '{hosts}'\n")
@@ -56,8 +57,9 @@ def test_elastic_horovod_loses_and_gains_a_worker(tmp_path):
         "lo",
     ]
     script = [sys.executable, str(RANKS / "elastic.py"), str(hosts)]
-    outcome = run([*launcher, "--host-discovery-script", str(discover), *script], tmp_path, 200)
+    outcome = run([*launcher, "--host-discovery-script", str(discover), *script], tmp_path, 200, OVERLAP=overlap)
     done = [json.loads(path.read_text()) for path in tmp_path.glob("done.*")]
     assert len(done) == 3, outcome.output[-8000:]
     phases = [phase for phase, _ in itertools.groupby(zip(*done[0], strict=True))]
-    assert phases == [(size, planned) for size in (3, 2, 3) for planned in (False, True)]
+    stages = (True,) if overlap else (False, True)  # The overlapping job's schedule is pinned.
+    assert phases == [(size, planned) for size in (3, 2, 3) for planned in stages]

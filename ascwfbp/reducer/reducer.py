@@ -120,7 +120,7 @@ class Reducer:
             self._correct(stale, sent.what)
         if sent.delivered:
             self._packer.deliver(grads, used)
-        sent.used = used
+        sent.used, sent.was_empty = used, all(grad is None for grad in grads)
         sent.sparse = list(itertools.compress(self._sparse, used[len(self._entries) :]))
         for entry in sent.sparse:
             reduce_sparse(self._lanes, entry, self._wire, sent.what)

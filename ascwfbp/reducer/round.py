@@ -17,6 +17,7 @@ class Round:
         self.what = ""  # Names the step in errors.
         self.used: list[bool] = []  # Whether any rank had each gradient of the buffers.
         self.sparse: list[Entry] = []  # Gradients outside the buffers. Their `.grad` is final.
+        self.was_empty = False  # Whether this rank had no gradient at all.
         self.delivered = False  # Whether every `.grad` is final.
         self._in_flight: list[list[tuple[torch.Tensor, Work]]] = []
 

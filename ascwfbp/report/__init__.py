@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-import tempfile
 import warnings
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from ascwfbp.report.advice import advise
 from ascwfbp.report.diagnosis import diagnose
 from ascwfbp.report.tracks import charts
 from ascwfbp.report.what_if import Job
+from ascwfbp.solver.files import write_whole
 
 __all__ = ["Report", "is_asked", "save_if_asked"]
 
@@ -93,13 +93,5 @@ def save_if_asked(observation: Observation, number: int = 0) -> None:
 
 
 def _write(path: str | os.PathLike[str], content: str) -> None:
-    target = Path(path)
-    if target.exists() and not target.is_file():  # A pipe or a device must not be replaced.
-        target.write_text(content, encoding="utf-8")
-        return
-    target = target.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".") as folder:
-        whole = Path(folder, target.name)
-        whole.write_text(content, encoding="utf-8")
-        whole.replace(target)
+    Path(path).resolve().parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, content.encode())

@@ -8,6 +8,7 @@ import os
 from pathlib import Path
 
 from ascwfbp.solver import STRATEGIES
+from ascwfbp.solver.files import write_whole
 from ascwfbp.tools import plan_inputs, plan_output
 from ascwfbp.tools.plan_answer import Request, answer
 
@@ -75,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
     if args.plot is not None:
         from ascwfbp.tools.plan_plot import draw  # Importing matplotlib takes most of a second.
 
-        _save(args.plot, draw(found, _plot_format(args.plot)))
+        write_whole(args.plot, draw(found, _plot_format(args.plot)))
     if args.json:
         print(json.dumps(plan_output.as_json(found), indent=2))
     else:
@@ -101,15 +102,3 @@ def _check_outputs(args: argparse.Namespace) -> None:
 
 def _plot_format(path: str) -> str:
     return Path(path).suffix[1:].lower()
-
-
-def _save(path: str, content: bytes) -> None:
-    target = Path(path).resolve()
-    partial = target.with_name(f".{os.urandom(8).hex()}.partial")
-    try:
-        partial.write_bytes(content)
-        partial.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, path) from None
-    finally:
-        partial.unlink(missing_ok=True)

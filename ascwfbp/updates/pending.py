@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 import threading
 from dataclasses import dataclass
 from typing import Protocol
@@ -11,6 +13,7 @@ import torch
 from torch import nn
 
 from ascwfbp import torch_private
+from ascwfbp.errors import CommunicationError
 from ascwfbp.updates import tripwire
 from ascwfbp.updates.uses import Hook
 
@@ -44,7 +47,7 @@ class Pending:
 
     def __init__(self, units: list[Unit], source: Source, step: str) -> None:
         self.failure = ""
-        self._lock = threading.RLock()
+        self._lock, self._pid = threading.RLock(), os.getpid()
         self._source, self._step = source, step
         self._left = dict(enumerate(units))
         self._hooks: dict[int, Hook] = {}
@@ -67,6 +70,11 @@ class Pending:
 
     def settle(self, number: int) -> None:
         """Finish one unit, and while its transfers are on their way, others that have arrived."""
+        if os.getpid() != self._pid:
+            raise RuntimeError(
+                "This process was forked while an update was pending, and cannot finish it. Call "
+                "optimizer.flush() before starting a process that reads the weights."
+            )
         with self._lock, torch_private.plain_execution():
             if self.failure:
                 raise RuntimeError(self.failure)
@@ -110,7 +118,11 @@ class Pending:
             self._hooks.pop(number).remove()
 
     def _trip(self, number: int, parameter: torch.Tensor, overwritten: bool) -> None:
-        if self.failure and overwritten:
-            tripwire.disarm([parameter])
-        else:
+        if not overwritten:
             self.settle(number)
+            return
+        if not self.failure:
+            # A restore may be the first to meet the fault that caused it. Later reads still raise.
+            with contextlib.suppress(CommunicationError):
+                self.settle(number)
+        tripwire.disarm([parameter])

@@ -45,7 +45,7 @@ def consolidate(state: State, shards: Shards) -> State:
                 for key, value in values.items()
             }
     pieces = {id(piece.weights) for piece in _pieces(shards)}
-    return whole | {key: values for key, values in state.items() if id(key) not in pieces}
+    return whole | {key: held for key, held in state.items() if held and id(key) not in pieces}
 
 
 def hand_over(state: State, old: Shards, new: Shards) -> None:
@@ -65,6 +65,8 @@ def _collect(
 ) -> list[dict[str, Any]]:
     """The state of ranges of elements. One message at a time, to keep the saving in memory."""
     lanes, what = shards.lanes, "Gathering the optimizer's state"
+    state = dict(state)
+    cut_up(state, shards)  # This rank may have loaded a checkpoint since its last step.
     outlines = _agree_on_outlines(state, shards, what)
     found: list[dict[str, Any]] = []
     targets: dict[int, list[tuple[int, int, dict[str, Any]]]] = {}

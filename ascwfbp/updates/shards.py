@@ -17,7 +17,8 @@ MARK = "_ascwfbp_piece"
 NOT_CONSOLIDATED = (
     "With shard=True each rank holds only a part of the optimizer's state. Call "
     "optimizer.consolidate_state_dict() on every rank first. Then any rank can save it, alone "
-    "or not, until the next step."
+    "or not, until the next step. If the sharding optimizer has been closed or dropped without "
+    "that call, the other parts are gone: load a checkpoint, or call optimizer.state.clear()."
 )
 
 
@@ -42,19 +43,9 @@ def is_piece(key: Any) -> bool:
     return MARK in getattr(key, "__dict__", ())
 
 
-def refuse_pieces(optimizer: torch.optim.Optimizer) -> None:
+def refuse_pieces(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if any(map(is_piece, getattr(optimizer, "state", ()))):
         raise RuntimeError(NOT_CONSOLIDATED)
-
-
-def check_shardable(layout: dict[str, Entry]) -> None:
-    for name, entry in layout.items():
-        dtype, travels = entry.parameter.dtype, entry.template.dtype
-        if dtype.is_complex or dtype != travels:
-            raise ValueError(
-                f"shard=True needs real parameters with gradients of the same type, but {name!r} "
-                f"is {dtype} with a {travels} gradient. Leave shard out."
-            )
 
 
 class Shards:

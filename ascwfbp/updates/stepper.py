@@ -1,50 +1,13 @@
-"""Runs the wrapped optimizer on a few parameters at a time, where that gives the same result."""
+"""Runs the wrapped optimizer on a few parameters at a time."""
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from ascwfbp import torch_private
-
-SCOPES = {
-    "element": "SGD Adam AdamW Adamax Adagrad Adadelta ASGD NAdam RAdam RMSprop Rprop",
-    "tensor": "SparseAdam Adafactor Muon",
-    "model": "LBFGS",
-}
-
-
-def check_scope(optimizer: torch.optim.Optimizer, shard: bool) -> None:
-    """Raise unless the update may be split: between tensors, and for `shard` inside them too."""
-    name, option = type(optimizer).__name__, "shard=True" if shard else "overlap="
-    scope = getattr(optimizer, "update_scope", None) or _known_scope(optimizer)
-    if scope is None:
-        raise ValueError(
-            f"{option} splits the update, and ascwfbp cannot tell whether that is right for "
-            f"{name}. If each element's update depends on that element alone, set "
-            "optimizer.update_scope = 'element'. If it depends on its own tensor, as with LAMB's "
-            "norms, set it to 'tensor', which allows overlap= only. Otherwise leave the option out."
-        )
-    if scope not in SCOPES:
-        raise ValueError(f"update_scope is {scope!r}. Use one of {', '.join(map(repr, SCOPES))}.")
-    if scope == "model" or (shard and scope == "tensor"):
-        needs = "all the parameters at once" if scope == "model" else "whole tensors"
-        raise ValueError(f"{name} needs {needs}, which {option} would split. Leave {option} out.")
-    if any(group.get("differentiable") for group in optimizer.param_groups):
-        raise ValueError(f"{option} cannot differentiate the update. Set differentiable=False.")
-
-
-def _known_scope(optimizer: torch.optim.Optimizer) -> str | None:
-    """A subclass counts as long as it keeps torch's `step`."""
-    step = inspect.unwrap(type(optimizer).step)
-    for scope, names in SCOPES.items():
-        for known in filter(None, (getattr(torch.optim, name, None) for name in names.split())):
-            if isinstance(optimizer, known) and step is inspect.unwrap(known.step):
-                return scope
-    return None
 
 
 class Stepper:
@@ -56,6 +19,7 @@ class Stepper:
         for ours in ("_ascwfbp", "step", "zero_grad"):  # A scheduler may have replaced `step`.
             vars(self._twin).pop(ours, None)
         self._step = torch_private.without_step_hooks(self._twin)
+        self._trusted = getattr(optimizer, "update_scope", None) is None
         self._settings = [
             {key: _frozen(value) for key, value in group.items() if key != "params"}
             for group in optimizer.param_groups
@@ -75,7 +39,30 @@ class Stepper:
         if members:
             groups = [{**self._settings[n], "params": tensors} for n, tensors in members.items()]
             self._twin.param_groups = groups
+            before = self._outside_state()
             self._step()
+            if before != self._outside_state():
+                raise RuntimeError(
+                    f"{type(self._twin).__name__}.step() changed a parameter group or an attribute "
+                    "of its own, as with a count of steps, so it cannot run on a few parameters at "
+                    "a time. Keep such values in optimizer.state, or leave overlap= and shard= out."
+                )
+
+    def _outside_state(self) -> list[dict[str, Any]] | None:
+        """What an optimizer that has declared its scope must leave alone."""
+        if self._trusted:
+            return None
+        return [
+            {
+                key: value if isinstance(value, int | float) else (id(value), _version(value))
+                for key, value in values.items()
+            }
+            for values in (vars(self._twin), *self._twin.param_groups)
+        ]
+
+
+def _version(value: Any) -> int:
+    return torch_private.version(value) if torch.is_tensor(value) else 0
 
 
 def _frozen(value: Any) -> Any:

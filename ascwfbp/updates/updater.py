@@ -6,16 +6,18 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
 
 from ascwfbp import torch_private
+from ascwfbp.errors import CommunicationError
 from ascwfbp.profiler.recorder import Recorder
 from ascwfbp.reducer import Buffers, Round
 from ascwfbp.updates import shard_state
 from ascwfbp.updates.pending import Pending, Unit
-from ascwfbp.updates.shards import Shards, is_piece
+from ascwfbp.updates.shards import Shards, is_piece, refuse_pieces
 from ascwfbp.updates.sources import GatheredWeights, SummedGradients
 from ascwfbp.updates.stepper import Stepper
 from ascwfbp.updates.uses import Uses
@@ -29,7 +31,7 @@ class Updater:
         self._uses = None if model is None else Uses(model)
         self._pending: Pending | None = None
         self._state_failure = ""
-        self._units: tuple[Buffers | None, object, list[Unit]] = (None, None, [])
+        self._units: WeakKeyDictionary[Buffers, tuple[object, list[Unit]]] = WeakKeyDictionary()
         self._shards: Shards | None = None
         self._whole_state: shard_state.State | None = None
         self._parameters: Mapping[str, torch.Tensor] | None = None
@@ -49,7 +51,7 @@ class Updater:
 
     def step_ended(self, recorder: Recorder | None, parameters: Mapping[str, torch.Tensor]) -> None:
         if self._uses is not None:
-            if self._parameters is not None and parameters is not self._parameters:
+            if parameters is not self._parameters:
                 self._uses.learn()
             else:
                 self._uses.step_ended(recorder, parameters)
@@ -66,9 +68,11 @@ class Updater:
             raise RuntimeError(self._state_failure)
 
     def before_loading(self, *_: object) -> None:
-        if self._pending is not None and self._pending.failure:
-            self._pending = None  # Its parameters still raise until they are loaded too.
-        self.flush()
+        pending, self._pending = self._pending, None
+        if pending is not None and not pending.failure:
+            # After a failure, its parameters raise until they are loaded too.
+            with contextlib.suppress(CommunicationError):
+                pending.flush()
         self._whole_state, self._state_failure = None, ""
 
     def consolidate(self, optimizer: torch.optim.Optimizer) -> None:
@@ -97,7 +101,10 @@ class Updater:
             with self.whole_state(optimizer):
                 saved = optimizer.state_dict()
             optimizer.load_state_dict(saved)
-        self._shards, self._whole_state, self._units = None, None, (None, None, [])
+        if self._shards is not None and any(map(is_piece, optimizer.state)):
+            refusal = optimizer.register_step_pre_hook(refuse_pieces)  # It would start afresh.
+            optimizer.register_load_state_dict_post_hook(lambda _: refusal.remove())
+        self._shards = self._whole_state = None
 
     def _update_shards(
         self, optimizer: torch.optim.Optimizer, sent: Round, stepper: Stepper
@@ -129,9 +136,9 @@ class Updater:
 
     def _units_of(self, buffers: Buffers) -> list[Unit]:
         guards = self._uses.guards if self._uses else None
-        if self._units[0] is not buffers or self._units[1] is not guards:
-            self._units = buffers, guards, list(_units(buffers, guards or {}))
-        return self._units[2]
+        if buffers not in self._units or self._units[buffers][0] is not guards:
+            self._units[buffers] = guards, list(_units(buffers, guards or {}))
+        return self._units[buffers][1]
 
 
 def _units(buffers: Buffers, guards: dict[int, list[nn.Module]]) -> Iterator[Unit]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -45,12 +46,14 @@ class Uses:
         self._model = model
         self._hooks: list[Hook] = []
         self._recorder: Recorder | None = None
-        self.learn()
+        self._called: set[int] = set()
+        self._steps_left = 0
 
     def learn(self) -> None:
+        """Begins after a step, so that a copy of the model made during set-up has no hooks."""
         self.close()
         self.guards, self._recorder, self._steps_left = {}, None, LEARNING_STEPS
-        self._called: set[int] = set()
+        self._called = set()
         self._hooks = [
             Hook([module], functools.partial(self._called.add, id(module)))
             for module in self._model.modules()
@@ -62,6 +65,12 @@ class Uses:
         if self._steps_left == 0:
             self.close()
             self.guards = self._find_guards()
+            if not self.guards:
+                warnings.warn(
+                    "overlap= has no effect, since no module with parameters was seen to run. "
+                    "Call modules as module(x), and compile a model's blocks, not the whole.",
+                    stacklevel=2,
+                )
         if self._steps_left <= 0 and recorder is not self._recorder:
             self.close()
             self._recorder = recorder

@@ -33,7 +33,7 @@ for name, case in cases_of(importlib.import_module(f"ranks.{module}")).items():
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("error", UserWarning)
-            warnings.filterwarnings("ignore", "The schedule omits")
+            warnings.filterwarnings("ignore", "The schedule omits|overlap= has no effect")
             case(job)
     except BaseException:
         error = traceback.format_exc()

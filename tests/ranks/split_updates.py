@@ -20,7 +20,7 @@ from torch.optim.lr_scheduler import OneCycleLR
 
 import ascwfbp
 from ascwfbp.lanes import Lanes
-from ascwfbp.updates.stepper import SCOPES
+from ascwfbp.updates.checks import SCOPES
 from ascwfbp.world import find_world
 from ranks.contract import Halve, fresh, uneven
 from ranks.jobs import (
@@ -317,6 +317,83 @@ def compression(job):
     optimizer = sgd(model.parameters())
     schedule = one_by_one(optimizer, model)
     return train(job, model, job.wrap(optimizer, model, compression=Halve, schedule=schedule))
+
+
+@like_one_process
+def a_broadcast_or_a_look_at_the_state_loses_none_of_it(job):
+    model, optimizer = fresh(job, adam)
+    for steps in (range(4), range(4, 6), range(6, 8)):
+        train(job, model, optimizer, steps=steps)
+        optimizer.state[model[0][0].weight].get("exp_avg")
+        for _ in range(0 if isinstance(job, OneProcess) else 2):
+            ascwfbp.broadcast_optimizer_state(optimizer, 0)
+        if steps[0]:  # Other groups, and so other owners.
+            model.append(nn.Linear(8, 8))
+            optimizer.add_param_group({"params": model[-1].parameters()})
+    return model
+
+
+@like_one_process
+def clipping_when_a_rank_has_no_batch(job):
+    model, optimizer = fresh(job)
+    for step in range(6):
+        optimizer.zero_grad()
+        job.backward(lambda rank: loss(model, rank, step) if rank != step % 2 else None)
+        optimizer.clip_grad_norm_(0.05)
+        optimizer.step()
+    return model
+
+
+class Counting(Lamb):
+    update_scope = "element"
+
+    def step(self, closure=None):
+        for group in self.param_groups:
+            group["step"] = group.get("step", 0) + 1
+
+
+@case
+def what_cannot_be_split_is_refused(job):
+    with pytest.raises(RuntimeError, match=r"Counting.step\(\) changed a parameter group"):
+        train(job, *fresh(job, Counting))
+    model = layers()
+    model[2][0].weight = nn.Parameter(model[0][0].weight.detach().t())
+    with pytest.raises(ValueError, match="two parameters in the same memory"):
+        train(job, model, job.wrap(sgd(model.parameters()), model))
+
+
+@case
+def the_plain_optimizer_goes_on_only_with_its_whole_state(job):
+    for consolidated in (True, False):
+        torch.manual_seed(0)
+        model = layers()
+        plain = adam(model.parameters())
+        optimizer = job.wrap(plain, model)
+        train(job, model, optimizer, steps=range(4))
+        if consolidated:
+            optimizer.consolidate_state_dict()
+        optimizer.close()
+        if consolidated or "shard" not in job.mode:
+            assert_same(train(OneProcess(), model, plain, steps=[4]), reference(adam)[0])
+        else:
+            for use in (plain.step, plain.state_dict, lambda: job.wrap(plain, model)):
+                with pytest.raises(RuntimeError, match="closed or dropped"):
+                    use()
+
+
+@case
+def a_forked_process_is_told_to_flush(job):
+    model, optimizer = fresh(job)
+    assert not any(module._forward_pre_hooks for module in copy.deepcopy(model).modules())
+    train(job, model, optimizer, steps=range(5))
+    if (child := os.fork()) == 0:
+        try:
+            model.state_dict()
+        except RuntimeError as error:
+            os._exit(3 if "optimizer.flush()" in str(error) else 1)
+        finally:
+            os._exit(0)
+    assert psutil.Process(child).wait(20) == (3 if "overlap" in job.mode else 0)
 
 
 @case
