@@ -9,7 +9,7 @@ demo: .venv/installed  ## Train a small model on two local ranks, and show the p
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2 examples/train.py
 
 test: horovod  ## Tests that need something which could not be installed are skipped, except in CI.
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 lint: .venv/dev
 	$(BIN)/ruff check .

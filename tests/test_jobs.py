@@ -57,7 +57,12 @@ def test_elastic_horovod_loses_and_gains_a_worker(tmp_path, overlap):
         "lo",
     ]
     script = [sys.executable, str(RANKS / "elastic.py"), str(hosts)]
-    outcome = run([*launcher, "--host-discovery-script", str(discover), *script], tmp_path, 200, OVERLAP=overlap)
+    outcome = run(
+        [*launcher, "--host-discovery-script", str(discover), *script],
+        tmp_path,
+        200,
+        OVERLAP=overlap,
+    )
     done = [json.loads(path.read_text()) for path in tmp_path.glob("done.*")]
     assert len(done) == 3, outcome.output[-8000:]
     phases = [phase for phase, _ in itertools.groupby(zip(*done[0], strict=True))]

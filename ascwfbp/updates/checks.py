@@ -25,8 +25,8 @@ def check_scope(optimizer: torch.optim.Optimizer, shard: bool) -> None:
             f"{option} splits the update, and ascwfbp cannot tell whether that is right for "
             f"{name}. If each element's update depends on that element alone, set "
             "optimizer.update_scope = 'element'. If it depends on its own tensor, as with LAMB's "
-            "norms, set it to 'tensor', which allows overlap= only. Otherwise leave the option out. "
-            "shard=True shows the optimizer flat pieces, so it must not look at shapes."
+            "norms, set it to 'tensor', which allows overlap= only. Otherwise leave the option "
+            "out. shard=True shows the optimizer flat pieces, so it must not look at shapes."
         )
     if scope not in SCOPES:
         raise ValueError(f"update_scope is {scope!r}. Use one of {', '.join(map(repr, SCOPES))}.")
