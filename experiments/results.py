@@ -14,6 +14,7 @@ from typing import Any
 import pandas as pd
 
 from ascwfbp.solver import Workload
+from ascwfbp.solver.files import write_whole
 from experiments.catalog import EXPERIMENTS
 from experiments.environment import describe_machine
 from experiments.trials import PEERS, Cell, Settings
@@ -132,9 +133,7 @@ class Results:
 
 def write(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    partial.write_bytes(data)
-    partial.replace(path)
+    write_whole(path, data)
 
 
 def _matches(frame: pd.DataFrame, values: dict[str, Any]) -> pd.Series:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -23,6 +24,27 @@ class Work(Protocol):
 
     def is_done(self) -> bool:
         """Whether `wait` would return or raise at once. Any thread may ask."""
+
+
+class TorchWork:
+    """An operation of a torch group, and what is left to do here once it has finished."""
+
+    def __init__(self, work: Any, then: Callable[[], object] | None = None) -> None:
+        self._work, self._then = work, then
+
+    def wait(self, seconds: float) -> bool:
+        if not self._finishes(seconds):
+            return False
+        then, self._then = self._then, None
+        if then is not None:
+            then()
+        return True
+
+    def is_done(self) -> bool:
+        return bool(self._work.is_completed())
+
+    def _finishes(self, seconds: float) -> bool:
+        raise NotImplementedError
 
 
 class Lane(Protocol):

@@ -2,33 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 import torch.distributed as dist
 
 from ascwfbp import torch_private
 from ascwfbp.deadlines import poll
 from ascwfbp.lanes import halves
-from ascwfbp.lanes.lane import LIBRARY_TIMEOUT, Work
+from ascwfbp.lanes.lane import LIBRARY_TIMEOUT, TorchWork, Work
 
 
-class NcclWork:
-    def __init__(self, work: Any, then: Callable[[], object] | None = None) -> None:
-        self._work, self._then = work, then
-
-    def wait(self, seconds: float) -> bool:
+class NcclWork(TorchWork):
+    def _finishes(self, seconds: float) -> bool:
         if not poll(self._work.is_completed, seconds):
             return False
         self._work.wait()
-        then, self._then = self._then, None
-        if then is not None:
-            then()
         return True
-
-    def is_done(self) -> bool:
-        return bool(self._work.is_completed())
 
 
 class NcclLane:

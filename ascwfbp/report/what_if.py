@@ -22,6 +22,7 @@ from ascwfbp.solver import (
 )
 from ascwfbp.solver.baselines import bucket_stops
 from ascwfbp.solver.cycle.bounds import sharded_lower_bound
+from ascwfbp.tools.extrapolate import with_batch
 
 BASELINES = STRATEGIES[1:]
 QUICK = ("single", "mg-wfbp", "asc-wfbp")
@@ -82,20 +83,8 @@ class Job:
         return solve_cycle(workload, self.network, 2, shard=shard).step_seconds or 0.0
 
     def with_compute(self, factor: float, update_factor: float) -> Job:
-        was = self.workload
-        gradients = tuple(
-            replace(
-                g, ready_seconds=g.ready_seconds * factor, needed_seconds=g.needed_seconds * factor
-            )
-            for g in was.gradients
-        )
-        workload = replace(
-            was,
-            gradients=gradients,
-            forward_seconds=was.forward_seconds * factor,
-            backward_seconds=was.backward_seconds * factor,
-            update_seconds=was.update_seconds * update_factor,
-        )
+        update = self.workload.update_seconds * update_factor
+        workload = replace(with_batch(self.workload, factor), update_seconds=update)
         return replace(self, workload=workload)
 
     def with_bandwidth(self, factor: int) -> Job:

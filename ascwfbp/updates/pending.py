@@ -27,6 +27,10 @@ class Unit:
     transfers: list[int]  # All that carry a slice of them.
     guards: list[nn.Module] | None  # None if `step()` must finish it.
 
+    def used(self, flags: list[bool]) -> list[tuple[int, torch.Tensor]]:
+        """Each parameter for which a rank had a gradient, with its index."""
+        return [(i, p) for i, p in zip(self.indices, self.parameters, strict=True) if flags[i]]
+
 
 class Source(Protocol):
     """Where the new weights come from."""

@@ -16,8 +16,7 @@ class SummedGradients:
 
     def apply(self, unit: Unit) -> None:
         """`.grad` is the script's by now, so it holds the sum only for this moment."""
-        used, total = self._sent.used, self._sent.packer.total
-        pairs = [(i, p) for i, p in zip(unit.indices, unit.parameters, strict=True) if used[i]]
+        pairs, total = unit.used(self._sent.used), self._sent.packer.total
         theirs = [parameter.grad for _, parameter in pairs]
         try:
             for index, parameter in pairs:
@@ -50,6 +49,5 @@ class GatheredWeights:
         self._works[number] = []
 
     def apply(self, unit: Unit) -> None:
-        used, views = self._sent.used, self._sent.buffers.views
-        pairs = [(i, p) for i, p in zip(unit.indices, unit.parameters, strict=True) if used[i]]
+        pairs, views = unit.used(self._sent.used), self._sent.buffers.views
         torch_private.copy_all([p for _, p in pairs], [views[index] for index, _ in pairs])
