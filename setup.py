@@ -11,5 +11,5 @@ setup(
         for package in (name, *(f"{name}.{inner}" for inner in find_packages(folder)))
     ],
     package_dir=FOLDERS,
-    package_data={"ascwfbp": ["py.typed"]},
+    package_data={"": ["py.typed", "*.json", "*.npz"]},
 )

@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ascwfbp.broadcast import broadcast_optimizer_state, broadcast_parameters
+    from ascwfbp.compiler import compile
     from ascwfbp.errors import CommunicationError, MismatchError
     from ascwfbp.optimizer import Optimizer
+    from ascwfbp.parallel import parallelize
     from ascwfbp.solver import Schedule
     from ascwfbp.uneven import join
     from ascwfbp.world import local_rank, rank, size
@@ -21,8 +23,10 @@ __all__ = [
     "Schedule",
     "broadcast_optimizer_state",
     "broadcast_parameters",
+    "compile",
     "join",
     "local_rank",
+    "parallelize",
     "rank",
     "size",
 ]
@@ -35,8 +39,10 @@ _HOMES = {
     "Schedule": "solver",
     "broadcast_optimizer_state": "broadcast",
     "broadcast_parameters": "broadcast",
+    "compile": "compiler",
     "join": "uneven",
     "local_rank": "world",
+    "parallelize": "parallel",
     "rank": "world",
     "size": "world",
 }

@@ -11,8 +11,10 @@ from ascwfbp.tools.processes import CommandError
 
 COMMANDS = {
     "plan": "plan a schedule for a model's layers and a network, and compare the strategies",
+    "layout": "choose how to split a model's layers over many devices",
     "show": "say what a file of layers, all-reduce times or a schedule holds",
     "profile": "measure the network under a launcher, or a model's layers on one device",
+    "estimator": "time fused regions on this machine, and train the estimator of their times",
     "doctor": "check torch, Horovod, MPI, NCCL and the network interface",
     "testbed": "run a command under horovodrun on rate-limited hosts on this machine",
     "install-horovod": "build and install Horovod for the installed torch",

@@ -15,6 +15,7 @@ from ascwfbp import horovod_support
 from ascwfbp.lanes import TRANSPORTS
 from ascwfbp.reducer import Wire
 from ascwfbp.solver import MAX_LANES, Schedule, check_strategy, is_strategy
+from ascwfbp.world import World
 
 DEFAULT_TIMEOUT = 600.0
 MAX_TIMEOUT = 7 * 24 * 3600
@@ -36,6 +37,7 @@ class Options:
     sync: str
     overlap: torch.nn.Module | None
     shard: bool
+    world: World | None = None  # In place of the launcher's.
 
     def __post_init__(self) -> None:
         check_passes(self.passes)

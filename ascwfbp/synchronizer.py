@@ -153,7 +153,7 @@ class Synchronizer:
         """At the start, and again after each `hvd.init()`, when the ranks may be other ones."""
         self._disconnect()
         self.step, self._rounds = 1, 0
-        world = find_world(self.options.process_set)
+        world = self.options.world or find_world(self.options.process_set)
         if world.size > 1:
             lanes = Lanes(world, self.options.timeout, self.options.interface)
             try:

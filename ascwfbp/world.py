@@ -35,7 +35,8 @@ LOCAL_RANKS = (
 class World:
     """The ranks that train together, and the one message that it takes to connect them.
 
-    `share(message, seconds)` returns rank 0's message on every rank, or raises TimeoutError.
+    `share(message, seconds)` returns rank 0's message on every rank, or raises TimeoutError. Ranks
+    that are `members` of open lanes, their `parent`, need no message.
     """
 
     rank: int
@@ -43,6 +44,8 @@ class World:
     share: Callable[[bytes, float], bytes] = lambda message, seconds: message
     is_current: Callable[[], bool] = lambda: True
     error: type[CommunicationError] = CommunicationError
+    parent: Any = None
+    members: tuple[int, ...] = ()
 
 
 def rank() -> int:

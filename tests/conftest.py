@@ -1,8 +1,13 @@
 import importlib.util
 import os
 import shutil
+import tempfile
 
 import pytest
+
+# Set before any test copies the environment. The folder goes when the run ends.
+CACHE = tempfile.TemporaryDirectory(prefix="ascwfbp-cache-")
+os.environ["ASCWFBP_CACHE"] = CACHE.name
 
 AVAILABLE = {
     "horovod": importlib.util.find_spec("horovod") is not None,

@@ -53,7 +53,7 @@ class GlooLane:
             return self.combine(buffer, dist.ReduceOp.SUM)
         copies = buffer.expand(size, -1).contiguous()
         parts = torch.empty_like(copies)
-        work = self._group.alltoall_base(parts, copies, [], [], dist.AllToAllOptions())
+        work = halves.exchange(self._group, copies, [], parts, [])
 
         def add_up() -> None:  # One by one, so that every rank rounds alike.
             buffer.copy_(functools.reduce(torch.Tensor.add_, parts))
@@ -65,6 +65,11 @@ class GlooLane:
 
     def all_gather(self, buffer: torch.Tensor) -> Work:
         return self._keep(halves.all_gather(self._group, buffer))
+
+    def exchange(
+        self, outgoing: torch.Tensor, sent: list[int], incoming: torch.Tensor, received: list[int]
+    ) -> Work:
+        return self._keep(halves.exchange(self._group, outgoing, sent, incoming, received))
 
     def broadcast(self, buffer: torch.Tensor, root: int) -> Work:
         return self._keep(self._group.broadcast(buffer, root))

@@ -15,22 +15,24 @@ import torch.distributed as dist
 from ascwfbp.lanes.lane import part_range
 
 
+def exchange(
+    group: Any, outgoing: torch.Tensor, sent: list[int], incoming: torch.Tensor, received: list[int]
+) -> Any:
+    return group.alltoall_base(incoming, outgoing, received, sent, dist.AllToAllOptions())
+
+
 def reduce_scatter(group: Any, buffer: torch.Tensor) -> tuple[Any, Callable[[], object]]:
     """torch's operation, and what to call once it has finished."""
     lengths, mine = _parts(group, buffer)
     copies = buffer.new_empty((len(lengths), len(mine)))
-    work = group.alltoall_base(
-        copies.view(-1), buffer, [len(mine)] * len(lengths), lengths, dist.AllToAllOptions()
-    )
+    work = exchange(group, buffer, lengths, copies.view(-1), [len(mine)] * len(lengths))
     return work, lambda: torch.sum(copies, 0, out=mine)
 
 
 def all_gather(group: Any, buffer: torch.Tensor) -> Any:
     lengths, mine = _parts(group, buffer)
     copies = torch.cat([mine] * len(lengths))
-    return group.alltoall_base(
-        buffer, copies, lengths, [len(mine)] * len(lengths), dist.AllToAllOptions()
-    )
+    return exchange(group, copies, [len(mine)] * len(lengths), buffer, lengths)
 
 
 def _parts(group: Any, buffer: torch.Tensor) -> tuple[list[int], torch.Tensor]:

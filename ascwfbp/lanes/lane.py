@@ -62,5 +62,13 @@ class Lane(Protocol):
     def all_gather(self, buffer: torch.Tensor) -> Work:
         """Start filling the other ranks' parts of the buffer with what they hold there."""
 
+    def exchange(
+        self, outgoing: torch.Tensor, sent: list[int], incoming: torch.Tensor, received: list[int]
+    ) -> Work:
+        """Start sending each rank a run of one flat buffer, and filling another with theirs.
+
+        The lists give the runs' lengths in the ranks' order, and may hold zeros.
+        """
+
     def release(self) -> bool:
         """Free the lane without blocking. False if an operation still needs it: try again."""

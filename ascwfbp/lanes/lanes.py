@@ -7,7 +7,9 @@ import os
 import socket
 import time
 import warnings
-from collections.abc import Callable
+import weakref
+from collections import Counter
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn, TypeVar
 
@@ -20,16 +22,15 @@ from ascwfbp.lanes import cleanup
 from ascwfbp.lanes.gloo import GlooLane
 from ascwfbp.lanes.interface import find_interface
 from ascwfbp.lanes.lane import Lane, Work, part_range
-from ascwfbp.lanes.roll_call import BEAT_SECONDS, SILENCE_SECONDS, RollCall
+from ascwfbp.lanes.roll_call import BEAT_SECONDS, RollCall
 from ascwfbp.lanes.tracer import Tracer
 from ascwfbp.lanes.transports import TRANSPORTS, choose_transport
+from ascwfbp.lanes.watch import Watch
 from ascwfbp.world import World
 
 __all__ = ["TRANSPORTS", "Lanes"]
 
 T = TypeVar("T")
-WARN_SECONDS = 60.0
-LISTEN_SECONDS = SILENCE_SECONDS + 2 * BEAT_SECONDS
 
 
 class Lanes:
@@ -50,10 +51,20 @@ class Lanes:
         self._lanes: dict[str, list[Lane]] = {}
         self._owned: list[Lane] = []
         self._store: Any = None
-        self._roll_call: RollCall | None = None
-        self.interface, self._address = find_interface(interface)
+        self._parent: Lanes | None = world.parent
+        self._children: weakref.WeakSet[Lanes] = weakref.WeakSet()
+        self._subsets: dict[tuple[int, ...], Lanes] = {}
+        self._meetings: Counter[tuple[int, ...]] = Counter()
+        self._watch: Watch = self._parent._watch if self._parent else Watch(self.rank, timeout)
+        self.interface: str
+        self._address: str
         cleanup.watch(self)
-        self._meet(world)
+        if self._parent is None:
+            self.interface, self._address = find_interface(interface)
+            self._meet(world)
+        else:
+            self.interface, self._address = self._parent.interface, self._parent._address
+            self._store = self._parent._adopt(self, world.members)
         store = dist.PrefixStore("control", self._store)
         self._control = self._connect(lambda: GlooLane(store, self.rank, self.size, self._address))
         self._owned.append(self._control)
@@ -72,8 +83,30 @@ class Lanes:
             lanes.append(self._connect(functools.partial(make, store)))
             self._owned.append(lanes[-1])
 
+    def among(self, ranks: Sequence[int]) -> Lanes:
+        """Lanes between these ranks, which count from 0 in the order given.
+
+        The first call is a collective among them alone. The result fails and closes with these.
+        """
+        members = tuple(ranks)
+        if members == tuple(range(self.size)):
+            return self
+        if members not in self._subsets:
+            self._subsets[members] = Lanes(self.world_among(members), self.timeout)
+        return self._subsets[members]
+
+    def world_among(self, ranks: Sequence[int]) -> World:
+        """A world in which some of these ranks can open lanes of their own."""
+        members = tuple(ranks)
+        if self.rank not in members or len(set(members) & set(range(self.size))) < len(members):
+            raise ValueError(
+                f"{members} must be different ranks below {self.size}, with {self.rank} among them."
+            )
+        place = members.index(self.rank)
+        return World(place, len(members), error=self._error, parent=self, members=members)
+
     def all_reduce(self, lane: int, buffer: torch.Tensor, awaited: bool = False) -> Work:
-        """See `Lane`, for the next two as well. All ranks must give a lane the same sequence."""
+        """See `Lane`, for the next three as well. All ranks must give a lane the same sequence."""
         return self._lane(lane, buffer).all_reduce(buffer, awaited)
 
     def reduce_scatter(self, lane: int, buffer: torch.Tensor) -> Work:
@@ -81,6 +114,18 @@ class Lanes:
 
     def all_gather(self, lane: int, buffer: torch.Tensor) -> Work:
         return self._lane(lane, buffer).all_gather(buffer)
+
+    def exchange(
+        self,
+        lane: int,
+        outgoing: torch.Tensor,
+        send_lengths: Sequence[int],
+        incoming: torch.Tensor,
+        receive_lengths: Sequence[int],
+    ) -> Work:
+        return self._lane(lane, incoming).exchange(
+            outgoing, list(send_lengths), incoming, list(receive_lengths)
+        )
 
     def own_part(self, buffer: torch.Tensor) -> torch.Tensor:
         mine = part_range(len(buffer), self.rank, self.size)
@@ -119,11 +164,9 @@ class Lanes:
 
     def wait(self, work: Work, what: str) -> None:
         """Wait for an operation, or raise an error that says what it was and who is missing."""
-        began, entered = time.monotonic(), time.perf_counter()
+        entered = time.perf_counter()
         try:
-            reason = self._watch(work, what, began)
-        except RuntimeError as error:
-            reason = self._explain(error, began + self.timeout - 2 * BEAT_SECONDS)
+            reason = self._watch.until_done(work, what)
         except BaseException as error:  # Ctrl-C: the other ranks cannot finish without this one.
             self.close(f"was interrupted by {type(error).__name__}")
             raise
@@ -148,38 +191,53 @@ class Lanes:
             tracer.end(abandon)
 
     def check(self) -> None:
-        if self._failure:
-            raise self._error(self._failure)
+        if failure := self._failure or self._watch.failure:
+            raise self._error(failure)
 
     def close(self, reason: str = "") -> None:
         """Free the lanes without waiting for other ranks, and tell them the reason if any."""
         if os.getpid() != self._pid:
             return
+        if reason and self._parent is not None:
+            return self._parent.close(reason)
+        watch = self._watch
         drain, self.before_closing = self.before_closing, None
-        if drain is not None and not (reason or self._failure):
+        if drain is not None and not (reason or self._failure or watch.failure):
             try:
                 drain()
             except RuntimeError as error:
                 warnings.warn(f"The last update could not be finished. {error}", stacklevel=2)
-        roll_call, self._roll_call = self._roll_call, None
-        if roll_call is None:
+        store, self._store = self._store, None
+        if store is None:
             return
+        broken = bool(reason or watch.failure)
+        closed = f"These lanes are closed: rank {watch.rank} {reason or 'closed them'}."
+        self._failure = watch.failure or closed
+        if broken:
+            watch.failure = self._failure
         self.end_trace(abandon=True)
-        if reason:
-            roll_call.announce(f"Rank {self.rank} {reason}")
-        roll_call.leave()
-        owned, self._owned, self._lanes = self._owned, [], {}
-        cleanup.retire(owned, seconds=0 if reason or self._failure else 1)
-        if self.rank == 0 and (reason or self._failure):
-            cleanup.linger(self._store, 3 * BEAT_SECONDS)  # Until the others have read why.
-        self._failure = (
-            self._failure or f"These lanes are closed: rank {self.rank} {reason or 'closed them'}."
-        )
-        self._store = None
+        for child in list(self._children):
+            child.close()
+        if self._parent is None and (roll_call := watch.roll_call) is not None:
+            watch.roll_call, watch.failure = None, self._failure
+            if reason:
+                roll_call.announce(f"Rank {self.rank} {reason}")
+            roll_call.leave()
+            if self.rank == 0 and broken:
+                cleanup.linger(store, 3 * BEAT_SECONDS)  # Until the others have read why.
+        owned, self._owned, self._lanes, self._subsets = self._owned, [], {}, {}
+        cleanup.retire(owned, seconds=0 if broken else 1)
 
     def _lane(self, lane: int, buffer: torch.Tensor) -> Lane:
         self.check()
         return self._lanes[buffer.device.type][lane]
+
+    def _adopt(self, child: Lanes, members: tuple[int, ...]) -> dist.Store:
+        """A part of the store where the same ranks have not met before."""
+        self.check()
+        self._children.add(child)
+        self._meetings[members] += 1
+        return dist.PrefixStore(f"{members}/{self._meetings[members]}", self._store)
 
     def _meet(self, world: World) -> None:
         """Start a store on rank 0, listening on the job's interface alone, and bring all to it."""
@@ -205,7 +263,7 @@ class Lanes:
             self._fail("Connecting", f"Not every rank came within {self.timeout:g} s. {fix}")
         store = store or self._connect(lambda: dist.TCPStore(host, int(number), timeout=patience))
         self._store = store
-        roll_call = self._roll_call = RollCall(store, self.rank, self.size)
+        roll_call = self._watch.roll_call = RollCall(store, self.rank, self.size)
         if absent := self._connect(lambda: roll_call.assemble(self.timeout), extra=2):
             self._fail("Connecting", f"No word from {name_ranks(absent)}. {fix}")
 
@@ -218,43 +276,14 @@ class Lanes:
                 f"{error}. If the ranks cannot reach each other there, set interface=.",
             )
 
-    def _watch(self, work: Work, what: str, began: float) -> str:
-        warn_at = min(WARN_SECONDS, self.timeout / 2)
-        while not work.wait(BEAT_SECONDS):
-            if (roll_call := self._roll_call) is None:
-                return self._failure
-            waited = time.monotonic() - began
-            roll_call.beat(listen=waited > min(warn_at, self.timeout) - LISTEN_SECONDS)
-            if roll_call.verdict:
-                return roll_call.verdict
-            if waited + 2 * BEAT_SECONDS >= self.timeout:  # Leaves time to tell the others.
-                return f"No answer within timeout={self.timeout:g} s. {roll_call.missing()}"
-            if waited > max(warn_at, LISTEN_SECONDS):
-                warn_at = 2 * waited
-                warnings.warn(
-                    f"{what} has waited {waited:.0f} s on rank {self.rank}, and gives up at "
-                    f"{self.timeout:g} s. {roll_call.missing()}",
-                    stacklevel=2,
-                )
-        return ""
-
-    def _explain(self, error: RuntimeError, deadline: float) -> str:
-        """A broken connection may be to a rank that only gave up first, so ask who is missing."""
-        if (roll_call := self._roll_call) is None:
-            return self._failure
-        deadline = min(deadline, time.monotonic() + LISTEN_SECONDS)
-        while time.monotonic() < deadline:
-            roll_call.beat(listen=True)
-            if roll_call.verdict:
-                return roll_call.verdict
-            time.sleep(BEAT_SECONDS / 2)
-        return f"A connection broke. {roll_call.missing()} ({str(error).splitlines()[0][:200]})"
-
     def _fail(self, what: str, reason: str) -> NoReturn:
-        self._failure = f"{what} failed on rank {self.rank}. {reason}"
+        if self._parent is not None:
+            self._parent._fail(what, reason)
+        watch = self._watch
+        self._failure = watch.failure = f"{what} failed on rank {self.rank}. {reason}"
         cleanup.set_failed(True)
-        if self._roll_call is not None:
-            self._roll_call.announce(reason)
+        if watch.roll_call is not None:
+            watch.roll_call.announce(reason)
         self.close()
         raise self._error(self._failure)
 

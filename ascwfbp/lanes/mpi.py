@@ -69,6 +69,24 @@ class MpiLane:
     def all_gather(self, buffer: torch.Tensor) -> Work:
         return self._start(MpiWork(self._gather, buffer))
 
+    def exchange(
+        self, outgoing: torch.Tensor, sent: list[int], incoming: torch.Tensor, received: list[int]
+    ) -> Work:
+        def swap(target: torch.Tensor) -> None:
+            requests = [
+                start(piece.view(torch.uint8).numpy(), rank)
+                for start, runs in (
+                    (self._comm.Irecv, target.split(received)),
+                    (self._comm.Isend, outgoing.cpu().split(sent)),
+                )
+                for rank, run in enumerate(runs)
+                for piece in run.split(MESSAGE_BYTES // run.element_size())
+                if len(piece)
+            ]
+            self._finish(*requests)
+
+        return self._start(MpiWork(swap, incoming))
+
     def release(self) -> bool:
         self._stopping = True
         self._queue.put(None)

@@ -38,6 +38,11 @@ class NcclLane:
     def all_gather(self, buffer: torch.Tensor) -> Work:
         return NcclWork(halves.all_gather(self._group, buffer))
 
+    def exchange(
+        self, outgoing: torch.Tensor, sent: list[int], incoming: torch.Tensor, received: list[int]
+    ) -> Work:
+        return NcclWork(halves.exchange(self._group, outgoing, sent, incoming, received))
+
     def release(self) -> bool:
         if self._group is not None:
             torch_private.end_nccl_group(self._group)
