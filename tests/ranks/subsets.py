@@ -69,9 +69,11 @@ def a_late_member_is_named_by_its_rank_in_the_job(job):
     lanes.gather(b"", "Starting")
     if job.rank == 2:
         time.sleep(5)
-        return lanes.close()
-    failing = pytest.raises(CommunicationError, match="No word from rank 2")
-    with pytest.warns(UserWarning, match="has waited"), failing:
-        (subset or lanes).gather(b"", "Asking")
-    with pytest.raises(CommunicationError, match="No word from rank 2"):
-        lanes.check()
+        lanes.close()
+    else:
+        failing = pytest.raises(CommunicationError, match="No word from rank 2")
+        with pytest.warns(UserWarning, match="has waited"), failing:
+            (subset or lanes).gather(b"", "Asking")
+        with pytest.raises(CommunicationError, match="No word from rank 2"):
+            lanes.check()
+    Lanes(find_world(), 30).close()  # Without new lanes, the failure would abort MPI at exit.
