@@ -1,0 +1,172 @@
+"""Reads the operators of an ATen graph, and times each of them alone."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.node import map_aggregate, map_arg
+
+from ascwfbp.profiler.operators import kinds, stopwatch
+from ascwfbp.profiler.operators.records import Machine, Operand, Operator, OperatorGraph
+from ascwfbp.profiler.operators.stopwatch import Form
+from ascwfbp.profiler.operators.torch_private import fake_mode
+
+
+class Timings:
+    """What has been measured so far. Graphs that share one do not time the same call twice."""
+
+    def __init__(self) -> None:
+        self.calls: dict[tuple[str, int], float | None] = {}
+        self.machines: dict[tuple[torch.device, int], Machine] = {}
+
+
+_SHARED = Timings()
+
+
+def capture(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any] = (),
+    budget_seconds: float = 20.0,
+    timings: Timings = _SHARED,
+) -> OperatorGraph:
+    """One operator for each call in the graph, under the name of its node.
+
+    The inputs, real or fake, are needed only if the nodes lack `meta["val"]`, and are only looked
+    at. The largest calls are timed first. Those left when the budget ends get a guess, as do
+    those that cannot run on made-up tensors.
+    """
+    deadline = time.monotonic() + budget_seconds
+    forms = forms_of_nodes(module, example_inputs)
+    nodes = [node for node in module.graph.nodes if node.op == "call_function"]
+    operators = {node: _describe(node, forms) for node in nodes}
+    device = device_of(list(forms.values()))
+    threads = torch.get_num_threads()
+    with stopwatch.undisturbed(device):
+        if (device, threads) not in timings.machines:
+            timings.machines[device, threads] = stopwatch.measure_machine(device)
+        for node in sorted(nodes, key=lambda n: -operators[n].flops - operators[n].bytes):
+            if operators[node].kind == "view":
+                continue
+            arguments = map_arg((node.args, node.kwargs), forms.__getitem__)
+            key = (f"{node.target}{arguments}", threads)
+            if key not in timings.calls and time.monotonic() < deadline:
+                timings.calls[key] = _time(node.target, arguments, device)
+            seconds = timings.calls.get(key)
+            operators[node] = dataclasses.replace(
+                operators[node], seconds=seconds or 0.0, measured=seconds is not None
+            )
+    machine = timings.machines[device, threads]
+    (output,) = module.graph.find_nodes(op="output")
+    returned = frozenset(node.name for node in output.all_input_nodes if node in operators)
+    return OperatorGraph(_with_guesses(list(operators.values()), machine), returned, machine)
+
+
+def forms_of_nodes(module: fx.GraphModule, inputs: Sequence[Any] = ()) -> dict[fx.Node, Any]:
+    nodes = [node for node in module.graph.nodes if node.op != "output"]
+    for node in nodes:
+        if node.op in ("call_module", "call_method"):
+            raise ValueError(
+                f"{node.name} is a {node.op}, not an ATen operator: trace the graph with "
+                "AOTAutograd or make_fx first"
+            )
+    values = {node: node.meta.get("val") for node in nodes}
+    placeholders = module.graph.find_nodes(op="placeholder")
+    if any("val" not in node.meta and node.users and node.op != "get_attr" for node in nodes):
+        if len(inputs) == len(placeholders):
+            values = _propagate(module, inputs)
+        elif not any("val" in node.meta for node in nodes):
+            raise ValueError(
+                f"the graph carries no shapes, so it needs {len(placeholders)} example inputs, "
+                f"not {len(inputs)}"
+            )
+    for node in module.graph.find_nodes(op="get_attr"):
+        if values[node] is None:
+            values[node] = fx.Interpreter(module).fetch_attr(node.target)
+    return {node: stopwatch.forms_of(values[node]) for node in nodes}
+
+
+def device_of(forms: Any) -> torch.device:
+    """The accelerator, if any: a graph for one may hold scalars on the CPU."""
+    devices = (form.device for form in _tensors(forms) if form.device.type not in ("cpu", "meta"))
+    return next(devices, torch.device("cpu"))
+
+
+def _propagate(module: fx.GraphModule, inputs: Sequence[Any]) -> dict[fx.Node, Any]:
+    mode = fake_mode(inputs)
+    fakes = [
+        mode.from_tensor(x) if torch.is_tensor(x) and not hasattr(x, "fake_mode") else x
+        for x in inputs
+    ]
+    interpreter = fx.Interpreter(module, garbage_collect_values=False)
+    with mode, torch.no_grad():
+        interpreter.run(*fakes, enable_io_processing=False)
+    return interpreter.env
+
+
+def _tensors(forms: Any) -> list[Form]:
+    found: list[Any] = []
+    map_aggregate(forms, found.append)
+    return [form for form in found if isinstance(form, Form)]
+
+
+def _bytes(form: Form) -> int:
+    """An expanded dimension takes no memory."""
+    sizes = (
+        size if step else min(size, 1) for size, step in zip(form.shape, form.strides, strict=True)
+    )
+    return math.prod(sizes) * form.dtype.itemsize
+
+
+def _dense(form: Form) -> bool:
+    steps = enumerate(zip(form.shape, form.strides, strict=True))
+    return all(size == 1 or step == math.prod(form.shape[i + 1 :]) for i, (size, step) in steps)
+
+
+def _summary(forms: Any) -> tuple[tuple[int, ...], int, bool]:
+    """The shape, bytes and density of a node's value, which may be several tensors or none."""
+    tensors = _tensors(forms)
+    shape = max((form.shape for form in tensors), key=math.prod, default=())
+    return shape, sum(map(_bytes, tensors)), all(map(_dense, tensors))
+
+
+def _describe(node: fx.Node, forms: dict[fx.Node, Any]) -> Operator:
+    sources: list[fx.Node] = []
+    map_arg((node.args, node.kwargs), sources.append)
+    reads = tuple(Operand(source.name, *_summary(forms[source])) for source in sources)
+    shape, size, _ = _summary(forms[node])
+    builtin = kinds.is_builtin(node.target)
+    target = str(node.target) if builtin else getattr(node.target, "__name__", str(node.target))
+    kind = kinds.kind_of(node.target, bool(_tensors(forms[node])))
+    flops = kinds.flops_of(kind, target, reads, shape)
+    return Operator(node.name, target, kind, reads, shape, size, flops, 0.0)
+
+
+def _time(target: Any, arguments: Any, device: torch.device) -> float | None:
+    if not kinds.is_builtin(target):
+        return None
+    try:
+        args, kwargs = stopwatch.made_up(arguments)
+        return stopwatch.seconds_of(lambda: target(*args, **kwargs), device)
+    except Exception:  # Such as a division by the made-up zeros, or no memory to spare.
+        return None
+
+
+def _with_guesses(operators: list[Operator], machine: Machine) -> tuple[Operator, ...]:
+    """An untimed call is taken to stream its bytes, and to compute as fast as its timed kin."""
+
+    def guess(operator: Operator) -> Operator:
+        kin = [o for o in operators if o.measured and o.kind == operator.kind and o.flops]
+        per_flop = statistics.median([o.seconds / o.flops for o in kin] or [0.0])
+        moved = operator.bytes + sum(operand.bytes for operand in operator.reads)
+        streaming = machine.launch_seconds + moved * machine.seconds_per_byte
+        computing = operator.flops * (per_flop or machine.seconds_per_byte)
+        return dataclasses.replace(operator, seconds=max(streaming, computing))
+
+    return tuple(operator if operator.measured else guess(operator) for operator in operators)
