@@ -107,3 +107,9 @@ class Network(Document):
             alone=Curve((0, size), (latency, latency + per_byte * size)),
             link=Curve((0, size), (0.0, share * per_byte * size)),
         )
+
+
+def scaled_curve(curve: Curve, start_up: float, rest: float) -> Curve:
+    """With one factor on the smallest message's time, and another on what larger ones add."""
+    first = curve.seconds[0]
+    return Curve(curve.bytes, tuple(first * start_up + (s - first) * rest for s in curve.seconds))

@@ -6,9 +6,10 @@ import statistics
 import time
 from dataclasses import replace
 
-from ascwfbp.solver.network import Curve, Network
+from ascwfbp.solver.network import Network, scaled_curve
 from ascwfbp.solver.schedule import Schedule
 from ascwfbp.solver.simulator import simulate
+from ascwfbp.solver.split import dealt
 from ascwfbp.solver.strategies import solve
 from ascwfbp.solver.workload import Workload
 
@@ -63,12 +64,6 @@ def solve_robustly(
     )
 
 
-def dealt(schedule: Schedule, lanes: int) -> Schedule:
-    """Use the lanes in turn: one more than the model needs covers for another's stall."""
-    transfers = (replace(t, lane=i % lanes) for i, t in enumerate(schedule.transfers))
-    return replace(schedule, transfers=tuple(transfers))
-
-
 def _slowed(workload: Workload, seconds: float) -> Workload:
     start, stretch = workload.forward_seconds, seconds / (workload.backward_seconds or 1)
     gradients = tuple(
@@ -80,14 +75,6 @@ def _slowed(workload: Workload, seconds: float) -> Workload:
 
 
 def scaled(network: Network, start_up: float, rest: float) -> Network:
-    def scale(curve: Curve) -> Curve:
-        first = curve.seconds[0]
-        return Curve(
-            curve.bytes, tuple(first * start_up + (s - first) * rest for s in curve.seconds)
-        )
-
-    def delay(curve: Curve) -> Curve:
-        return Curve(curve.bytes, tuple(s * rest for s in curve.seconds))
-
+    alone = scaled_curve(network.alone, start_up, rest)
     latency = network.latency_seconds * start_up + network.link.seconds[0] * max(start_up - rest, 0)
-    return Network(latency, scale(network.alone), delay(network.link), network.ranks)
+    return Network(latency, alone, scaled_curve(network.link, rest, rest), network.ranks)

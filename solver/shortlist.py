@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from ascwfbp.solver.baselines import buckets
 from ascwfbp.solver.bounds import lower_bound
 from ascwfbp.solver.cycle.solve import solve_cycle
 from ascwfbp.solver.network import Network
-from ascwfbp.solver.robust import dealt, scaled, solve_robustly
+from ascwfbp.solver.robust import scaled, solve_robustly
 from ascwfbp.solver.schedule import Schedule
 from ascwfbp.solver.simulator import simulate
-from ascwfbp.solver.split import split_large
+from ascwfbp.solver.split import dealt, split_large
 from ascwfbp.solver.strategies import solve
 from ascwfbp.solver.workload import Workload
 
@@ -39,56 +39,83 @@ def shortlist(
         if not shard:
             return [named]
         return [_timed(sharded(named, overlap), workload, network, None)]
-    most = lanes or max_lanes
-    # A small all-reduce that runs beside others is all processor time, which backward then lacks.
-    group_seconds = network.link.seconds[0]
-
-    def cap(share: int) -> int:
-        return max(workload.bytes // share, LEAST_CAP_BYTES)
-
-    def cycle(count: int) -> Schedule:
-        plan = solve_cycle(
-            workload,
-            network,
-            count,
-            shard=shard,
-            overlap=overlap,
-            max_group_bytes=cap(12),
-            group_seconds=group_seconds,
-        )
-        # What the model awaits for free in step() may be late, and forward is the place to wait.
-        return dealt(_deferred(plan) if plan.overlaps else plan, count)
-
-    def plain_buckets(share: int) -> Schedule:
-        sizes = [(gradient.name, gradient.bytes) for gradient in workload.gradients]
-        return split_large(buckets(sizes, cap(share), most), 2 * cap(share), most)
-
-    if shard or overlap:
-        # Lanes share the link evenly, so each one more slows the group that forward needs first.
-        plans = [cycle(count) for count in ([lanes] if lanes else [2, most if shard else 1])]
-        bound = plans[0].lower_bound_seconds
+    makers = _Makers(workload, network, lanes, max_lanes, budget_seconds)
     if shard:
-        plans.append(sharded(plain_buckets(12), overlap))
-    else:
-        robust = solve_robustly(
-            workload,
-            network,
-            lanes,
-            max_lanes=max_lanes,
-            group_seconds=group_seconds,
-            budget_seconds=budget_seconds,
-        )
-        same_step = split_large(robust, cap(8), most) if most > 1 else robust
-        if overlap and plans[0].overlaps:
-            plans += [same_step, plain_buckets(16)]
+        plans = makers.cycles((2, makers.most), shard, overlap)
+        bound = plans[0].lower_bound_seconds
+        plans.append(sharded(makers.plain_buckets(12), overlap))
+    elif overlap:
+        plans = makers.cycles((2, 1), shard, overlap)
+        bound = plans[0].lower_bound_seconds
+        if plans[0].overlaps:
+            plans += [makers.robust(), makers.plain_buckets(16)]
         else:
-            few = solve(workload, scaled(network, 4.0, 1.15), "optimal", most)
-            plans = [same_step, dealt(few, most), plain_buckets(12), plain_buckets(28)]
-            bound = bound if overlap else lower_bound(workload, network)
+            plans = makers.same_step()
+    else:
+        plans, bound = makers.same_step(), lower_bound(workload, network)
     distinct = {plan.transfers: plan for plan in reversed(plans)}
     return [
         _timed(plan, workload, network, bound) for plan in plans if distinct[plan.transfers] is plan
     ]
+
+
+@dataclass(frozen=True)
+class _Makers:
+    workload: Workload
+    network: Network
+    lanes: int | None
+    max_lanes: int
+    budget_seconds: float
+
+    @property
+    def most(self) -> int:
+        return self.lanes or self.max_lanes
+
+    @property
+    def group_seconds(self) -> float:
+        """A small all-reduce beside others is all processor time, which backward then lacks."""
+        return self.network.link.seconds[0]
+
+    def same_step(self) -> list[Schedule]:
+        favourite = self.robust()
+        few = solve(self.workload, scaled(self.network, 4.0, 1.15), "optimal", self.most)
+        return [favourite, dealt(few, self.most), self.plain_buckets(12), self.plain_buckets(28)]
+
+    def robust(self) -> Schedule:
+        plan = solve_robustly(
+            self.workload,
+            self.network,
+            self.lanes,
+            max_lanes=self.max_lanes,
+            group_seconds=self.group_seconds,
+            budget_seconds=self.budget_seconds,
+        )
+        return split_large(plan, self._cap(8), self.most) if self.most > 1 else plan
+
+    def cycles(self, counts: tuple[int, ...], shard: bool, overlap: bool) -> list[Schedule]:
+        """Lanes share the link evenly, so each more slows the group that forward needs first."""
+        plans = []
+        for count in [self.lanes] if self.lanes else counts:
+            plan = solve_cycle(
+                self.workload,
+                self.network,
+                count,
+                shard=shard,
+                overlap=overlap,
+                max_group_bytes=self._cap(12),
+                group_seconds=self.group_seconds,
+            )
+            # What the model awaits for free in step() may be late. Forward is the place to wait.
+            plans.append(dealt(_deferred(plan) if plan.overlaps else plan, count))
+        return plans
+
+    def plain_buckets(self, share: int) -> Schedule:
+        sizes = [(gradient.name, gradient.bytes) for gradient in self.workload.gradients]
+        cap = self._cap(share)
+        return split_large(buckets(sizes, cap, self.most), 2 * cap, self.most)
+
+    def _cap(self, share: int) -> int:
+        return max(self.workload.bytes // share, LEAST_CAP_BYTES)
 
 
 def sharded(schedule: Schedule, overlap: bool = False) -> Schedule:

@@ -21,12 +21,15 @@ def split_large(schedule: Schedule, max_bytes: int, lanes: int) -> Schedule:
     """
     lanes = checks.whole(lanes, "lanes", low=1, high=MAX_LANES)
     limit = piece_limit(max_bytes, "max_bytes", sum(t.bytes for t in schedule.transfers))
-    pieces = ((t, piece) for t in schedule.transfers for piece in _pieces(t.slices, limit))
-    transfers = tuple(
-        replace(transfer, slices=piece, lane=index % lanes)
-        for index, (transfer, piece) in enumerate(pieces)
-    )
-    return schedule if transfers == schedule.transfers else Schedule(transfers, schedule.strategy)
+    pieces = (replace(t, slices=s) for t in schedule.transfers for s in _pieces(t.slices, limit))
+    cut = dealt(Schedule(tuple(pieces), schedule.strategy), lanes)
+    return schedule if cut.transfers == schedule.transfers else cut
+
+
+def dealt(schedule: Schedule, lanes: int) -> Schedule:
+    """Use the lanes in turn: one more than the model needs covers for another's stall."""
+    transfers = (replace(t, lane=i % lanes) for i, t in enumerate(schedule.transfers))
+    return replace(schedule, transfers=tuple(transfers))
 
 
 def piece_limit(max_bytes: int, what: str, total_bytes: int) -> int:

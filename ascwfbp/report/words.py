@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from ascwfbp.profiler.observation import Observation
 from ascwfbp.solver import Schedule, Workload
-from ascwfbp.tools.terminal import count_text, size_text
+from ascwfbp.tools.terminal import count_text, escaped, size_text
 
 LONGEST_NAME = 120
 
 
 def plain(name: str) -> str:
-    """A name with nothing left in it that a terminal would obey, or that UTF-8 cannot hold."""
-    text = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in name[:LONGEST_NAME])
+    text = escaped(name[:LONGEST_NAME])
     return text + "..." if name[LONGEST_NAME:] else text
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ascwfbp.solver import Curve, Network, Workload
+from ascwfbp.solver.network import scaled_curve
 
 
 def ring_traffic(ranks: int) -> float:
@@ -15,13 +16,8 @@ def ring_traffic(ranks: int) -> float:
 def with_ranks(network: Network, measured: int, ranks: int) -> Network:
     """A ring on the same links: its start-up grows with its hops, and the rest with its traffic."""
     hops, traffic = (ranks - 1) / (measured - 1), ring_traffic(ranks) / ring_traffic(measured)
-
-    def scale(curve: Curve) -> Curve:
-        first = curve.seconds[0]
-        seconds = (first * hops + (time - first) * traffic for time in curve.seconds)
-        return Curve(curve.bytes, tuple(seconds))
-
-    return Network(network.latency_seconds * hops, scale(network.alone), scale(network.link), ranks)
+    alone, link = (scaled_curve(curve, hops, traffic) for curve in (network.alone, network.link))
+    return Network(network.latency_seconds * hops, alone, link, ranks)
 
 
 def with_per_byte(network: Network, seconds_per_byte: float) -> Network:

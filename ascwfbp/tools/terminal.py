@@ -11,11 +11,15 @@ def short_name(name: str) -> str:
     return visible(name if len(name) <= _NAME_WIDTH else "~" + name[1 - _NAME_WIDTH :])
 
 
+def escaped(text: str) -> str:
+    """With nothing that a terminal would obey, or that UTF-8 cannot hold."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def visible(text: str) -> str:
-    """With nothing that a terminal would obey or could not encode."""
-    escaped = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    """Escaped, and with nothing that standard output could not encode."""
     encoding = sys.stdout.encoding or "utf-8"
-    return escaped.encode(encoding, "backslashreplace").decode(encoding)
+    return escaped(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def size_text(size: int) -> str:
