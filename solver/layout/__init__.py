@@ -1,0 +1,1 @@
+"""Plans how a model's operators and parameters are spread over devices. No torch."""
