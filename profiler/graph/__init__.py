@@ -1,0 +1,74 @@
+"""Captures an unmodified model as a graph for the layout planner, without running it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ascwfbp.profiler.graph.calls import Code
+from ascwfbp.profiler.graph.describing import describe, value_of
+from ascwfbp.profiler.graph.in_place import make_functional
+from ascwfbp.profiler.graph.inputs import Inputs
+from ascwfbp.profiler.graph.reading import read_program
+from ascwfbp.profiler.graph.rewriting import rewrite
+from ascwfbp.profiler.graph.slots import find_slots
+from ascwfbp.profiler.graph.tracing import CaptureError, Result, export
+from ascwfbp.solver.layout.graph import CONSTANT, INPUT, PARAMETER, Graph
+
+__all__ = ["CaptureError", "Captured", "Inputs", "capture", "device_of"]
+
+OLDEST_TORCH = "2.8"
+
+
+@dataclass(frozen=True, eq=False)
+class Captured:
+    """`code.calls` and `graph.operators` are the same operators, in the same order."""
+
+    graph: Graph
+    code: Code
+    result: Result
+    batch_dimensions: dict[str, int]
+
+
+def capture(model: torch.nn.Module, example_inputs: Any, parts: int = 1) -> Captured:
+    """`example_inputs` is one input, a tuple of positional ones, or a dict of keyword ones.
+
+    Only shapes and types are read, so all may be on the meta device. The graph's batch is `parts`
+    times that of the inputs. Raises CaptureError, a ValueError.
+    """
+    if torch.__version__ < OLDEST_TORCH:
+        raise CaptureError(f"Layouts need torch {OLDEST_TORCH} or later, not {torch.__version__}.")
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"The model is a {type(model).__name__}. Give a torch.nn.Module.")
+    inputs = example_inputs if isinstance(example_inputs, Inputs) else Inputs.read(example_inputs)
+    slots, device = find_slots(model), device_of(model, inputs)
+    if any(torch.nn.parameter.is_lazy(slot.get()) for slot in slots):
+        raise CaptureError("The model has lazy modules. Run it once first, to give them shapes.")
+    program, result = export(model, slots, inputs, device, parts)
+    code = read_program(program, slots)
+    if not make_functional(code):
+        code = read_program(program.run_decompositions({}), slots)  # Thorough, but slow.
+    rewrite(code, torch.is_autocast_enabled(device.type))
+    sources = [
+        value_of(ref, PARAMETER if slot.is_parameter else CONSTANT, slot.get().requires_grad)
+        for ref, slot in zip(code.state, slots, strict=True)
+    ]
+    weights = {value.name for value in sources if value.role == PARAMETER}
+    if changed := [ref.name for call in code.calls for ref in call.changed if ref.name in weights]:
+        raise CaptureError(
+            f"The model's forward changes the parameter {changed[0]!r} in place. Do that between "
+            "steps, or make it a buffer."
+        )
+    sources += [value_of(ref, CONSTANT, False) for ref in code.constants]
+    given = list(zip(code.inputs, inputs.tensors, inputs.batched(), strict=True))
+    sources += [value_of(ref, INPUT, tensor.requires_grad) for ref, tensor, _ in given]
+    batch = {ref.name: 0 for ref, _, batched in given if batched}
+    return Captured(describe(code, sources, batch, inputs.batch * parts), code, result, batch)
+
+
+def device_of(model: torch.nn.Module, inputs: Inputs) -> torch.device:
+    """The first device that holds real memory, or else the CPU."""
+    devices = (tensor.device for tensor in (*model.parameters(), *inputs.tensors))
+    return next((device for device in devices if device.type != "meta"), torch.device("cpu"))

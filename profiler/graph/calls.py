@@ -1,0 +1,100 @@
+"""Straight-line code: the exported graph, in a form that is easy to rewrite."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ascwfbp.profiler.graph import torch_private
+
+
+@dataclass(frozen=True)
+class Ref:
+    """An argument that is a tensor."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class LocalShape:
+    """An argument that is the shape of this rank's part of the result."""
+
+
+@dataclass(frozen=True)
+class PartOf:
+    """An argument that says which part of a loop this rank runs: (its number, how many)."""
+
+    loop: str
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    outputs: tuple[Ref, ...]
+    module: str
+    returns_list: bool = False
+    no_grad: bool = False
+    autocast: tuple[Any, ...] = ()  # The arguments of the model's own `torch.autocast`, if any.
+    key: tuple[str, str, int] = ("", "", 0)  # Finds the same call in a capture of other shapes.
+
+    @property
+    def operator(self) -> str:
+        """Such as "linear", for every overload."""
+        return self.function.__name__.partition(".")[0]
+
+    @property
+    def inputs(self) -> list[Ref]:
+        return list(refs_in((self.args, self.kwargs)))
+
+    @property
+    def changed(self) -> list[Ref]:
+        """The inputs that it changes in place."""
+        written = [
+            self[argument.name]
+            for argument in torch_private.schema_arguments(self.function)
+            if argument.alias_info is not None and argument.alias_info.is_write
+        ]
+        return list(refs_in(written))
+
+    def __getitem__(self, name: str) -> Any:
+        """An argument of one of torch's operators, or its default. None if there is no such."""
+        for position, argument in enumerate(torch_private.schema_arguments(self.function)):
+            if argument.name == name:
+                if position < len(self.args):
+                    return self.args[position]
+                return self.kwargs.get(name, argument.default_value)
+        return None
+
+
+@dataclass
+class Code:
+    inputs: list[Ref] = field(default_factory=list)
+    state: list[Ref] = field(default_factory=list)  # Parameters and buffers, by their own names.
+    constants: dict[Ref, torch.Tensor] = field(default_factory=dict)
+    calls: list[Call] = field(default_factory=list)
+    outputs: list[Ref] = field(default_factory=list)
+
+
+def refs_in(value: Any) -> Iterator[Ref]:
+    if isinstance(value, Ref):
+        yield value
+    elif isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from refs_in(item)
+
+
+def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, dict):
+        return {key: map_leaves(item, change) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        items = [map_leaves(item, change) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    return change(value)

@@ -1,0 +1,125 @@
+"""Reads an exported program into straight-line code."""
+
+from __future__ import annotations
+
+import operator
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch.export.graph_signature import InputKind, OutputKind
+
+from ascwfbp.profiler.graph.calls import Call, Code, Ref, map_leaves
+from ascwfbp.profiler.graph.slots import Slot
+from ascwfbp.profiler.graph.tracing import PREFIX, CaptureError
+
+
+def read_program(program: torch.export.ExportedProgram, slots: Sequence[Slot]) -> Code:
+    code = Code()
+    state: dict[str | None, Ref] = {}
+    for slot in slots:
+        code.state.append(_ref(slot.name, slot.get()))
+        state.update(dict.fromkeys((PREFIX + name for name in slot.names), code.state[-1]))
+    arguments = []
+    for spec, node in zip(program.graph_signature.input_specs, program.graph.nodes, strict=False):
+        if spec.kind == InputKind.USER_INPUT:
+            code.inputs.append(ref := _ref(f"input {len(code.inputs)}", node.meta["val"]))
+        elif spec.target in state:
+            ref = state[spec.target]
+        else:
+            ref = _ref(f"constant {len(code.constants)}", node.meta["val"])
+            code.constants[ref] = _constant(program, str(spec.target))
+        arguments.append(ref)
+    reader = _Reader({ref.name for ref in code.state})
+    results = reader.read(program.graph_module, arguments, {})
+    for output, ref in zip(program.graph_signature.output_specs, results, strict=True):
+        if output.kind == OutputKind.USER_OUTPUT:
+            code.outputs.append(ref)
+        elif output.target in state:
+            buffer = state[output.target]
+            reader.add("copy_", torch.ops.aten.copy_.default, (buffer, ref), {}, buffer, "", {})
+    code.calls = reader.calls
+    return code
+
+
+class _Reader:
+    def __init__(self, taken: set[str]) -> None:
+        self.calls: list[Call] = []
+        self._taken = taken
+        self._counts: Counter[tuple[str, str]] = Counter()
+
+    def read(self, module: fx.GraphModule, arguments: Sequence[Any], mode: dict[str, Any]) -> Any:
+        found: dict[fx.Node, Any] = {}
+        rest = iter(arguments)
+        for node in module.graph.nodes:
+            args, kwargs = map_leaves(
+                (node.args, node.kwargs), lambda v: found[v] if isinstance(v, fx.Node) else v
+            )
+            target = getattr(node.target, "__name__", "")
+            if node.op == "output":
+                return args[0]
+            if node.op == "placeholder":
+                found[node] = next(rest)
+            elif node.op == "get_attr":
+                found[node] = getattr(module, node.target)
+            elif node.target is operator.getitem:
+                found[node] = args[0][args[1]]
+            elif target == "wrap_with_set_grad_enabled":
+                found[node] = self.read(args[1], args[2:], {**mode, "no_grad": not args[0]})
+            elif target == "wrap_with_autocast":
+                found[node] = self.read(args[4], args[5:], {**mode, "autocast": args[:4]})
+            elif not target.startswith("_assert_tensor_metadata"):
+                value, path = node.meta.get("val"), _module_path(node)
+                found[node] = self.add(node.name, node.target, args, kwargs, value, path, mode)
+
+    def add(
+        self,
+        name: str,
+        function: Any,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        value: Any,
+        module: str,
+        mode: dict[str, Any],
+    ) -> Any:
+        while name in self._taken:
+            name += "'"
+        self._taken.add(name)
+        if several := isinstance(value, tuple | list):
+            outputs = tuple(_ref(f"{name}[{i}]", item) for i, item in enumerate(value))
+        else:
+            outputs = () if value is None else (_ref(name, value),)
+        place = (module, function.__name__)
+        self._counts[place] += 1
+        key = (*place, self._counts[place])
+        self.calls.append(
+            Call(name, function, args, kwargs, outputs, module, several, key=key, **mode)
+        )
+        return outputs if several else next(iter(outputs), None)
+
+
+def _ref(name: str, value: Any) -> Ref:
+    shape = getattr(value, "shape", [None])
+    if not all(isinstance(length, int) for length in shape):
+        raise CaptureError(
+            f"The result of {name!r} is a number or has a shape that depends on a tensor's values, "
+            "so no layout can be planned. Use masks, or move that part out of the model."
+        )
+    return Ref(name, tuple(shape), value.dtype)
+
+
+def _constant(program: torch.export.ExportedProgram, target: str) -> torch.Tensor:
+    tensor = program.constants.get(target)
+    if not isinstance(tensor, torch.Tensor) or tensor.requires_grad:
+        raise CaptureError(
+            f"The model uses {target.removeprefix(PREFIX)!r}, which is neither a constant tensor "
+            "nor registered. Make it an nn.Parameter of one of the model's modules."
+        )
+    return tensor
+
+
+def _module_path(node: fx.Node) -> str:
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    return str(paths[-1]).removeprefix(PREFIX[:-1]).lstrip(".") if paths else ""

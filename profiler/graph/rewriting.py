@@ -1,0 +1,169 @@
+"""Rewrites code so that each call, given parts of its inputs, returns its part of the result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ascwfbp.profiler.graph import parts
+from ascwfbp.profiler.graph.calls import Call, Code, LocalShape, PartOf, Ref, map_leaves
+from ascwfbp.profiler.graph.torch_private import schema_arguments
+
+aten = torch.ops.aten
+NONE, MEAN, SUM = range(3)  # A loss's reduction.
+RESHAPES = "view _unsafe_view reshape flatten unflatten squeeze unsqueeze view_as reshape_as"
+ELEMENT_LOSSES = "mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy"
+ELEMENT_LOSSES += " binary_cross_entropy_with_logits"
+Rule = Callable[[Call], list[Call]]
+_rules: dict[str, Rule] = {}
+
+
+def rewrite(code: Code, autocast: bool) -> None:
+    """Under autocast, types are only known when the code runs."""
+    same: dict[Ref, Ref] = {}
+    calls = []
+    for old in code.calls:
+        if any(ref in same for ref in old.inputs):
+            args, kwargs = map_leaves(
+                (old.args, old.kwargs), lambda v: same.get(v, v) if isinstance(v, Ref) else v
+            )
+            old = replace(old, args=args, kwargs=kwargs)
+        for call in _rules[old.operator](old) if old.operator in _rules else [old]:
+            if _does_nothing(call, autocast):
+                same[call.outputs[0]] = call.args[0]
+            else:
+                calls.append(call)
+    code.outputs = [same.get(ref, ref) for ref in code.outputs]
+    needed, code.calls = set(code.outputs), []
+    for call in reversed(calls):
+        if call.changed or not call.outputs or not needed.isdisjoint(call.outputs):
+            needed.update(call.inputs)
+            code.calls.append(call)
+    code.calls.reverse()
+
+
+def _does_nothing(call: Call, autocast: bool) -> bool:
+    if call.operator not in ("alias", "reshape", "expand", "slice", "to") or call.no_grad:
+        return False
+    before, after = call.args[0], call.outputs[0]
+    if call.operator == "to" and (autocast or call["copy"] or call["memory_format"]):
+        return False
+    return (before.shape, before.dtype) == (after.shape, after.dtype) and not _leaves_host(call)
+
+
+def _leaves_host(call: Call) -> bool:
+    """Whether it may copy between devices."""
+    return call["device"] is not None and call["device"].type != "cpu"
+
+
+def _rule(operators: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        _rules.update(dict.fromkeys(operators.split(), rule))
+        return rule
+
+    return register
+
+
+def _as(call: Call, function: Any, *args: Any, **kwargs: Any) -> Call:
+    return replace(call, function=function, args=args, kwargs=kwargs)
+
+
+def _helper(call: Call, role: str, shape: tuple[int, ...], dtype: torch.dtype) -> Call:
+    """A call that leads up to this one, and has a result of its own."""
+    name, (module, target, number) = f"{call.name} {role}", call.key
+    key = (module, f"{target} {role}", number)
+    return replace(call, name=name, outputs=(Ref(name, shape, dtype),), key=key)
+
+
+def _with(call: Call, name: str, value: Any) -> Call:
+    position = [argument.name for argument in schema_arguments(call.function)].index(name)
+    if position < len(call.args):
+        return replace(call, args=(*call.args[:position], value, *call.args[position + 1 :]))
+    return replace(call, kwargs={**call.kwargs, name: value})
+
+
+@_rule(RESHAPES)
+def _reshape(call: Call) -> list[Call]:
+    if call.function is aten.view.dtype:
+        return [call]
+    return [_as(call, aten.reshape.default, call.args[0], LocalShape())]
+
+
+@_rule("expand expand_as broadcast_to")
+def _expand(call: Call) -> list[Call]:
+    return [_as(call, aten.expand.default, call.args[0], LocalShape())]
+
+
+@_rule("type_as")
+def _type_as(call: Call) -> list[Call]:
+    return [_as(call, aten.to.dtype, call.args[0], call.outputs[0].dtype)]
+
+
+@_rule("cat concat concatenate")
+def _cat(call: Call) -> list[Call]:
+    tensors = [ref for ref in call["tensors"] if ref.shape != (0,)] or call["tensors"]
+    return [_as(call, aten.cat.default, tensors, call["dim"])]
+
+
+@_rule("embedding")
+def _embedding(call: Call) -> list[Call]:
+    if call["scale_grad_by_freq"]:
+        return [_with(call, "sparse", False)]
+    arguments = (call["weight"], call["indices"], call["padding_idx"], PartOf("vocabulary"))
+    return [_as(call, parts.embedding, *arguments)]
+
+
+@_rule("mean")
+def _mean(call: Call) -> list[Call]:
+    x = call.args[0]
+    dims = list(call["dim"] or range(len(x.shape)))
+    count = math.prod(x.shape) // max(math.prod(call.outputs[0].shape), 1)
+    return [_as(call, parts.mean, x, dims, bool(call["keepdim"]), call["dtype"], count)]
+
+
+@_rule(ELEMENT_LOSSES)
+def _element_loss(call: Call) -> list[Call]:
+    if call["reduction"] == NONE:
+        return [call]
+    shape = tuple(torch.broadcast_shapes(*(ref.shape for ref in call.inputs)))
+    each = _with(_helper(call, "each", shape, call.outputs[0].dtype), "reduction", NONE)
+    total = _as(call, aten.sum.default if call["reduction"] == SUM else aten.mean.default)
+    total = replace(total, args=each.outputs)
+    return [each, *([total] if call["reduction"] == SUM else _mean(total))]
+
+
+@_rule("cross_entropy_loss nll_loss_nd nll_loss")
+def _class_loss(call: Call) -> list[Call]:
+    """A mean divides by the targets that count, and each part has another number of those."""
+    if call["reduction"] != MEAN:
+        return [call]
+    scores, target, dtype = call.args[0], call["target"], call.outputs[0].dtype
+    total = _with(_helper(call, "sum", (), dtype), "reduction", SUM)
+    if target.shape == scores.shape:
+        rows = math.prod(scores.shape) // scores.shape[min(1, len(scores.shape) - 1)]
+        return [total, _as(call, aten.div.Tensor, total.outputs[0], rows)]
+    wide = torch.promote_types(dtype, torch.float32)
+    count = _helper(call, "count", (), wide)
+    count = _as(count, parts.target_weight, target, call["weight"], call["ignore_index"], wide)
+    return [count, total, _as(call, aten.div.Tensor, total.outputs[0], count.outputs[0])]
+
+
+@_rule("batch_norm")
+def _batch_norm(call: Call) -> list[Call]:
+    """The statistics become a value, which is summed over the parts like any other."""
+    if not call["training"]:
+        return [call]
+    x = call["input"]
+    count = math.prod(x.shape) // x.shape[1]
+    first = _as(_helper(call, "moments", (2, x.shape[1]), torch.float64), parts.moments, x)
+    sums, averages = first.outputs[0], (call["running_mean"], call["running_var"])
+    calls = [first]
+    if averages[0] is not None:
+        last = replace(_helper(call, "track", (), x.dtype), outputs=(), no_grad=True)
+        calls.append(_as(last, parts.track, sums, *averages, count, call["momentum"]))
+    arguments = (x, sums, call["weight"], call["bias"], count, call["eps"])
+    return [*calls, _as(call, parts.normalize, *arguments)]

@@ -1,0 +1,109 @@
+"""Runs torch.export on stand-ins for a model's tensors, so that it costs no memory."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+
+from ascwfbp.profiler.graph import torch_private
+from ascwfbp.profiler.graph.inputs import PLAIN, Inputs, default_keywords
+from ascwfbp.profiler.graph.slots import Slot, replaced
+
+PREFIX = "model."
+
+
+class CaptureError(ValueError):
+    """The model's forward is not one fixed graph of torch's operators."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a model returns, with `torch.Tensor` in place of each tensor."""
+
+    leaves: list[Any]
+    structure: Any
+
+    def holding(self, tensors: list[torch.Tensor]) -> Any:
+        rest = iter(tensors)
+        leaves = [next(rest) if leaf is torch.Tensor else leaf for leaf in self.leaves]
+        return torch_private.unflatten(leaves, self.structure)
+
+
+class _Flat(torch.nn.Module):
+    def __init__(self, model: torch.nn.Module, inputs: Inputs, results: list[Result]) -> None:
+        super().__init__()
+        self.model = model
+        # Export warns of changed attributes, and restores them. It does not look into closures.
+        self.run = lambda tensors: _run(model, inputs.holding(tensors), results)
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return self.run(tensors)
+
+
+def export(
+    model: torch.nn.Module, slots: list[Slot], inputs: Inputs, device: torch.device, parts: int
+) -> tuple[torch.export.ExportedProgram, Result]:
+    """The batch of the result is `parts` times that of the inputs."""
+
+    def stand_in(tensor: torch.Tensor, batched: bool = False) -> torch.Tensor:
+        shape = (len(tensor) * parts, *tensor.shape[1:]) if batched else tensor.shape
+        return torch.empty(
+            shape, dtype=tensor.dtype, device=device, requires_grad=tensor.requires_grad
+        )
+
+    results: list[Result] = []
+    with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with torch_private.fake_tensors():
+            state = [stand_in(slot.get()) for slot in slots]
+            tensors = tuple(map(stand_in, inputs.tensors, inputs.batched()))
+        try:
+            with replaced(slots, state):
+                program = torch.export.export(_Flat(model, inputs, results), tensors, strict=False)
+        except CaptureError:
+            raise
+        except Exception as error:
+            cause = str(error).strip().partition("\n")[0][:300]
+            raise CaptureError(
+                f"{type(model).__name__} could not be captured ({type(error).__name__}: {cause}). "
+                "Check that it runs on these inputs, and that neither its control flow nor its "
+                "shapes depend on a tensor's values."
+            ) from error
+    return program, results[-1]
+
+
+def _run(model: torch.nn.Module, inputs: Inputs, results: list[Result]) -> tuple[Any, ...]:
+    leaves, structure = torch_private.flatten(inputs.call(model, default_keywords(model)))
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
+    for leaf in leaves:
+        if not isinstance(leaf, (torch.Tensor, *PLAIN)):
+            raise CaptureError(
+                f"The model returns a {type(leaf).__name__}. Return tensors, alone or in tuples, "
+                "lists, dicts or a ModelOutput, and leave use_cache off."
+            )
+    _refuse_custom_backward(tensors)
+    marked = [torch.Tensor if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
+    results.append(Result(marked, structure))
+    return tuple(tensors)
+
+
+def _refuse_custom_backward(outputs: list[torch.Tensor]) -> None:
+    """Export would keep such a function's forward and drop its backward, without a word."""
+    waiting = [tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None]
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, BackwardCFunction):
+            raise CaptureError(
+                f"The model uses {type(node).__name__.removesuffix('Backward')}, an "
+                "autograd.Function, whose backward cannot be captured. Write it with torch's "
+                "operators, or register it with torch.library.custom_op."
+            )
+        for after, _ in node.next_functions:
+            if after is not None and after not in seen:
+                seen.add(after)
+                waiting.append(after)
