@@ -1,1 +1,25 @@
 """Plans how a model's operators and parameters are spread over devices. No torch."""
+
+from ascwfbp.solver.layout.named import (
+    data_plan,
+    expert_plan,
+    named_plans,
+    pipelined_plan,
+    plan_2d,
+    plan_3d,
+    replicated_plan,
+)
+from ascwfbp.solver.layout.plan import Plan
+from ascwfbp.solver.layout.prices import Machine
+
+__all__ = [
+    "Machine",
+    "Plan",
+    "data_plan",
+    "expert_plan",
+    "named_plans",
+    "pipelined_plan",
+    "plan_2d",
+    "plan_3d",
+    "replicated_plan",
+]

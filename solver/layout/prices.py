@@ -1,0 +1,136 @@
+"""The two cost models: seconds on a machine, and amounts that need no machine."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import ClassVar
+
+from ascwfbp.solver import checks
+from ascwfbp.solver.layout.graph import HEAVY, Graph
+from ascwfbp.solver.layout.moves import ALL_REDUCE, Mesh, Step, share
+from ascwfbp.solver.network import Network
+
+BUCKET_BYTES = 64 * 2**20  # Gradients are fused, so each pays its share of this message's start-up.
+GRADIENT_WEIGHT = 0.75  # Of a byte that travels during backward, against one that is waited for.
+
+
+def link(bytes_per_second: float, hop_seconds: float) -> Network:
+    """A network from its wire's figures. Two ranks' ring sends each byte once, in two hops."""
+    network = Network.linear(2 * hop_seconds, 1 / bytes_per_second, 2)
+    return Network(network.latency_seconds, network.alone, network.link, ranks=2)
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The performance model. The devices of a node share one link to the other nodes.
+
+    `bytes_per_second` is a device's memory traffic, and `update_bytes_per_second` counts the
+    parameters that its optimizer updates. The defaults are round numbers for a GPU cluster.
+    """
+
+    OVERLAPS: ClassVar[bool] = True
+
+    between: Network = link(12.5e9, 5e-6)  # noqa: RUF009
+    inside: Network = link(100e9, 2e-6)  # noqa: RUF009
+    flops_per_second: float = 100e12
+    bytes_per_second: float = 1e12
+    update_bytes_per_second: float = 100e9
+
+    def __post_init__(self) -> None:
+        for name in ("between", "inside"):
+            if checks.instance(getattr(self, name), Network, name).ranks == 1:
+                raise ValueError("one rank uses no network: give a measurement on 2 or more")
+        for name in ("flops_per_second", "bytes_per_second", "update_bytes_per_second"):
+            if checks.amount(getattr(self, name), name, high=1e24) < 1:
+                raise ValueError(f"{name} must be at least 1, not {getattr(self, name)}")
+
+    def compute(self, kind: str, flops: float, touched_bytes: float) -> float:
+        return flops / self.flops_per_second + touched_bytes / self.bytes_per_second
+
+    def update(self, held_bytes: float) -> float:
+        return held_bytes / self.update_bytes_per_second
+
+    def step(self, step: Step, tensor_bytes: float, per_node: int) -> float:
+        copied = tensor_bytes * 2 * share(step.mesh, step.after) / self.bytes_per_second
+        if not step.busiest:
+            return copied
+        sent, devices = step.busiest * tensor_bytes, step.devices
+        near = _in_one_node(step.mesh, step.axes, per_node)
+        is_ring = step.kind == ALL_REDUCE
+        hops = (devices - 1) * (2 if is_ring else 1)
+        seconds = _transfer(self.inside, hops, sent) if near > 1 else 0.0
+        if near < devices:
+            # A ring leaves each node once. In the other steps every device sends to every other.
+            crossing = 1 / near if is_ring else (devices - near) / (devices - 1)
+            seconds = max(seconds, _transfer(self.between, hops, sent * per_node * crossing))
+        return copied + seconds
+
+    def reduce(self, step: Step, tensor_bytes: float, per_node: int) -> float:
+        buckets = tensor_bytes * share(step.mesh, step.after) / BUCKET_BYTES
+        return buckets and buckets * self.step(step, tensor_bytes / buckets, per_node)
+
+    def send(self, held_bytes: float, senders: int, leaves_node: bool) -> float:
+        """From each of a node's `senders` devices to its partner in another stage."""
+        if leaves_node:
+            return _transfer(self.between, 1, held_bytes * senders)
+        return _transfer(self.inside, 1, held_bytes)
+
+
+@dataclass(frozen=True)
+class Amounts:
+    """The symbolic model, in bytes sent. It holds no figure of any hardware.
+
+    A flop is weighed by the graph alone, so heavily that dividing the computation comes first and
+    the bytes second. The number of collectives and the bytes touched only break ties.
+    """
+
+    OVERLAPS: ClassVar[bool] = False
+
+    flop_weight: float
+
+    @classmethod
+    def of(cls, graph: Graph, devices: int) -> Amounts:
+        flops = sum(op.flops for op in graph.operators if op.kind in HEAVY)
+        everything = sum(value.bytes for value in graph.values)
+        return cls(8 * everything * math.sqrt(devices) / max(flops, 1))
+
+    def compute(self, kind: str, flops: float, touched_bytes: float) -> float:
+        return flops * self.flop_weight * (kind in HEAVY) + touched_bytes * 1e-6
+
+    def update(self, held_bytes: float) -> float:
+        return held_bytes * 1e-6
+
+    def step(self, step: Step, tensor_bytes: float, per_node: int) -> float:
+        # Of two ways to send the same bytes, an all-reduce is one collective and its halves two.
+        return step.busiest * tensor_bytes * (1 if step.kind == ALL_REDUCE else 1.01)
+
+    def reduce(self, step: Step, tensor_bytes: float, per_node: int) -> float:
+        return GRADIENT_WEIGHT * step.busiest * tensor_bytes
+
+    def send(self, held_bytes: float, senders: int, leaves_node: bool) -> float:
+        return held_bytes
+
+
+Prices = Machine | Amounts
+
+
+@lru_cache(maxsize=1 << 14)
+def _in_one_node(mesh: Mesh, axes: tuple[int, ...], per_node: int) -> int:
+    """How many devices of a group along `axes` share a node."""
+    near, room = 1, per_node
+    for axis in reversed(range(len(mesh))):
+        fitting = math.gcd(mesh[axis], room)
+        near *= fitting if axis in axes else 1
+        room = room // fitting if fitting == mesh[axis] else 1
+    return near
+
+
+@lru_cache(maxsize=1 << 14)
+def _transfer(network: Network, hops: int, sent_bytes: float) -> float:
+    """The network's curve is of a ring: its start-up is that of its hops, the rest its traffic."""
+    ranks = network.ranks or 2
+    start = network.alone(0)
+    wire = network.alone(sent_bytes * ranks / (2 * (ranks - 1))) - start
+    return start * hops / (2 * (ranks - 1)) + wire
