@@ -65,7 +65,7 @@ class Lanes:
         else:
             self.interface, self._address = self._parent.interface, self._parent._address
             self._store = self._parent._adopt(self, world.members)
-        store = dist.PrefixStore("control", self._store)
+        store = self.store_for("control")
         self._control = self._connect(lambda: GlooLane(store, self.rank, self.size, self._address))
         self._owned.append(self._control)
         cleanup.set_failed(False)
@@ -79,7 +79,7 @@ class Lanes:
         name, make = choose_transport(transport, devices, self._address, self.rank, self.gather)
         self.transports[kind] = name
         while len(lanes) < count:
-            store = dist.PrefixStore(f"{kind}/{len(lanes)}", self._store)
+            store = self.store_for(f"{kind}/{len(lanes)}")
             lanes.append(self._connect(functools.partial(make, store)))
             self._owned.append(lanes[-1])
 
@@ -104,6 +104,11 @@ class Lanes:
             )
         place = members.index(self.rank)
         return World(place, len(members), error=self._error, parent=self, members=members)
+
+    def store_for(self, name: str) -> dist.Store:
+        """A part of the store where these ranks met. Rank 0 serves it for as long as it is held."""
+        self.check()
+        return dist.PrefixStore(name, self._store)
 
     def all_reduce(self, lane: int, buffer: torch.Tensor, awaited: bool = False) -> Work:
         """See `Lane`, for the next three as well. All ranks must give a lane the same sequence."""
@@ -234,10 +239,9 @@ class Lanes:
 
     def _adopt(self, child: Lanes, members: tuple[int, ...]) -> dist.Store:
         """A part of the store where the same ranks have not met before."""
-        self.check()
         self._children.add(child)
         self._meetings[members] += 1
-        return dist.PrefixStore(f"{members}/{self._meetings[members]}", self._store)
+        return self.store_for(f"{members}/{self._meetings[members]}")
 
     def _meet(self, world: World) -> None:
         """Start a store on rank 0, listening on the job's interface alone, and bring all to it."""
