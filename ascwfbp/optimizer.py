@@ -14,6 +14,7 @@ import torch
 
 from ascwfbp import horovod_support, torch_private
 from ascwfbp.broadcast import broadcast_optimizer_state
+from ascwfbp.compiler import Fusion
 from ascwfbp.options import (
     DEFAULT_TIMEOUT,
     Options,
@@ -129,6 +130,12 @@ class Optimizer(torch.optim.Optimizer):
     def tuning(self) -> bool:
         """Whether the job is still profiling, or timing candidates for its schedule."""
         return self._ascwfbp.synchronizer.tuning
+
+    @property
+    def fusion(self) -> Fusion | None:
+        """The regions of a model from `ascwfbp.compile`, once they have been chosen."""
+        planner = self._ascwfbp.synchronizer.planner
+        return planner.fusing.result if planner else None
 
     def report(self) -> Report:
         """Where the time of a step goes, and what would help. Any rank may call it alone."""

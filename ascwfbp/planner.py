@@ -13,6 +13,7 @@ from dataclasses import replace
 import torch
 
 from ascwfbp import tuning
+from ascwfbp.compiler.fusing import Fusing
 from ascwfbp.lanes import Lanes
 from ascwfbp.meter import Meter
 from ascwfbp.options import Options
@@ -20,7 +21,7 @@ from ascwfbp.pinned import complete, fit_options
 from ascwfbp.profiler.observation import Observation
 from ascwfbp.profiler.recorder import Recorder
 from ascwfbp.reducer import Entry, lanes_needed
-from ascwfbp.solver import Schedule, buckets
+from ascwfbp.solver import Network, Schedule, buckets
 from ascwfbp.solver.shortlist import sharded
 from ascwfbp.survey import MOST_LANES, PROFILE_ROUNDS, Survey, take_survey
 
@@ -59,7 +60,14 @@ class Planner:
         else:
             self.schedule = self._safe_schedule(order)
         self._open_lanes(lanes_needed(self.schedule))
-        self._course = self._run(str(options.schedule)) if self.tuning else iter(())
+        self.fusing = Fusing(
+            lanes, {name: entry.parameter for name, entry in self._entries.items()}
+        )
+        self._course: Iterator[None] = iter(())
+        if self.tuning:
+            self._course = self._run(str(options.schedule))
+        elif self.fusing.active:
+            self._course, self.tuning = self._fuse_alone(), True
 
     def end_round(self, step: int, pack_seconds: float) -> bool:
         """Returns whether the schedule has other transfers from now on."""
@@ -102,12 +110,15 @@ class Planner:
 
     def close(self) -> None:
         self._course = iter(())  # It refers back to this object, which must not wait for the GC.
+        self.fusing.close()
 
     def _run(self, strategy: str) -> Iterator[None]:
         warm_up, plans = self.schedule, 0
         yield from _rounds(UNTIMED_ROUNDS - 1)
         while True:
-            survey, cost_seconds = yield from self._profile()
+            network, fusing_seconds = yield from self._fuse()
+            survey, cost_seconds = yield from self._profile(network)
+            cost_seconds += fusing_seconds
             if survey is None:
                 self.schedule, self.tuning = replace(warm_up, strategy="fallback"), False
                 return
@@ -125,15 +136,41 @@ class Planner:
             self._use(warm_up)
             yield
 
-    def _profile(self) -> Generator[None, None, tuple[Survey | None, float]]:
-        """Plan from the next rounds, and take up the favourite. Returns the pause's seconds too."""
+    def _fuse(self) -> Generator[None, None, tuple[Network | None, float]]:
+        """Profile compiled graphs whole, and cut them. Returns the network and the pause."""
+        if not self.fusing.active:
+            return None, 0.0
+        self.fusing.start_profile()
+        survey, began = yield from self._record(replace(self._options, schedule="single"), None)
+        if news := self.fusing.choose(survey, self._options.lanes or MOST_LANES):
+            self.say(news)
+        (seconds,) = self._mean_over_ranks([time.perf_counter() - began])
+        yield  # The regions' first step is not typical.
+        return None if isinstance(survey, str) else survey.network, seconds
+
+    def _fuse_alone(self) -> Iterator[None]:
+        """A saved schedule says nothing of regions."""
+        yield from _rounds(UNTIMED_ROUNDS - 1)
+        yield from self._fuse()
+        self.tuning = False
+
+    def _record(
+        self, options: Options, network: Network | None
+    ) -> Generator[None, None, tuple[Survey | str, float]]:
+        """Survey the next rounds. Returns when the pause began, too."""
         device = self._main_entry().device
         recorder = self.recorder = Recorder(device, self._lanes.busy_clock)
         recorder.reduction_ended()
         yield from _rounds(PROFILE_ROUNDS)
         began, self.recorder = time.perf_counter(), None
-        self._open_lanes(self._options.lanes or MOST_LANES)
-        survey = take_survey(self._lanes, self._options, recorder, self._sizes, device)
+        self._open_lanes(options.lanes or MOST_LANES)
+        return take_survey(self._lanes, options, recorder, self._sizes, device, network), began
+
+    def _profile(
+        self, network: Network | None
+    ) -> Generator[None, None, tuple[Survey | None, float]]:
+        """Plan from the next rounds, and take up the favourite. Returns the pause's seconds too."""
+        survey, began = yield from self._record(self._options, network)
         if isinstance(survey, str):
             warnings.warn(
                 f"ascwfbp could not plan ({survey}). Training goes on with plain buckets.",

@@ -37,9 +37,17 @@ class Survey:
 
 
 def take_survey(
-    lanes: Lanes, options: Options, recorder: Recorder, sizes: dict[str, int], device: torch.device
+    lanes: Lanes,
+    options: Options,
+    recorder: Recorder,
+    sizes: dict[str, int],
+    device: torch.device,
+    known: Network | None = None,
 ) -> Survey | str:
-    """A collective on idle lanes. Returns the reason if there is no plan."""
+    """A collective on idle lanes. Returns the reason if there is no plan.
+
+    The network is measured unless it is `known`.
+    """
     times = np.zeros((PROFILE_ROUNDS, 3 + 2 * len(sizes)))
     try:
         times[:] = recorder.times(list(sizes))
@@ -50,12 +58,13 @@ def take_survey(
         *map(json.loads, lanes.gather(mine.encode(), "Sharing the profile")), strict=True
     )
     lanes.combine(torch.from_numpy(times), "Sharing the profile", dist.ReduceOp.MAX)
-    samples = measure_network(lanes, device, options.lanes or MOST_LANES, sum(sizes.values()))
+    count, largest = options.lanes or MOST_LANES, sum(sizes.values())
+    samples = [] if known else measure_network(lanes, device, count, largest)
 
     def plan() -> list[str]:
         if not np.isfinite(times).all():
             raise RuntimeError("a rank could not time its steps")
-        workload, found = summarise(times, sizes), network.fit(samples, lanes.size)
+        workload, found = summarise(times, sizes), known or network.fit(samples, lanes.size)
         if options.shard:  # The solver takes the time of the whole update, and a rank did a part.
             workload = replace(workload, update_seconds=workload.update_seconds * lanes.size)
         candidates = shortlist(

@@ -49,7 +49,7 @@ class Synchronizer:
         self._world: World | None = None
         self._layout: dict[str, Entry] = {}
         self._unhooked: list[torch.Tensor] = []
-        self._planner: Planner | None = None
+        self.planner: Planner | None = None
         self._reducer: Reducer | None = None
         self._sums: Sums | None = None
         self._rounds = 0
@@ -69,19 +69,19 @@ class Synchronizer:
 
     @property
     def schedule(self) -> Schedule | None:
-        if self._planner is not None:
-            return self._planner.schedule
+        if self.planner is not None:
+            return self.planner.schedule
         return self.options.schedule if isinstance(self.options.schedule, Schedule) else None
 
     @property
     def tuning(self) -> bool:
-        if self._planner is not None:
-            return self._planner.tuning
+        if self.planner is not None:
+            return self.planner.tuning
         alone = self._world is not None and self.lanes is None
         return isinstance(self.options.schedule, str) and not (alone or self.closed)
 
     def observe(self) -> Observation | None:
-        return self._planner.observe() if self._planner else self._reports.last
+        return self.planner.observe() if self.planner else self._reports.last
 
     def is_final(self) -> bool:
         """Whether the gradients are those of the last round, so that another would repeat it."""
@@ -107,7 +107,7 @@ class Synchronizer:
     def updated(self) -> None:
         self.step += 1
         self.reduced, self.round = False, None
-        if (planner := self._planner) is None or self.lanes is None:
+        if (planner := self.planner) is None or self.lanes is None:
             return
         self.updater.step_ended(planner.recorder, self.parameters)
         if planner.report_due:
@@ -180,13 +180,13 @@ class Synchronizer:
 
     def _before_closing(self) -> None:
         self.updater.flush()
-        if self._planner is not None and self.lanes is not None:
-            self._reports.offer(self._planner, self.lanes.rank)
+        if self.planner is not None and self.lanes is not None:
+            self._reports.offer(self.planner, self.lanes.rank)
 
     def _drop_plan(self) -> None:
-        if self._planner is not None:
-            self._planner.close()
-        self._planner = self._reducer = None
+        if self.planner is not None:
+            self.planner.close()
+        self.planner = self._reducer = None
 
     def _compare_ranks(self, lanes: Lanes) -> None:
         self.parameters = self._find_parameters()
@@ -203,7 +203,7 @@ class Synchronizer:
     def _on_trigger(self, name: str) -> None:
         self._backward_end.watch()
         self.updater.flush()  # The buffers are needed again.
-        if (planner := self._planner) is not None:
+        if (planner := self.planner) is not None:
             planner.meter.gradient_ready()
             if planner.recorder is not None:
                 planner.recorder.gradient_ready(name)
@@ -227,7 +227,7 @@ class Synchronizer:
 
     def _close_round(self, lanes: Lanes, signals: Signal) -> Signal:
         lanes.check()
-        recorder = self._planner.recorder if self._planner else None
+        recorder = self.planner.recorder if self.planner else None
         arrived = None
         if recorder is not None:
             recorder.backward_ended()
@@ -240,7 +240,7 @@ class Synchronizer:
             self._sums.share()
         result = Signal.NEW_LAYOUT
         if self._reducer is not None:
-            mine = signals | Signal.NEW_LAYOUT if self._has_new_parameters() else signals
+            mine = signals | Signal.NEW_LAYOUT if self._needs_new_plan() else signals
             result, self.round = self._reducer.finish(self.step, mine, arrived)
         if Signal.NEW_LAYOUT in result and Signal.OUT_OF_STEP not in result:
             result, self.round = self._lay_out(lanes).finish(self.step, signals, None)
@@ -253,10 +253,10 @@ class Synchronizer:
                 self.round = None  # It would keep the buffers alive past a change of schedule.
         return result
 
-    def _has_new_parameters(self) -> bool:
-        """Whether the optimizer has gained, lost or begun to train a parameter."""
+    def _needs_new_plan(self) -> bool:
+        """Whether a parameter has come, gone or thawed, or compiling has begun or failed."""
         now = self._find_parameters()
-        if now is not self.parameters:
+        if now is not self.parameters or (self.planner and self.planner.fusing.has_news()):
             return True
         return any(p.requires_grad or p.grad is not None for p in self._unhooked)
 
@@ -268,14 +268,14 @@ class Synchronizer:
         if self.options.splits_update:
             check_layout(self._layout, self.options.shard)
         order = self._arrivals.order()
-        self._planner = Planner(lanes, self.options, self._layout, order, not self._laid_out)
+        self.planner = Planner(lanes, self.options, self._layout, order, not self._laid_out)
         self._laid_out = True
         self._watch()
         if self.options.op == "sum":
             if self._sums is not None:
                 self._sums.close()
             self._sums = Sums([entry.parameter for entry in self._layout.values()], lanes.size)
-        return self._use_schedule(lanes, self._planner.schedule)
+        return self._use_schedule(lanes, self.planner.schedule)
 
     def _use_schedule(self, lanes: Lanes, schedule: Schedule) -> Reducer:
         self._reducer = None  # Free the old buffers first.
@@ -284,15 +284,15 @@ class Synchronizer:
         return self._reducer
 
     def _after_round(self, lanes: Lanes) -> None:
-        assert self._planner is not None and self._reducer is not None
+        assert self.planner is not None and self._reducer is not None
         self._rounds += 1
         if self._rounds == WEIGHTS_ROUND:
             warn_if_weights_differ(lanes, {n: entry.parameter for n, entry in self._layout.items()})
-        if self._planner.end_round(self.step, self._reducer.pack_seconds):
-            self._use_schedule(lanes, self._planner.schedule)
+        if self.planner.end_round(self.step, self._reducer.pack_seconds):
+            self._use_schedule(lanes, self.planner.schedule)
         # A profile needs every arrival's time, a GPU its stream, and sync="backward" every pass.
-        every = self._planner.recorder or self._reducer.on_gpu or self.options.sync == "backward"
-        every = every or self._planner.meter.is_tracing
+        every = self.planner.recorder or self._reducer.on_gpu or self.options.sync == "backward"
+        every = every or self.planner.meter.is_tracing
         self._arrivals.place_triggers(None if every else self._reducer.group_of)
 
     def _raise_if_refused(self, lanes: Lanes, signals: Signal, altered: str | None) -> None:

@@ -64,6 +64,12 @@ def disarm(parameters: Iterable[torch.Tensor]) -> None:
             del _trips[id(parameter)]
 
 
+def settle(parameters: Iterable[torch.Tensor]) -> None:
+    if _trips:
+        for parameter in parameters:
+            _trip(parameter)
+
+
 def is_armed(parameter: torch.Tensor) -> bool:
     return type(parameter) is _Awaited
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from ascwfbp import torch_private
+from ascwfbp.compiler import registry
 from ascwfbp.profiler.recorder import Recorder
 from ascwfbp.updates import tripwire
 
@@ -54,10 +55,11 @@ class Uses:
         self.close()
         self.guards, self._recorder, self._steps_left = {}, None, LEARNING_STEPS
         self._called = set()
+        traced = {id(m) for whole in registry.modules() for m in whole.modules() if m is not whole}
         self._hooks = [
             Hook([module], functools.partial(self._called.add, id(module)))
             for module in self._model.modules()
-            if not isinstance(module, torch.jit.ScriptModule)
+            if not isinstance(module, torch.jit.ScriptModule) and id(module) not in traced
         ]
 
     def step_ended(self, recorder: Recorder | None, parameters: Mapping[str, torch.Tensor]) -> None:

@@ -1,0 +1,43 @@
+"""torch.compile, with the backward pass cut into regions so that gradients leave early."""
+
+from __future__ import annotations
+
+import os
+from typing import TypeVar
+
+import torch
+
+from ascwfbp.compiler.choice import Fusion, Settings
+
+__all__ = ["Fusion", "compile"]
+
+M = TypeVar("M", bound=torch.nn.Module)
+LEAST_TORCH = "2.13"
+
+
+def compile(
+    model: M,
+    *,
+    search_seconds: float = 20.0,
+    estimator: str | os.PathLike[str] | None = None,
+    dynamic: bool | None = None,
+) -> M:
+    """Compile a model in place, and return it. Its optimizer then chooses the regions.
+
+    Args:
+        search_seconds: The longest that the search may take.
+        estimator: What predicts a region's time: "gnn", "traffic", "sum", or a file of weights.
+        dynamic: As in `torch.compile`.
+    """
+    if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise TypeError(f"Expected an unscripted nn.Module, but got {type(model).__name__}.")
+    settings = Settings(search_seconds, estimator and os.fspath(estimator), dynamic)
+    if torch.__version__ < f"{LEAST_TORCH}.0.dev0":
+        raise RuntimeError(
+            f"ascwfbp.compile needs torch {LEAST_TORCH} or later, and this is {torch.__version__}. "
+            "Upgrade torch, or use torch.compile on the model's blocks."
+        )
+    from ascwfbp.compiler.forward import install  # Loading torch's compiler takes seconds.
+
+    install(model, settings)
+    return model

@@ -1,0 +1,1 @@
+"""Trains three models eager, compiled whole, under DDPOptimizer, and with the joint search."""

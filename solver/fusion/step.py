@@ -1,0 +1,133 @@
+"""Times a training step in which one backward graph runs as a candidate's regions."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from itertools import accumulate
+
+from ascwfbp.solver.fusion.graph import Candidate, Graph
+from ascwfbp.solver.network import Network
+from ascwfbp.solver.problem import Problem
+from ascwfbp.solver.schedule import Schedule
+from ascwfbp.solver.strategies import solve
+from ascwfbp.solver.sweep import Pass, sweep
+from ascwfbp.solver.workload import Gradient, Workload
+
+Estimate = Callable[[list[str], list[str]], float]
+"""The seconds of some nodes compiled together, given those whose results are written out."""
+
+REGION_SECONDS = 2e-4  # Calling a region, and handing its gradients to autograd.
+OTHER_BUNDLES = 6
+_BEAM = Pass(4, relax=False, link_weight=4)
+
+
+class Step:
+    """`profiled` is the step with the graph compiled whole, which then took `whole_seconds`.
+
+    Estimates are scaled to agree with that measurement.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        estimate: Estimate,
+        whole_seconds: float,
+        profiled: Workload,
+        network: Network,
+        lanes: int,
+    ) -> None:
+        self.graph, self.network, self.lanes = graph, network, lanes
+        self._profiled, self._whole_seconds = profiled, whole_seconds
+        self._sizes = {gradient.name: gradient.bytes for gradient in profiled.gradients}
+        own = set(graph.gradients_of(graph.everything))
+        if not own or not own <= self._sizes.keys():
+            raise ValueError("the graph needs gradients, and each must be in the workload")
+        ready = [g.ready_seconds for g in profiled.gradients if g.name in own]
+        self._start, self._end = max(min(ready) - whole_seconds, 0.0), max(ready)
+        self._others = [g for g in profiled.gradients if g.name not in own]
+        self._bundles = _bundled(self._others)
+
+        @functools.lru_cache(65536)
+        def estimated(members: int, outputs: int) -> float:
+            return estimate(graph.names(members), graph.names(outputs))
+
+        self._estimated = estimated
+        self._scale = whole_seconds / max(estimated(*graph.parts(graph.whole)[0]), 1e-12)
+
+    def bytes_of(self, nodes: int) -> int:
+        return sum(self._sizes[name] for name in self.graph.gradients_of(nodes))
+
+    def seconds(self, candidate: Candidate, cutoff: float = math.inf) -> float:
+        """The step under the best grouping of the regions' gradients. Infinite past the cutoff."""
+        ends = self._ends(candidate)
+        own = [
+            Gradient(f"region {number}", size, end)
+            for number, (region, end) in enumerate(zip(candidate.regions, ends, strict=False))
+            if (size := self.bytes_of(region))
+        ]
+        problem = Problem(self._workload(own, self._bundles, ends[-1]), self.network, None)
+        floor = problem.floor(self.lanes)
+        if floor > cutoff:
+            return math.inf
+        best = problem.plan(list(range(1, problem.count + 1)), self.lanes).step_seconds
+        if best > floor * (1 + 1e-9):
+            stops = sweep(problem, self.lanes, _BEAM, min(best, cutoff)).stops
+            best = min(best, problem.plan(stops, self.lanes).step_seconds) if stops else best
+        return best if best <= cutoff else math.inf
+
+    def workload(self, candidate: Candidate) -> Workload:
+        ends = self._ends(candidate)
+        own = [
+            Gradient(name, self._sizes[name], end)
+            for region, end in zip(candidate.regions, ends, strict=False)
+            for name in self.graph.gradients_of(region)
+        ]
+        return self._workload(own, self._others, ends[-1])
+
+    def schedule(self, candidate: Candidate) -> Schedule:
+        """Which gradients travel together, with the simulator's time for the step."""
+        return solve(self.workload(candidate), self.network, "optimal", self.lanes)
+
+    def _ends(self, candidate: Candidate) -> list[float]:
+        """When each region ends, and then when the last one's gradients have been packed."""
+        seconds = [self._scale * self._estimated(*part) for part in self.graph.parts(candidate)]
+        # A cut gains no compute time, whatever the estimator's errors say.
+        stretch = max(self._whole_seconds / max(sum(seconds), 1e-12), 1.0)
+        pack = self._profiled.pack_seconds_per_byte
+        # A small all-reduce is all processor time, and each region starts about one.
+        cut = REGION_SECONDS + self.network.link.seconds[0]
+        spans = [stretch * span for span in seconds] + [0.0]
+        for number, region in enumerate(candidate.regions):
+            spans[number + 1] += pack * self.bytes_of(region)
+            spans[number + 1] += cut if number + 1 < len(seconds) else 0.0
+        return [self._start + end for end in accumulate(spans)]
+
+    def _workload(self, own: list[Gradient], others: list[Gradient], end: float) -> Workload:
+        def moved(seconds: float) -> float:
+            return seconds if seconds <= self._start else end + max(seconds - self._end, 0.0)
+
+        gradients = own + [replace(g, ready_seconds=moved(g.ready_seconds)) for g in others]
+        gradients.sort(key=lambda gradient: gradient.ready_seconds)
+        forward = min(self._profiled.forward_seconds, self._start)
+        return replace(
+            self._profiled,
+            gradients=tuple(gradients),
+            forward_seconds=forward,
+            backward_seconds=max(moved(self._profiled.compute_seconds), end) - forward,
+        )
+
+
+def _bundled(gradients: Iterable[Gradient]) -> list[Gradient]:
+    """A few runs of about equal bytes, which keep the dynamic program short."""
+    gradients = list(gradients)
+    share = sum(gradient.bytes for gradient in gradients) / OTHER_BUNDLES
+    bundles, size = [], 0
+    for gradient in gradients:
+        size += gradient.bytes
+        if size >= share or gradient is gradients[-1]:
+            bundles.append(Gradient(f"bundle {len(bundles)}", size, gradient.ready_seconds))
+            size = 0
+    return bundles
