@@ -64,6 +64,15 @@ class Call:
         ]
         return list(refs_in(written))
 
+    @property
+    def updated(self) -> list[Ref]:
+        """`changed`, and the running statistics of a norm, which its schema does not mark."""
+        if self.operator == "track":
+            return self.inputs[1:]
+        if self.operator == "instance_norm":
+            return list(refs_in([self["running_mean"], self["running_var"]]))
+        return self.changed
+
     def __getitem__(self, name: str) -> Any:
         """An argument of one of torch's operators, or its default. None if there is no such."""
         for position, argument in enumerate(torch_private.schema_arguments(self.function)):

@@ -47,6 +47,11 @@ class Inputs:
     def batch(self) -> int:
         return next((len(tensor) for tensor in self.tensors if tensor.dim()), 1)
 
+    @property
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        args, kwargs = torch_private.unflatten(self.leaves, self.structure)
+        return args, kwargs
+
     def batched(self) -> list[bool]:
         """For each tensor, whether it has the batch."""
         batch = self.batch
@@ -62,7 +67,7 @@ class Inputs:
         return self.holding([tensor[start:stop] if has else tensor for tensor, has in pairs])
 
     def call(self, model: torch.nn.Module, defaults: Mapping[str, Any]) -> Any:
-        args, kwargs = torch_private.unflatten(self.leaves, self.structure)
+        args, kwargs = self.arguments
         return model(*args, **{**defaults, **kwargs})
 
 

@@ -1,0 +1,91 @@
+"""The groups of torch.distributed that DTensors, checkpoints and pipelines need."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import os
+import socket
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from ascwfbp.lanes import Lanes
+from ascwfbp.lanes.interface import find_interface
+from ascwfbp.parallel import torch_private
+from ascwfbp.parallel.mesh import Mesh
+
+
+def start_distributed(lanes: Lanes, device: torch.device) -> None:
+    """Make torch's default group from our ranks, under any launcher, unless the script has."""
+    if dist.is_initialized():
+        if (dist.get_rank(), dist.get_world_size()) != (lanes.rank, lanes.size):
+            raise RuntimeError(
+                f"This is rank {lanes.rank} of {lanes.size}, but in torch.distributed rank "
+                f"{dist.get_rank()} of {dist.get_world_size()}. Leave init_process_group() out."
+            )
+        return
+    patience, (interface, address) = (
+        timedelta(seconds=lanes.timeout),
+        find_interface(lanes.interface),
+    )
+    store, message = None, b""
+    if lanes.rank == 0:
+        listener = socket.create_server((address, 0), backlog=4096)
+        port = listener.getsockname()[1]
+        store = dist.TCPStore(
+            address,
+            port,
+            is_master=True,
+            timeout=patience,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+            use_libuv=torch.__version__ >= "2.13",
+        )
+        message = f"{address} {port}".encode()
+    host, number = lanes.broadcast(message, 0, "Starting torch.distributed").decode().split()
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)  # Else Gloo goes by the host's name.
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+        store=store or dist.TCPStore(host, int(number), timeout=patience),
+        rank=lanes.rank,
+        world_size=lanes.size,
+        timeout=patience,
+    )
+    atexit.register(_stop_distributed)
+
+
+def stage_meshes(mesh: Mesh) -> list[DeviceMesh]:
+    """A collective. Each stage has a mesh, on which the other stages' ranks hold nothing."""
+    meshes = _meshes(dist.group.WORLD, mesh.device.type, mesh.ranks.shape)
+    for group in meshes[mesh.stage].get_all_groups():
+        if group is not dist.group.WORLD:
+            torch_private.set_timeout(group, mesh.lanes.timeout)
+    return meshes
+
+
+def pipeline_group(mesh: Mesh) -> Any:
+    """A collective. The ranks that have this one's place in each stage."""
+    return _pipelines(dist.group.WORLD, mesh.stages, mesh.lanes.timeout)
+
+
+@functools.cache
+def _meshes(world: Any, device_type: str, shape: tuple[int, ...]) -> list[DeviceMesh]:
+    ranks = torch.arange(world.size(), device="cpu").view(shape)
+    return [DeviceMesh(device_type, stage.tolist()) for stage in ranks]
+
+
+@functools.cache
+def _pipelines(world: Any, stages: int, seconds: float) -> Any:
+    ranks = torch.arange(world.size(), device="cpu").view(stages, -1).T.tolist()
+    return dist.new_subgroups_by_enumeration(ranks, timeout=timedelta(seconds=seconds))[0]
+
+
+def _stop_distributed() -> None:
+    _meshes.cache_clear()
+    _pipelines.cache_clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,117 @@
+"""Runs a stage's program under torch.distributed.pipelining, one micro-batch at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+
+from ascwfbp.errors import CommunicationError
+from ascwfbp.parallel.mesh import Mesh
+from ascwfbp.parallel.program import Program
+from ascwfbp.parallel.starting import send
+
+Forward = Callable[[Sequence[Tensor]], list[Tensor]]
+"""Runs this stage on what it has received. The last stage of a step returns only the loss."""
+
+
+class _Stage(torch.nn.Module):
+    def __init__(self, is_first: bool) -> None:
+        super().__init__()
+        self.is_first = is_first
+        self.run: Forward | None = None
+
+    def forward(self, *received: Tensor) -> tuple[Tensor, ...]:
+        assert self.run is not None
+        return tuple(tensor.contiguous() for tensor in self.run(() if self.is_first else received))
+
+
+class Pipeline:
+    """For one program and number of micro-batches. Every stage reads the model's inputs itself."""
+
+    def __init__(self, program: Program, mesh: Mesh, group: Any, count: int) -> None:
+        self._mesh, self._module = mesh, _Stage(mesh.stage == 0)
+        self._numbers = torch.zeros(count, device=mesh.device)  # Stands in for inputs and targets.
+        stage = PipelineStage(
+            self._module,
+            mesh.stage,
+            mesh.stages,
+            mesh.device,
+            input_args=program.buffers_for(program.received) or self._numbers[:1],
+            output_args=program.buffers_for(program.sent) or self._numbers[0],
+            group=group,
+        )
+        kind = Schedule1F1B if count >= mesh.stages else ScheduleGPipe
+        self._schedule = kind(stage, count, loss_fn=lambda loss, _: loss[0], scale_grads=False)
+
+    def step(self, run: Forward) -> None:
+        first = [self._numbers] if self._mesh.stage == 0 else []
+        self._module.run = run
+        try:
+            self._schedule.step(*first, target=self._numbers, return_outputs=False)
+        except BaseException as wrapped:
+            error = wrapped.__cause__ or wrapped  # torch wraps what a stage raises.
+            reason = f"{type(error).__name__}: {error}"[:500]
+            self._mesh.lanes.close(f"raised {reason}")
+            if type(error) is RuntimeError and "gloo" in reason.lower():
+                raise CommunicationError(
+                    f"Stage {self._mesh.stage} on rank {self._mesh.lanes.rank} lost a neighbouring "
+                    f"stage, or waited past timeout={self._mesh.lanes.timeout:g} s. ({reason})"
+                ) from error
+            raise error from None
+        finally:
+            self._module.run = None
+
+
+def evaluate(program: Program, mesh: Mesh, run: Forward) -> list[Tensor]:
+    """Take a whole batch through the stages in turn, and give every rank the outputs."""
+    line = mesh.along((), range(mesh.stages))
+    received = program.buffers_for(program.received)
+    for tensor in received:
+        _hand_on(mesh, line[mesh.stage - 1 : mesh.stage + 1], tensor)
+    results = run(received)
+    if mesh.stage < mesh.stages - 1:
+        for tensor in results:
+            _hand_on(mesh, line[mesh.stage : mesh.stage + 2], tensor.contiguous())
+        outputs = program.layout.captured.code.outputs
+        results = [torch.empty(ref.shape, dtype=ref.dtype, device=mesh.device) for ref in outputs]
+    for tensor in results:
+        send(mesh.among(line), tensor, mesh.stages - 1, "Sharing the outputs")
+    return results
+
+
+@torch.no_grad()
+def share_results(program: Program, mesh: Mesh, state: list[Tensor], loss: float) -> float:
+    """Give all ranks the last stage's loss, and the buffers that each stage has updated."""
+    code = program.layout.captured.code
+    positions = {ref: at for at, ref in enumerate(code.state)}
+    total = torch.tensor(loss, dtype=torch.float64, device="cpu")
+    owners = {
+        state[positions[ref]]: choice.stage
+        for call, choice in zip(code.calls, program.layout.choices, strict=True)
+        for ref in call.updated
+        if ref in positions
+    }
+    owners[total] = mesh.stages - 1
+    pieces = [
+        (tensor if mesh.lanes.rank == stage * mesh.size else torch.zeros_like(tensor)).reshape(-1)
+        for tensor, stage in owners.items()
+    ]
+    message = torch.cat([piece.to("cpu", torch.float64) for piece in pieces])
+    mesh.lanes.wait(mesh.lanes.sum_now(message), "Sharing the loss")
+    for tensor, piece in zip(owners, message.split(list(map(len, pieces))), strict=True):
+        tensor.copy_(piece.view(tensor.shape))
+    return float(total)
+
+
+def _hand_on(mesh: Mesh, pair: tuple[int, ...], tensor: Tensor) -> None:
+    lanes, flat = mesh.among(pair), tensor.detach().view(-1)
+    nothing = flat.new_empty(0)
+    if lanes.rank == 0:
+        work = lanes.exchange(0, flat, [0, len(flat)], nothing, [0, 0])
+    else:
+        work = lanes.exchange(0, nothing, [0, 0], flat, [len(flat), 0])
+    lanes.wait(work, f"Passing a value from rank {pair[0]} to rank {pair[1]}")

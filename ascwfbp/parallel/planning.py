@@ -1,0 +1,125 @@
+"""Finds the plan on rank 0, and gives it to the others."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from ascwfbp.lanes import Lanes
+from ascwfbp.parallel.speeds import devices_per_node, measure_machine
+from ascwfbp.parallel.starting import on_first_rank
+from ascwfbp.solver import Network, checks, layout
+from ascwfbp.solver.layout import Machine, Plan
+from ascwfbp.solver.layout.graph import Graph
+from ascwfbp.solver.layout.placement import Placement
+
+Given = Plan | str | os.PathLike[str] | Callable[..., Plan] | None
+
+
+@dataclass(frozen=True)
+class Request:
+    plan: Given
+    memory: float | None
+    pipeline: bool
+    split_batch: bool
+    profile: bool
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.plan, Plan | str | os.PathLike | None) or callable(self.plan)):
+            raise TypeError(f"plan is {self.plan!r}. Give a Plan, its path, or a plan's maker.")
+        if self.memory is not None and checks.amount(self.memory, "memory", high=2.0**80) <= 0:
+            raise ValueError(f"memory is {self.memory!r}. Give each device's bytes, as in 40e9.")
+        for name in ("pipeline", "split_batch", "profile"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} is {getattr(self, name)!r}. Give True or False.")
+        if self.pipeline and self.split_batch:
+            raise ValueError(
+                "A pipeline's stages all read the whole batch. Leave out pipeline or split_batch."
+            )
+
+    def shared(self) -> dict[str, str]:
+        """What every rank must give alike. Only rank 0's plan is read."""
+        facts = {**vars(self), "plan": "left out" if self.plan is None else "given"}
+        return {f"option {name}": str(value) for name, value in facts.items()}
+
+
+@dataclass(frozen=True)
+class Planned:
+    graph: Graph
+    plan: Plan
+    per_node: int
+    machine: Machine | None
+
+
+def find_plan(
+    request: Request, graph: Graph, lanes: Lanes | None, device: torch.device, dtype: torch.dtype
+) -> Planned:
+    devices, per_node = (lanes.size, devices_per_node(lanes)) if lanes else (1, 1)
+    machine = None
+    if lanes and request.plan is None and request.profile:
+        largest = max(value.bytes for value in graph.values)
+        machine = measure_machine(lanes, device, dtype, per_node, largest)
+
+    def choose() -> list[object]:
+        plan = _choose(request, graph, devices, per_node, machine)
+        _check(request, graph, devices, plan)
+        if machine is None:
+            return [plan.to_json()]
+        fields = vars(machine).items()
+        return [
+            plan.to_json(),
+            {k: v.to_json() if isinstance(v, Network) else v for k, v in fields},
+        ]
+
+    text, *measured = on_first_rank(lanes, choose)
+    for fields in measured:
+        pairs = fields.items()
+        machine = Machine(
+            **{k: Network.from_json(v) if isinstance(v, str) else v for k, v in pairs}
+        )
+    return Planned(graph, Plan.from_json(text), per_node, machine)
+
+
+def _choose(
+    request: Request, graph: Graph, devices: int, per_node: int, machine: Machine | None
+) -> Plan:
+    if isinstance(request.plan, Plan):
+        return request.plan
+    if callable(request.plan):
+        return request.plan(
+            graph, devices, **({"split_batch": True} if request.split_batch else {})
+        )
+    if request.plan is not None:
+        return Plan.load(request.plan)
+    return layout.plan_layout(
+        graph,
+        devices,
+        per_node=per_node,
+        memory=request.memory,
+        machine=machine,
+        pipeline=request.pipeline,
+        split_batch=request.split_batch,
+    )
+
+
+def _check(request: Request, graph: Graph, devices: int, plan: Plan) -> None:
+    if plan.devices != devices:
+        raise ValueError(
+            f"The plan is for {plan.devices} devices, but the job has {devices} rank(s). Plan "
+            "again, or leave plan= out."
+        )
+    if plan.split_batch != request.split_batch:
+        raise ValueError(
+            f"The plan was made with split_batch={plan.split_batch}. Pass that, or plan again."
+        )
+    if plan.split_batch and plan.stages > 1:
+        raise ValueError("A pipeline's stages all read the whole batch. Plan without split_batch.")
+    if request.memory is not None and plan.memory_bytes > request.memory:
+        raise ValueError(
+            f"The plan needs {plan.memory_bytes:,} bytes on a device, but memory is "
+            f"{request.memory:,.0f}. Leave plan= out to find one that fits."
+        )
+    Placement(graph, plan)

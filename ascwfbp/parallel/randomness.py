@@ -1,0 +1,47 @@
+"""Random numbers that agree where ranks replicate an operator, and differ between its parts."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator
+
+import torch
+
+from ascwfbp.profiler.graph.calls import Call
+
+
+class Randomness:
+    """Each forward draws from a seed that all ranks share, whatever their own generators hold."""
+
+    def __init__(self, seed: int, device: torch.device) -> None:
+        self._seeds = random.Random(seed)
+        self._generators = [torch.default_generator]
+        if device.type == "cuda":
+            self._generators.append(torch.cuda.default_generators[device.index])
+
+    @contextlib.contextmanager
+    def forward(self) -> Iterator[Callable[[int], None]]:
+        """Yields what to call before a random operator. The script's generators are restored."""
+        seed = self._seeds.getrandbits(62)
+        states = [generator.get_state() for generator in self._generators]
+
+        def reseed(offset: int) -> None:
+            for generator in self._generators:
+                generator.manual_seed(seed + offset)
+
+        try:
+            yield reseed
+        finally:
+            for generator, state in zip(self._generators, states, strict=True):
+                generator.set_state(state)
+
+
+def is_random(call: Call) -> bool:
+    if call["train"] is False or call["dropout_p"] == 0:
+        return False
+    return torch.Tag.nondeterministic_seeded in getattr(call.function, "tags", ())
+
+
+def seed_offset(operator: int, part: int) -> int:
+    return random.Random(f"{operator} {part}").getrandbits(62)

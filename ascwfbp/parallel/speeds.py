@@ -1,0 +1,79 @@
+"""Measures the links and the devices, for the performance model."""
+
+from __future__ import annotations
+
+import socket
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from ascwfbp.lanes import Lanes
+from ascwfbp.measuring import measure_network
+from ascwfbp.profiler import network
+from ascwfbp.solver.layout import Machine
+
+LANES = 2
+REPEATS = 5
+SIDES = {"cpu": 512, "cuda": 4096}
+
+
+def devices_per_node(lanes: Lanes) -> int:
+    """1 unless each host has an equal run of the ranks."""
+    hosts = lanes.gather(socket.gethostname().encode(), "Finding the hosts")
+    count = hosts.count(hosts[0])
+    in_runs = hosts == [host for host in dict.fromkeys(hosts) for _ in range(count)]
+    return count if in_runs else 1
+
+
+def measure_machine(
+    lanes: Lanes, device: torch.device, dtype: torch.dtype, per_node: int, largest_bytes: int
+) -> Machine | None:
+    """A collective, with a result on rank 0. Ranks that share cores are timed sharing them."""
+    first = lanes.rank - lanes.rank % per_node
+    across = range(0, lanes.size, per_node) if per_node < lanes.size else range(lanes.size)
+    within = range(first, first + per_node) if 1 < per_node < lanes.size else None
+    samples = []
+    for ranks in filter(None, (across, within)):
+        if lanes.rank in ranks:
+            group = lanes.among(ranks)
+            group.open([device], LANES, None)
+            samples.append((measure_network(group, device, LANES, largest_bytes), group.size))
+        lanes.gather(b"", "Measuring the network")
+    speeds = _device_speeds(lanes, device, dtype)
+    if lanes.rank != 0:
+        return None
+    networks = [network.fit(*each) for each in samples]
+    return Machine(networks[0], networks[-1], *speeds)
+
+
+@torch.no_grad()
+def _device_speeds(lanes: Lanes, device: torch.device, dtype: torch.dtype) -> list[float]:
+    side = SIDES.get(device.type, SIDES["cpu"])
+    square = torch.ones((2 * side, 2 * side), dtype=dtype, device=device)
+    weight = torch.nn.Parameter(square.repeat(4, 1))
+    weight.grad = torch.ones_like(weight)
+    trials: list[tuple[Callable[[], object], float]] = [
+        (lambda: square[:side] @ square, 8 * side**3),
+        (lambda: weight + weight.grad, 3 * weight.nbytes),
+        (torch.optim.AdamW([weight]).step, weight.nbytes),
+    ]
+    speeds = []
+    for work, amount in trials:
+        what = "Timing the devices"
+        _seconds(work, device)
+        lanes.gather(b"", what)
+        seconds = statistics.median(_seconds(work, device) for _ in range(REPEATS))
+        slowest = lanes.combine(torch.tensor([seconds], device="cpu"), what, dist.ReduceOp.MAX)
+        speeds.append(amount / float(slowest))
+    return speeds
+
+
+def _seconds(work: Callable[[], object], device: torch.device) -> float:
+    began = time.perf_counter()
+    work()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter() - began

@@ -1,0 +1,111 @@
+"""A model's parameters, cut into the parts that a plan gives this rank."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from ascwfbp.parallel import groups, moving
+from ascwfbp.parallel.mesh import Mesh
+from ascwfbp.parallel.starting import send
+from ascwfbp.parallel.torch_private import local_part
+from ascwfbp.profiler.graph.slots import Slot
+from ascwfbp.solver.layout.moves import BROADCAST, Labels
+from ascwfbp.solver.layout.plan import Axes, Plan
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """`leaf` shares the parameter's memory, and gathers one backward's gradient for it."""
+
+    slot: Slot
+    axes: Axes
+    stages: list[int]
+    leaf: torch.Tensor
+
+    @property
+    def labels(self) -> Labels:
+        return tuple(max(axis, BROADCAST) for axis in self.axes)
+
+
+class Weights:
+    """torch cannot mix DTensors and plain tensors, so parameters are plain only if all can be."""
+
+    def __init__(
+        self,
+        values: Iterable[tuple[Slot, torch.Tensor]],
+        plan: Plan,
+        holders: dict[str, list[int]],
+        mesh: Mesh,
+    ) -> None:
+        self._mesh = mesh
+        stored = {choice.name: choice.axes for choice in plan.parameters}
+        cut = mesh.size > 1 and any(max(axes) >= 0 for axes in stored.values())
+        self._meshes = groups.stage_meshes(mesh) if cut or plan.stages > 1 else None
+        self.slots: list[Slot] = []
+        self.parts: dict[str, Part] = {}
+        for slot, value in values:
+            self.slots.append(slot)
+            if slot.is_parameter:
+                part = Part(slot, stored[slot.name], holders[slot.name], value.new_empty(0))
+                self.parts.update(dict.fromkeys(slot.names, part))
+                value = self._cut(part, value)
+            slot.adopt(value)
+        self.held = [p for p in dict.fromkeys(self.parts.values()) if mesh.stage in p.stages]
+        self._leaves = {part.slot: part.leaf for part in self.held}
+        self.state()
+
+    def state(self) -> list[torch.Tensor]:
+        """What a program reads, for each slot. Leaves follow their parameters' changes."""
+        state = []
+        for slot in self.slots:
+            tensor = slot.get()
+            if (leaf := self._leaves.get(slot)) is not None:
+                if leaf.data_ptr() != local_part(tensor).data_ptr():
+                    leaf.data = local_part(tensor).detach()
+                if leaf.requires_grad != tensor.requires_grad:
+                    leaf.requires_grad_(tensor.requires_grad)
+                tensor = leaf
+            state.append(tensor)
+        return state
+
+    def cut_up(self, state: dict[str, Any], prefix: str) -> None:
+        """Turn a plain model's state dict into one that this model can load."""
+        for name, part in self.parts.items():
+            value = state.get(prefix + name)
+            is_plain = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
+            if is_plain and state[prefix + name].shape == part.slot.get().shape:
+                state[prefix + name] = self._cut(part, state[prefix + name].detach())
+
+    @torch.no_grad()
+    def whole(self, part: Part) -> torch.Tensor:
+        """A collective. The parameter's value, on the CPU."""
+        mesh, parameter = self._mesh, part.slot.get()
+        what = f"Gathering {part.slot.name!r}"
+        if mesh.stage == part.stages[0]:
+            everywhere = (BROADCAST,) * len(mesh.sizes)
+            steps = moving.actions(mesh, what, parameter.shape, part.labels, everywhere)
+            value = moving.run(steps, local_part(parameter)).to("cpu", copy=True)
+        else:
+            value = torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu")
+        if mesh.stages > 1:
+            send(mesh.lanes, value, part.stages[0] * mesh.size, what)
+        return value
+
+    def _cut(self, part: Part, value: torch.Tensor) -> torch.Tensor:
+        if self._meshes is None:
+            return value
+        mesh = self._mesh
+        mine = value[mesh.box(value.shape, part.labels)]
+        whole: torch.Tensor = DTensor.from_local(
+            mine.to(mesh.device, copy=True, memory_format=torch.contiguous_format),
+            self._meshes[mesh.stage if mesh.stage in part.stages else part.stages[0]],
+            [Shard(label) if label >= 0 else Replicate() for label in part.labels],
+            shape=value.shape,
+            stride=torch.empty(value.shape, device="meta").stride(),
+        )
+        return whole
