@@ -1,0 +1,98 @@
+"""The lanes that all programs of a process share, and what the ranks agree on them."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ascwfbp.agreement import require_same
+from ascwfbp.errors import CommunicationError
+from ascwfbp.lanes import TRANSPORTS, Lanes
+from ascwfbp.options import check_timeout
+from ascwfbp.program.links import LANES, Link
+from ascwfbp.world import find_world
+
+GRACE_SECONDS = 2.0
+_open: dict[tuple[Any, ...], Connection] = {}
+
+
+def connect(
+    device: Any, transport: str | None, interface: str | None, timeout: float
+) -> Connection:
+    check_timeout(timeout)
+    if transport is not None and transport not in TRANSPORTS:
+        raise ValueError(f"transport is {transport!r}. Use one of {TRANSPORTS}.")
+    try:
+        place = torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError) as error:
+        reason = str(error).splitlines()[0]
+        raise ValueError(f"device is {device!r}, which torch cannot use: {reason}") from None
+    key = (place, transport, interface, timeout)
+    if key not in _open or not _open[key].is_sound():
+        _open[key] = Connection(*key)
+    return _open[key]
+
+
+class Connection:
+    """In one process there are no lanes, and each agreement is with itself."""
+
+    def __init__(
+        self, device: torch.device, transport: str | None, interface: str | None, timeout: float
+    ) -> None:
+        self._world = world = find_world()
+        self.rank, self.size, self.device = world.rank, world.size, device
+        self.lanes = Lanes(world, timeout, interface) if world.size > 1 else None
+        self.measured: dict[str, Any] = {}  # The tuner's, kept for the next program.
+        self._transport = transport
+        self._links: dict[tuple[int, ...], Link] = {}
+        self.require_same({"device": device.type, "transport": str(transport)})
+        self.link(tuple(range(self.size)))
+
+    def is_sound(self) -> bool:
+        try:
+            if self.lanes is not None:
+                self.lanes.check()
+        except CommunicationError:
+            return False
+        return self._world.is_current() and find_world().size == self.size
+
+    def link(self, ranks: tuple[int, ...]) -> Link:
+        """The first call is a collective among these ranks."""
+        if ranks not in self._links:
+            lanes = self.lanes.among(ranks) if self.lanes and len(ranks) > 1 else None
+            if lanes is not None:
+                lanes.open([self.device], LANES, self._transport)
+            self._links[ranks] = Link(lanes, self.device)
+        return self._links[ranks]
+
+    def require_same(self, facts: dict[str, str]) -> None:
+        if self.lanes is not None:
+            require_same(self.lanes, facts, "Build the same programs on every rank, in one order.")
+
+    def gather(self, value: Any, what: str) -> list[Any]:
+        """Every rank's JSON value."""
+        if self.lanes is None:
+            return [value]
+        return [json.loads(part) for part in self.lanes.gather(json.dumps(value).encode(), what)]
+
+    def slowest(self, seconds: float) -> float:
+        """Also a barrier."""
+        if self.lanes is None:
+            return seconds
+        mine = torch.tensor([seconds], dtype=torch.float64, device="cpu")
+        return float(self.lanes.combine(mine, "Timing a program", dist.ReduceOp.MAX))
+
+    def refuse(self, problem: str) -> ValueError:
+        """This rank will not make a call. Unless all refuse it, the others must not wait for it."""
+        if self.lanes is not None:
+            try:
+                vote = self.lanes.sum_now(torch.zeros(1, dtype=torch.int32, device="cpu"))
+                unanimous = vote.wait(GRACE_SECONDS)
+            except RuntimeError:
+                unanimous = False
+            if not unanimous:
+                self.lanes.close(f"refused its inputs to a program: {problem}")
+        return ValueError(problem)

@@ -1,0 +1,139 @@
+"""A program's collectives on one group's lanes. Each is started, and waited for later."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from ascwfbp.lanes import Lanes, Work
+
+LANES = 4
+TWO_WAY_BYTES = 128 << 10
+Wait = Callable[[], None]
+
+
+def done() -> None:
+    pass
+
+
+class Link:
+    """Every rank of the group makes the same calls. A group of one needs no lanes."""
+
+    def __init__(self, lanes: Lanes | None, device: torch.device) -> None:
+        self._lanes, self._turn = lanes, 0
+        self._rank, self._size = (lanes.rank, lanes.size) if lanes else (0, 1)
+        self._gloo = lanes is not None and lanes.transports[device.type] == "gloo"
+
+    def all_reduce(self, buffer: torch.Tensor) -> Wait:
+        if (lanes := self._lanes) is None or not buffer.numel():
+            return done
+        dense = buffer.contiguous()
+        work = lanes.all_reduce(self._next_lane(), dense.view(-1), awaited=True)
+
+        def wait() -> None:
+            lanes.wait(work, "A program's all_reduce")
+            if dense is not buffer:
+                buffer.copy_(dense)
+
+        return wait
+
+    def reduce_scatter(self, parts: Sequence[torch.Tensor], out: torch.Tensor) -> Wait:
+        """Leave in `out` the sum of the parts that the ranks hold for this one."""
+        own = parts[self._rank]
+        if self._size == 1:
+            out.copy_(own)
+            return done
+        direct = self._size == 2 and out.is_contiguous() and out.data_ptr() != own.data_ptr()
+        copies = out if direct else out.new_empty((self._size - 1, *out.shape))
+        arrive = self._trade(parts, copies, [out.numel()] * self._size, parts, "reduce_scatter")
+
+        def wait() -> None:
+            arrive()
+            first, *others = [out] if direct else copies
+            torch.add(own, first, out=out)
+            for other in others:
+                out.add_(other)
+
+        return wait
+
+    def all_gather(self, parts: Sequence[torch.Tensor]) -> Wait:
+        """Fill each other rank's part with what it holds there."""
+        if self._size == 1:
+            return done
+        others = [part for rank, part in enumerate(parts) if rank != self._rank]
+        lengths = [part.numel() for part in others]
+        direct = self._size == 2 and others[0].is_contiguous()
+        incoming = others[0] if direct else others[0].new_empty(sum(lengths))
+        copies = [parts[self._rank]] * self._size
+        arrive = self._trade(copies, incoming, [p.numel() for p in parts], parts, "all_gather")
+
+        def wait() -> None:
+            arrive()
+            for part, run in zip(others, incoming.split(lengths), strict=True):
+                part.copy_(run.view_as(part))
+
+        return arrive if direct else wait
+
+    def send(self, tensor: torch.Tensor) -> Wait:
+        """To the other rank of a pair."""
+        outgoing = tensor.contiguous().view(-1)
+        lengths = [0, len(outgoing)] if self._rank == 0 else [len(outgoing), 0]
+        return self._waiter("send", self._start(outgoing, lengths, outgoing[:0], [0, 0]))
+
+    def receive(self, out: torch.Tensor) -> Wait:
+        dense = out if out.is_contiguous() else out.new_empty(out.shape)
+        incoming = dense.view(-1)
+        lengths = [0, len(incoming)] if self._rank == 0 else [len(incoming), 0]
+        arrive = self._waiter("send", self._start(incoming[:0], [0, 0], incoming, lengths))
+
+        def wait() -> None:
+            arrive()
+            out.copy_(dense)
+
+        return arrive if dense is out else wait
+
+    def _trade(
+        self,
+        pieces: Sequence[torch.Tensor],
+        incoming: torch.Tensor,
+        lengths: list[int],
+        parts: Sequence[torch.Tensor],
+        name: str,
+    ) -> Wait:
+        """Send every other rank its piece. `parts` have the same sizes on all ranks."""
+        rank, size, incoming = self._rank, self._size, incoming.view(-1)
+        runs = [piece.reshape(-1) for other, piece in enumerate(pieces) if other != rank]
+        outgoing = runs[0].contiguous() if size == 2 else torch.cat(runs)
+        sent = [piece.numel() for piece in pieces]
+        sent[rank] = lengths[rank] = 0
+        if not self._gloo or parts[0].nbytes <= TWO_WAY_BYTES:
+            return self._waiter(name, self._start(outgoing, sent, incoming, lengths))
+        # Gloo queues its "ready to receive" behind the data that it sends on the same socket, so
+        # the two directions would take turns. One lane carries data up the ranks, and one down.
+        below, above = [0] * rank, [0] * (size - rank)
+        to_below, to_above = outgoing.tensor_split([sum(sent[:rank])])
+        from_below, from_above = incoming.tensor_split([sum(lengths[:rank])])
+        return self._waiter(
+            name,
+            self._start(to_above, below + sent[rank:], from_below, lengths[:rank] + above),
+            self._start(to_below, sent[:rank] + above, from_above, below + lengths[rank:]),
+        )
+
+    def _start(
+        self, outgoing: torch.Tensor, sent: list[int], incoming: torch.Tensor, received: list[int]
+    ) -> Work:
+        assert self._lanes is not None
+        return self._lanes.exchange(self._next_lane(), outgoing, sent, incoming, received)
+
+    def _waiter(self, name: str, *works: Work) -> Wait:
+        def wait() -> None:
+            assert self._lanes is not None
+            for work in works:
+                self._lanes.wait(work, f"A program's {name}")
+
+        return wait
+
+    def _next_lane(self) -> int:
+        self._turn += 1
+        return self._turn % LANES

@@ -1,0 +1,55 @@
+"""Puts a program's forward and backward into autograd, as one node."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.autograd.function import once_differentiable
+
+from ascwfbp.program.gradients import Pair
+from ascwfbp.program.nodes import Graph
+from ascwfbp.program.tuner import Choice
+
+
+class Training:
+    """A program for one set of inputs that need gradients."""
+
+    def __init__(self, pair: Pair, build: Callable[[Graph], Choice]) -> None:
+        self.pair = pair
+        self.forward, self.backward = build(pair.forward), build(pair.backward)
+        # A rank that only receives holds no input, and must still take part in backward.
+        self._anchor = torch.empty(0, device="cpu", requires_grad=True)
+
+    def __call__(self, seed: int, inputs: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        return tuple(_Step.apply(self, seed, list(inputs), self._anchor, *inputs.values()))
+
+
+class _Step(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, training: Training, seed: int, names: list[str], anchor: Any, *tensors: Any
+    ) -> Any:
+        pair, count = training.pair, len(training.pair.differentiable)
+        results = training.forward.executable.function(seed, *tensors)
+        known = dict(zip([*names, *pair.saved], [*tensors, *results[count:]], strict=True))
+        ctx.needed = [n.name for n in training.backward.executable.sources if n.name in known]
+        ctx.save_for_backward(*(known[name] for name in ctx.needed))
+        ctx.training, ctx.seed, ctx.names = training, seed, names
+        outputs = results[:count]
+        ctx.mark_non_differentiable(
+            *(out for out, live in zip(outputs, pair.differentiable, strict=True) if not live)
+        )
+        return outputs
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        known = dict(zip(ctx.needed, ctx.saved_tensors, strict=True))
+        known.update({f"grad {index}": gradient for index, gradient in enumerate(gradients)})
+        executable = ctx.training.backward.executable
+        with torch.autocast(executable.connection.device.type, enabled=False):
+            results = executable.function(ctx.seed, *(known[n.name] for n in executable.sources))
+        found = dict(zip(ctx.training.pair.inputs, results, strict=True))
+        return None, None, None, None, *map(found.get, ctx.names)
