@@ -11,15 +11,19 @@ from ascwfbp.solver.layout.named import (
 )
 from ascwfbp.solver.layout.plan import Plan
 from ascwfbp.solver.layout.prices import Machine
+from ascwfbp.solver.layout.report import layout_report
+from ascwfbp.solver.layout.search import plan_layout
 
 __all__ = [
     "Machine",
     "Plan",
     "data_plan",
     "expert_plan",
+    "layout_report",
     "named_plans",
     "pipelined_plan",
     "plan_2d",
     "plan_3d",
+    "plan_layout",
     "replicated_plan",
 ]

@@ -140,7 +140,7 @@ def evaluate(graph: Graph, plan: Plan, prices: Prices, per_node: int) -> Cost:
         local = value.bytes * share(mesh, made.labels)
         if value.role == PARAMETER:
             updating, reducing, memory = pricer.parameter(value, made)
-            firsts = {stage_of[at]: at for at in sorted((r.operator for r in readers))[::-1]}
+            firsts = {stage_of[at]: at for at in sorted(r.operator for r in readers)[::-1]}
             # Stages that share a parameter join the ring that sums its gradient.
             ring = len(firsts) * extent(mesh, placement.reduced_axes(name))
             for at in firsts.values():

@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from ascwfbp.solver.checks import show
@@ -52,6 +53,7 @@ def stored_rule(value: Value) -> Rule:
     return (*((dimension, dimension) for dimension in range(len(value.shape))), *_UNSPLIT)
 
 
+@lru_cache(maxsize=1 << 16)
 def place(rule: Rule, axes: Axes, needs_grad: bool) -> Place:
     labels = tuple(rule[choice][0] for choice in axes)
     return Place(labels, tuple(rule[choice][1] for choice in axes) if needs_grad else None)
@@ -65,7 +67,8 @@ def outside(graph: Graph, value: Value, mesh: Mesh, split_batch: bool) -> Place:
     return Place(labels, labels if value.needs_grad else None)
 
 
-def divides(mesh: Mesh, axes: Axes, sizes: Sequence[int]) -> bool:
+@lru_cache(maxsize=1 << 16)
+def divides(mesh: Mesh, axes: Axes, sizes: tuple[int, ...]) -> bool:
     """Whether every split is of something that exists, and into equal parts."""
     return all(
         cut < len(sizes)
@@ -114,7 +117,7 @@ class Placement:
         return found
 
     def _check_split(self, name: str, axes: Axes, sizes: Sequence[int]) -> None:
-        if not divides(self.plan.mesh, axes, sizes):
+        if not divides(self.plan.mesh, axes, tuple(sizes)):
             raise ValueError(
                 f"the plan cannot cut {show(name)}, of sizes {list(sizes)}, evenly by "
                 f"{list(axes)} on a mesh of {list(self.plan.mesh)}: plan again for these shapes"

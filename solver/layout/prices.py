@@ -56,16 +56,10 @@ class Machine:
         copied = tensor_bytes * 2 * share(step.mesh, step.after) / self.bytes_per_second
         if not step.busiest:
             return copied
-        sent, devices = step.busiest * tensor_bytes, step.devices
-        near = _in_one_node(step.mesh, step.axes, per_node)
-        is_ring = step.kind == ALL_REDUCE
-        hops = (devices - 1) * (2 if is_ring else 1)
-        seconds = _transfer(self.inside, hops, sent) if near > 1 else 0.0
-        if near < devices:
-            # A ring leaves each node once. In the other steps every device sends to every other.
-            crossing = 1 / near if is_ring else (devices - near) / (devices - 1)
-            seconds = max(seconds, _transfer(self.between, hops, sent * per_node * crossing))
-        return copied + seconds
+        hops = (step.devices - 1) * (2 if step.kind == ALL_REDUCE else 1)
+        loads = zip((self.inside, self.between), _loads(step, per_node), strict=True)
+        times = (_transfer(network, hops, load * tensor_bytes) for network, load in loads if load)
+        return copied + max(times)
 
     def reduce(self, step: Step, tensor_bytes: float, per_node: int) -> float:
         buckets = tensor_bytes * share(step.mesh, step.after) / BUCKET_BYTES
@@ -80,7 +74,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class Amounts:
-    """The symbolic model, in bytes sent. It holds no figure of any hardware.
+    """The symbolic model, in bytes on the busiest link. It holds no figure of any hardware.
 
     A flop is weighed by the graph alone, so heavily that dividing the computation comes first and
     the bytes second. The number of collectives and the bytes touched only break ties.
@@ -104,16 +98,27 @@ class Amounts:
 
     def step(self, step: Step, tensor_bytes: float, per_node: int) -> float:
         # Of two ways to send the same bytes, an all-reduce is one collective and its halves two.
-        return step.busiest * tensor_bytes * (1 if step.kind == ALL_REDUCE else 1.01)
+        load = max(_loads(step, per_node)) if step.busiest else 0.0
+        return load * tensor_bytes * (1 if step.kind == ALL_REDUCE else 1.01)
 
     def reduce(self, step: Step, tensor_bytes: float, per_node: int) -> float:
-        return GRADIENT_WEIGHT * step.busiest * tensor_bytes
+        return GRADIENT_WEIGHT * self.step(step, tensor_bytes, per_node)
 
     def send(self, held_bytes: float, senders: int, leaves_node: bool) -> float:
-        return held_bytes
+        return held_bytes * (senders if leaves_node else 1)
 
 
 Prices = Machine | Amounts
+
+
+def _loads(step: Step, per_node: int) -> tuple[float, float]:
+    """The shares of the tensor on a device's link inside its node, and on the node's own link."""
+    near, devices = _in_one_node(step.mesh, step.axes, per_node), step.devices
+    # A ring leaves each node once. In the other steps every device sends to every other.
+    crossing = (near < devices) / near
+    if step.kind != ALL_REDUCE:
+        crossing = (devices - near) / (devices - 1)
+    return step.busiest * (near > 1), step.busiest * per_node * crossing
 
 
 @lru_cache(maxsize=1 << 14)
