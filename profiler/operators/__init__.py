@@ -1,12 +1,10 @@
-"""A graph's operators with their measured times, and estimates of them compiled as regions."""
+"""A graph's operators with their measured times, and estimates of them compiled as regions.
 
-from ascwfbp.profiler.operators.plain import Sum, Traffic
+Importing this package does not load torch. `capturing.py` and `training/` do.
+"""
+
+from ascwfbp.profiler.operators.estimators import Estimator
 from ascwfbp.profiler.operators.records import Machine, Operand, Operator, OperatorGraph, Region
-
-Estimator = Sum | Traffic
+from ascwfbp.profiler.operators.trained import estimator
 
 __all__ = ["Estimator", "Machine", "Operand", "Operator", "OperatorGraph", "Region", "estimator"]
-
-
-def estimator(name: str | None = None) -> Estimator:
-    return Sum() if name == "sum" else Traffic()

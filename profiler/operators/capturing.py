@@ -43,15 +43,14 @@ def capture(
     those that cannot run on made-up tensors.
     """
     deadline = time.monotonic() + budget_seconds
-    forms = forms_of_nodes(module, example_inputs)
-    nodes = [node for node in module.graph.nodes if node.op == "call_function"]
-    operators = {node: _describe(node, forms) for node in nodes}
-    device = device_of(list(forms.values()))
+    forms = _forms(module, example_inputs)
+    operators = _operators(module, forms)
+    device = _device(list(forms.values()))
     threads = torch.get_num_threads()
     with stopwatch.undisturbed(device):
         if (device, threads) not in timings.machines:
             timings.machines[device, threads] = stopwatch.measure_machine(device)
-        for node in sorted(nodes, key=lambda n: -operators[n].flops - operators[n].bytes):
+        for node in sorted(operators, key=lambda n: -operators[n].flops - operators[n].bytes):
             if operators[node].kind == "view":
                 continue
             arguments = map_arg((node.args, node.kwargs), forms.__getitem__)
@@ -63,12 +62,26 @@ def capture(
                 operators[node], seconds=seconds or 0.0, measured=seconds is not None
             )
     machine = timings.machines[device, threads]
+    timed = _with_guesses(list(operators.values()), machine)
+    return OperatorGraph(timed, _returned(module), machine)
+
+
+def outline(module: fx.GraphModule) -> OperatorGraph:
+    """The graph without running anything, and so with no meaningful times."""
+    operators = _operators(module, _forms(module, ()))
+    return OperatorGraph(tuple(operators.values()), _returned(module), Machine(1, 1))
+
+
+def _operators(module: fx.GraphModule, forms: dict[fx.Node, Any]) -> dict[fx.Node, Operator]:
+    return {n: _describe(n, forms) for n in module.graph.nodes if n.op == "call_function"}
+
+
+def _returned(module: fx.GraphModule) -> frozenset[str]:
     (output,) = module.graph.find_nodes(op="output")
-    returned = frozenset(node.name for node in output.all_input_nodes if node in operators)
-    return OperatorGraph(_with_guesses(list(operators.values()), machine), returned, machine)
+    return frozenset(n.name for n in output.all_input_nodes if n.op == "call_function")
 
 
-def forms_of_nodes(module: fx.GraphModule, inputs: Sequence[Any] = ()) -> dict[fx.Node, Any]:
+def _forms(module: fx.GraphModule, inputs: Sequence[Any]) -> dict[fx.Node, Any]:
     nodes = [node for node in module.graph.nodes if node.op != "output"]
     for node in nodes:
         if node.op in ("call_module", "call_method"):
@@ -92,7 +105,7 @@ def forms_of_nodes(module: fx.GraphModule, inputs: Sequence[Any] = ()) -> dict[f
     return {node: stopwatch.forms_of(values[node]) for node in nodes}
 
 
-def device_of(forms: Any) -> torch.device:
+def _device(forms: Any) -> torch.device:
     """The accelerator, if any: a graph for one may hold scalars on the CPU."""
     devices = (form.device for form in _tensors(forms) if form.device.type not in ("cpu", "meta"))
     return next(devices, torch.device("cpu"))

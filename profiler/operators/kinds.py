@@ -32,7 +32,7 @@ _NAMES = {
     "scalar_tensor arange iota",
     "index": "embedding embedding_dense_backward gather index _unsafe_index index_select index_put "
     "_unsafe_index_put index_add scatter scatter_add _unsafe_masked_index nll_loss_forward "
-    "nll_loss_backward _low_memory_max_pool_offsets_to_indices "
+    "nll_loss_backward _unsafe_masked_index_put_accumulate _low_memory_max_pool_offsets_to_indices "
     "_low_memory_max_pool2d_offsets_to_indices",
     "random": "rand randn randint rand_like randn_like bernoulli native_dropout inductor_random "
     "inductor_randint inductor_seeds inductor_seed",

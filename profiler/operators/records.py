@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 from ascwfbp.solver import checks
 
@@ -22,9 +23,16 @@ class Operand:
     bytes: int
     dense: bool = True  # Row-major, with no gaps and no repeats.
 
+    def __post_init__(self) -> None:
+        checks.text(self.source, "source")
+        checks.instance(self.dense, bool, "dense")
+        checks.store(self, shape=_shape(self.shape), bytes=checks.whole(self.bytes, "bytes"))
+
 
 @dataclass(frozen=True)
 class Operator:
+    PARTS: ClassVar = {"reads": Operand}
+
     name: str
     target: str
     kind: str
@@ -34,6 +42,22 @@ class Operator:
     flops: int
     seconds: float  # Run alone, without compiling.
     measured: bool = True  # If not, `seconds` is a guess from the bytes and the flops.
+
+    def __post_init__(self) -> None:
+        checks.text(self.name, "name")
+        checks.text(self.target, "target")
+        if self.kind not in KINDS:
+            raise ValueError(
+                f"kind must be one of {', '.join(KINDS)}, not {checks.show(self.kind)}"
+            )
+        checks.store(
+            self,
+            reads=checks.instances(self.reads, Operand, "reads"),
+            shape=_shape(self.shape),
+            bytes=checks.whole(self.bytes, "bytes"),
+            flops=checks.whole(self.flops, "flops", high=2**63 - 1),
+            seconds=checks.amount(self.seconds, "seconds"),
+        )
 
     @property
     def fusible(self) -> bool:
@@ -47,6 +71,11 @@ class Machine:
 
     launch_seconds: float
     seconds_per_byte: float
+
+    def __post_init__(self) -> None:
+        for name in ("launch_seconds", "seconds_per_byte"):
+            if checks.amount(getattr(self, name), name) == 0:
+                raise ValueError(f"{name} must be above 0")
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +97,15 @@ class OperatorGraph:
             for operand in operator.reads:
                 found.setdefault(operand.source, set()).add(operator.name)
         return {name: frozenset(readers) for name, readers in found.items()}
+
+    @cached_property
+    def makers(self) -> dict[str, str]:
+        """For each operator, itself, or if it is a view, the operator or input that it shows."""
+        found: dict[str, str] = {}
+        for operator in self.operators:
+            shown = operator.reads[0].source if operator.kind == "view" and operator.reads else None
+            found[operator.name] = operator.name if shown is None else found.get(shown, shown)
+        return found
 
     def __getitem__(self, name: str) -> Operator:
         return self.operators[self.positions[name]]
@@ -92,3 +130,7 @@ class Region:
     graph: OperatorGraph
     members: frozenset[str]
     outputs: frozenset[str]
+
+
+def _shape(shape: object) -> tuple[int, ...]:
+    return tuple(checks.whole(size, "a size") for size in checks.sequence(shape, "shape"))

@@ -1,0 +1,1 @@
+"""Gathers Inductor's times for random regions, and fits the estimators to them."""
