@@ -5,16 +5,16 @@ from __future__ import annotations
 import atexit
 import functools
 import os
-import socket
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ascwfbp.lanes import Lanes
-from ascwfbp.lanes.interface import find_interface
 from ascwfbp.parallel import torch_private
 from ascwfbp.parallel.mesh import Mesh
 
@@ -28,32 +28,13 @@ def start_distributed(lanes: Lanes, device: torch.device) -> None:
                 f"{dist.get_rank()} of {dist.get_world_size()}. Leave init_process_group() out."
             )
         return
-    patience, (interface, address) = (
-        timedelta(seconds=lanes.timeout),
-        find_interface(lanes.interface),
-    )
-    store, message = None, b""
-    if lanes.rank == 0:
-        listener = socket.create_server((address, 0), backlog=4096)
-        port = listener.getsockname()[1]
-        store = dist.TCPStore(
-            address,
-            port,
-            is_master=True,
-            timeout=patience,
-            wait_for_workers=False,
-            master_listen_fd=listener.detach(),
-            use_libuv=torch.__version__ >= "2.13",
-        )
-        message = f"{address} {port}".encode()
-    host, number = lanes.broadcast(message, 0, "Starting torch.distributed").decode().split()
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)  # Else Gloo goes by the host's name.
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", lanes.interface)  # Else it goes by the host's name.
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
-        store=store or dist.TCPStore(host, int(number), timeout=patience),
+        store=lanes.store_for("torch.distributed"),
         rank=lanes.rank,
         world_size=lanes.size,
-        timeout=patience,
+        timeout=timedelta(seconds=lanes.timeout),
     )
     atexit.register(_stop_distributed)
 
@@ -70,6 +51,22 @@ def stage_meshes(mesh: Mesh) -> list[DeviceMesh]:
 def pipeline_group(mesh: Mesh) -> Any:
     """A collective. The ranks that have this one's place in each stage."""
     return _pipelines(dist.group.WORLD, mesh.stages, mesh.lanes.timeout)
+
+
+@functools.cache
+def drop_state_of_other_stages() -> None:
+    """From now on, no optimizer keeps state for a parameter that this rank holds nothing of.
+
+    Loading a checkpoint makes such state. Its step count would stand still, and the next
+    checkpoint might take that count for the true one.
+    """
+
+    def drop(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        for p in list(optimizer.state):
+            if isinstance(p, DTensor) and p.grad is None and p.device_mesh.get_coordinate() is None:
+                del optimizer.state[p]
+
+    register_optimizer_step_post_hook(drop)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,7 +50,9 @@ def capture(model: torch.nn.Module, example_inputs: Any, parts: int = 1) -> Capt
     program, result = export(model, slots, inputs, device, parts)
     code = read_program(program, slots)
     if not make_functional(code):
-        code = read_program(program.run_decompositions({}), slots)  # Thorough, but slow.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", FutureWarning)
+            code = read_program(program.run_decompositions({}), slots)  # Thorough, but slow.
     rewrite(code, torch.is_autocast_enabled(device.type))
     sources = [
         value_of(ref, PARAMETER if slot.is_parameter else CONSTANT, slot.get().requires_grad)

@@ -98,6 +98,15 @@ def _expand(call: Call) -> list[Call]:
     return [_as(call, aten.expand.default, call.args[0], LocalShape())]
 
 
+@_rule("broadcast_tensors")
+def _broadcast(call: Call) -> list[Call]:
+    calls = []
+    for at, (ref, output) in enumerate(zip(call.inputs, call.outputs, strict=True)):
+        one = _helper(call, str(at), output.shape, output.dtype)
+        calls += _expand(replace(one, args=(ref,), outputs=(output,), returns_list=False))
+    return calls
+
+
 @_rule("type_as")
 def _type_as(call: Call) -> list[Call]:
     return [_as(call, aten.to.dtype, call.args[0], call.outputs[0].dtype)]
