@@ -11,12 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ascwfbp.solver.layout.graph import ACTIVATION, PARAMETER, VIEW, Graph, Operator, Value
-from ascwfbp.solver.layout.moves import BROADCAST, PARTIAL, Mesh, Step, extent, move, share
+from ascwfbp.solver.layout.moves import PARTIAL, Labels, Mesh, Step, extent, move, share
 from ascwfbp.solver.layout.placement import Place, Placement
 from ascwfbp.solver.layout.plan import Axes, Plan
 from ascwfbp.solver.layout.prices import Machine, Prices
 
 COPIES = 4  # Of a trained parameter: itself, its gradient and Adam's two moments.
+# Gradients are fused, so each pays its share of a group's start-up.
+GROUPS, SMALLEST_GROUP_BYTES = 8, 4 * 2**20
 
 
 class Read(NamedTuple):
@@ -47,23 +49,27 @@ def steps(mesh: Mesh, made: Place, used: Place) -> tuple[Step, ...]:
     return forward + move(mesh, used.gradient, made.gradient)
 
 
-def gradient_sum(mesh: Mesh, stored: Place) -> tuple[Step, ...]:
-    gradient = stored.gradient or stored.labels
-    return move(mesh, gradient, tuple(BROADCAST if x == PARTIAL else x for x in gradient))
-
-
-@dataclass(frozen=True)
 class Pricer:
-    """Prices the parts of plans on one mesh."""
+    """Prices the parts of a graph's plans on one mesh."""
 
-    prices: Prices
-    mesh: Mesh
-    per_node: int
+    def __init__(self, graph: Graph, prices: Prices, mesh: Mesh, per_node: int) -> None:
+        self.graph, self.prices, self.mesh, self.per_node = graph, prices, mesh, per_node
+        trained = sum(value.bytes for value in graph.parameters if value.needs_grad)
+        self._group_bytes = max(trained / GROUPS, min(trained, SMALLEST_GROUP_BYTES), 1)
+        self._moves: dict[tuple[float, Labels, Labels], float] = {}
 
-    def operator(self, graph: Graph, operator: Operator, axes: Axes) -> tuple[float, float]:
+    def _move(self, size: float, source: Labels, target: Labels) -> float:
+        key = size, source, target
+        if (cost := self._moves.get(key)) is None:
+            taken = move(self.mesh, source, target)
+            cost = self._moves[key] = sum(self.prices.step(s, size, self.per_node) for s in taken)
+        return cost
+
+    def operator(self, operator: Operator, axes: Axes) -> tuple[float, float]:
         """Forward and backward."""
         if operator.kind == VIEW:
             return 0.0, 0.0
+        graph = self.graph
         cuts = [(size, loop) for size, loop in zip(self.mesh, axes, strict=True) if loop >= 0]
         touched = sum(
             graph.named[each.value].bytes / math.prod(n for n, loop in cuts if loop in each.loops)
@@ -78,19 +84,22 @@ class Pricer:
     def parameter(self, value: Value, stored: Place) -> tuple[float, float, float]:
         """Its update, its gradient's all-reduce, and its memory with that all-reduce's buffer."""
         held = value.bytes * share(self.mesh, stored.labels)
-        if not value.needs_grad:
+        if stored.gradient is None:
             return 0.0, 0.0, held
-        sums = gradient_sum(self.mesh, stored)
-        reduce = sum(self.prices.reduce(step, value.bytes, self.per_node) for step in sums)
-        packing = self.prices.compute("", 0, 4 * held * len(sums))
-        return self.prices.update(held) + packing, reduce, held * (COPIES + len(sums))
+        is_summed = PARTIAL in stored.gradient
+        group = self._move(self._group_bytes, stored.gradient, stored.labels)
+        reduce = self.prices.GRADIENT_WEIGHT * group * value.bytes / self._group_bytes
+        packing = self.prices.compute("", 0, 4 * held * is_summed)
+        return self.prices.update(held) + packing, reduce, held * (COPIES + is_summed)
 
     def use(self, value: Value, made: Place, used: Place) -> tuple[float, float]:
         """Its moves both ways, and the memory that it takes if it is kept for backward."""
-        size, mesh = value.bytes, self.mesh
-        cost = sum(self.prices.step(step, size, self.per_node) for step in steps(mesh, made, used))
+        size = value.bytes
+        cost = self._move(size, made.labels, used.labels)
+        if made.gradient is not None and used.gradient is not None:
+            cost += self._move(size, used.gradient, made.gradient)
         is_stored = value.role == PARAMETER and made.labels == used.labels
-        return cost, 0.0 if is_stored else size * share(mesh, used.labels)
+        return cost, 0.0 if is_stored else size * share(self.mesh, used.labels)
 
     def send(self, held_bytes: float, boundary: int) -> float:
         """Between the stage before `boundary` and that stage, one way."""
@@ -118,13 +127,13 @@ def evaluate(graph: Graph, plan: Plan, prices: Prices, per_node: int) -> Cost:
     """A step is its micro-batches through the stages, then the gradients' tail and the update."""
     placement = Placement(graph, plan)
     graph, mesh, turns = placement.graph, plan.mesh, plan.micro_batches
-    pricer = Pricer(prices, mesh, per_node)
+    pricer = Pricer(graph, prices, mesh, per_node)
     stage_of = [choice.stage for choice in plan.operators]
     count = len(stage_of)
     busy, backward, reduce, update, sent, held = ([0.0] * count for _ in range(6))
     made_by = {e.value: at for at, op in enumerate(graph.operators) for e in op.outputs}
     for at, (operator, choice) in enumerate(zip(graph.operators, plan.operators, strict=True)):
-        forward, backward[at] = pricer.operator(graph, operator, choice.axes)
+        forward, backward[at] = pricer.operator(operator, choice.axes)
         busy[at] = forward + backward[at]
     readers_of = reads(graph)
     for value in graph.parameters:

@@ -22,27 +22,41 @@ Weights = tuple[float, float]
 
 
 def halve(terms: Terms, weights: Weights) -> list[Axes]:
-    """SMSG's recursion: each axis in turn divides the devices, and the heaviest operator picks first.
+    """SMSG's recursion: each axis in turn divides the devices, and operators pick by weight.
 
-    It picks knowing the best that the lighter ones can do about it. A second pass reconsiders each
-    axis once the others are known.
+    The heaviest picks first, knowing the best that the lighter ones can do about its choice.
     """
-    order = sorted(range(len(terms.members)), key=terms.weight)
-    count = len(terms.space.mesh)
+    order, count = _by_weight(terms), len(terms.space.mesh)
     chosen = [(REPLICATED,) * count] * len(order)
     for axis in range(count):
         chosen = _rechoose(terms, chosen, (axis,), weights, order)
-    for axes in _neighbourhoods(terms, chosen):
-        chosen = _rechoose(terms, chosen, axes, weights, order)
     return [chosen[variable] for variable in terms.classes]
+
+
+def reconsider(terms: Terms, start: Sequence[Axes], weights: Weights) -> list[Axes]:
+    """One more pass by weight, now that each axis knows the others."""
+    return _sweep(terms, start, weights, _by_weight(terms), 1)
 
 
 def descend(terms: Terms, start: Sequence[Axes], weights: Weights) -> list[Axes]:
     """Coordinate descent whose every step is the optimum for its axes."""
     order = fewest_neighbours_first(len(terms.members), (use.scope for use in terms.uses))
+    return _sweep(terms, start, weights, order, MOST_SWEEPS)
+
+
+def _by_weight(terms: Terms) -> list[int]:
+    """Lightest first, as the last to be eliminated is the first to be decided."""
+    weights = [op.flops for op in terms.space.graph.operators]
+    weights += [-1.0] * len(terms.space.graph.parameters)
+    return sorted(range(len(terms.members)), key=lambda variable: weights[terms.members[variable]])
+
+
+def _sweep(
+    terms: Terms, start: Sequence[Axes], weights: Weights, order: Sequence[int], sweeps: int
+) -> list[Axes]:
     chosen = [start[member] for member in terms.members]
     settled: set[tuple[int, ...]] = set()
-    for _ in range(MOST_SWEEPS):
+    for _ in range(sweeps):
         for axes in _neighbourhoods(terms, chosen):
             if axes not in settled:
                 before, chosen = chosen, _rechoose(terms, chosen, axes, weights, order)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ascwfbp.solver.layout.costs import Pricer
 from ascwfbp.solver.layout.graph import Value
 from ascwfbp.solver.layout.placement import Place, divides
 from ascwfbp.solver.layout.plan import Axes
@@ -48,9 +47,12 @@ def is_affordable(space: Space) -> bool:
     return max(pairs, *counts) <= MOST_PAIRS
 
 
-def solve_exactly(space: Space, pricer: Pricer, memory: float | None, seconds: float) -> Solution:
-    """`seconds` is a step's time, roughly. If nothing fits, this gives the smallest plan."""
-    program = _Program(space, pricer, seconds)
+def solve_exactly(terms: Terms, memory: float | None, seconds: float) -> Solution:
+    """If nothing fits, this gives the smallest plan.
+
+    `terms` has a variable for each operator and parameter, and `seconds` is roughly a step's time.
+    """
+    program = _Program(terms, seconds)
     if memory is None:
         return program.solve(program.cost)
     held = [size / memory for size in program.memory]
@@ -61,8 +63,8 @@ def solve_exactly(space: Space, pricer: Pricer, memory: float | None, seconds: f
 class _Program:
     """A binary column for each choice, and a continuous one for each pair of places of a use."""
 
-    def __init__(self, space: Space, pricer: Pricer, seconds: float) -> None:
-        self.terms = Terms(space, pricer, range(len(space.sizes)))
+    def __init__(self, terms: Terms, seconds: float) -> None:
+        self.terms, space = terms, terms.space
         self.unit = seconds / 1000  # The solver's tolerances are absolute.
         self.domains: list[Domain] = [
             tuple(
@@ -130,7 +132,7 @@ class _Program:
             if firsts:
                 self.rows.append((entries[:], 0, math.inf))
             for column, axes in zip(self.choices[at], self.domains[at], strict=True):
-                entries.append((column, pricer.operator(graph, operator, axes)[1] / self.unit))
+                entries.append((column, pricer.operator(operator, axes)[1] / self.unit))
 
     def solve(self, objective: list[float], *more: Row) -> Solution:
         from scipy import optimize, sparse  # They take a second to load.

@@ -23,7 +23,7 @@ class Value:
     role: str = ACTIVATION
     needs_grad: bool = True
 
-    @property
+    @cached_property
     def bytes(self) -> int:
         return math.prod(self.shape) * self.element_bytes
 

@@ -40,13 +40,19 @@ _UNSPLIT = ((BROADCAST, PARTIAL), (BROADCAST, BROADCAST))
 
 
 def operand_rule(operator: Operator, operand: Operand, is_output: bool) -> Rule:
-    def labels(loop: int) -> tuple[int, int]:
-        if loop in operand.loops:
-            return operand.loops.index(loop), operand.loops.index(loop)
-        is_term = is_output or (operand.once and operator.sums_over(loop))
-        return (PARTIAL, BROADCAST) if is_term else (BROADCAST, PARTIAL)
+    count = len(operator.loops)
+    terms = tuple(map(operator.sums_over, range(count))) if operand.once else (is_output,) * count
+    return _rule(operand.loops, terms)
 
-    return (*map(labels, range(len(operator.loops))), *_UNSPLIT)
+
+@lru_cache(maxsize=1 << 12)
+def _rule(loops: tuple[int | None, ...], terms: tuple[bool, ...]) -> Rule:
+    def labels(loop: int) -> tuple[int, int]:
+        if loop in loops:
+            return loops.index(loop), loops.index(loop)
+        return (PARTIAL, BROADCAST) if terms[loop] else (BROADCAST, PARTIAL)
+
+    return (*map(labels, range(len(terms))), *_UNSPLIT)
 
 
 def stored_rule(value: Value) -> Rule:

@@ -12,9 +12,6 @@ from ascwfbp.solver.layout.graph import HEAVY, Graph
 from ascwfbp.solver.layout.moves import ALL_REDUCE, Mesh, Step, share
 from ascwfbp.solver.network import Network
 
-BUCKET_BYTES = 64 * 2**20  # Gradients are fused, so each pays its share of this message's start-up.
-GRADIENT_WEIGHT = 0.75  # Of a byte that travels during backward, against one that is waited for.
-
 
 def link(bytes_per_second: float, hop_seconds: float) -> Network:
     """A network from its wire's figures. Two ranks' ring sends each byte once, in two hops."""
@@ -31,6 +28,7 @@ class Machine:
     """
 
     OVERLAPS: ClassVar[bool] = True
+    GRADIENT_WEIGHT: ClassVar[float] = 1.0
 
     between: Network = link(12.5e9, 5e-6)  # noqa: RUF009
     inside: Network = link(100e9, 2e-6)  # noqa: RUF009
@@ -61,10 +59,6 @@ class Machine:
         times = (_transfer(network, hops, load * tensor_bytes) for network, load in loads if load)
         return copied + max(times)
 
-    def reduce(self, step: Step, tensor_bytes: float, per_node: int) -> float:
-        buckets = tensor_bytes * share(step.mesh, step.after) / BUCKET_BYTES
-        return buckets and buckets * self.step(step, tensor_bytes / buckets, per_node)
-
     def send(self, held_bytes: float, senders: int, leaves_node: bool) -> float:
         """From each of a node's `senders` devices to its partner in another stage."""
         if leaves_node:
@@ -77,10 +71,11 @@ class Amounts:
     """The symbolic model, in bytes on the busiest link. It holds no figure of any hardware.
 
     A flop is weighed by the graph alone, so heavily that dividing the computation comes first and
-    the bytes second. The number of collectives and the bytes touched only break ties.
+    the bytes second. The bytes that a device touches only break ties.
     """
 
     OVERLAPS: ClassVar[bool] = False
+    GRADIENT_WEIGHT: ClassVar[float] = 0.75  # Some of these bytes hide behind backward.
 
     flop_weight: float
 
@@ -100,9 +95,6 @@ class Amounts:
         # Of two ways to send the same bytes, an all-reduce is one collective and its halves two.
         load = max(_loads(step, per_node)) if step.busiest else 0.0
         return load * tensor_bytes * (1 if step.kind == ALL_REDUCE else 1.01)
-
-    def reduce(self, step: Step, tensor_bytes: float, per_node: int) -> float:
-        return GRADIENT_WEIGHT * self.step(step, tensor_bytes, per_node)
 
     def send(self, held_bytes: float, senders: int, leaves_node: bool) -> float:
         return held_bytes * (senders if leaves_node else 1)

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 from ascwfbp.solver import checks
 from ascwfbp.solver.layout import exact
-from ascwfbp.solver.layout.costs import Pricer, evaluate, with_predictions
-from ascwfbp.solver.layout.descent import descend, halve
+from ascwfbp.solver.layout.costs import evaluate, with_predictions
+from ascwfbp.solver.layout.descent import descend, halve, reconsider
 from ascwfbp.solver.layout.graph import Graph
 from ascwfbp.solver.layout.plan import Axes, Plan
 from ascwfbp.solver.layout.prices import Amounts, Machine, Prices
@@ -32,13 +31,20 @@ BISECTIONS = 6
 class NothingFits(ValueError):
     """`plan` is the smallest that was found."""
 
-    def __init__(self, plan: Plan, memory: float, pipeline: bool) -> None:
+    def __init__(self, graph: Graph, plan: Plan, memory: float, pipeline: bool) -> None:
         self.plan = plan
         limit, needed = size_text(int(memory)), size_text(plan.memory_bytes)
+        returned = sum(graph.named[name].bytes for name in graph.outputs) // plan.micro_batches
+        advice = f"Use more devices{'' if pipeline else ', a pipeline'} or a smaller batch"
+        if not plan.split_batch and returned > memory / 10:
+            advice = (
+                f"Every device gets the whole output, {size_text(returned)}: return only the loss, "
+                "or split the batch"
+            )
         super().__init__(
             f"no layout fits in {limit} on each of {count_text(plan.devices, 'device')}: the "
             f"smallest found needs {needed}, which is {size_text(plan.memory_bytes - int(memory))} "
-            f"too much. Use more devices{'' if pipeline else ', a pipeline'} or a smaller batch"
+            f"too much. {advice}"
         )
 
 
@@ -64,8 +70,7 @@ def plan_layout(
     search.run(flat, search.by_rule(flat))
     proven = False
     if machine is not None and exact.is_affordable(flat):
-        pricer = Pricer(machine, flat.mesh, per_node)
-        choices, proven = exact.solve_exactly(flat, pricer, memory, search.best.total or 1.0)
+        choices, proven = exact.solve_exactly(search.untied(flat), memory, search.best.total or 1.0)
         if choices is not None:
             search.consider(flat, choices)
     # By amounts alone a pipeline's idle time always loses, so there it is only a way to fit.
@@ -75,7 +80,7 @@ def plan_layout(
     how = _account(machine, proven, pipeline)
     plan = with_predictions(graph, replace(best.plan, search=how), search.prices, per_node)
     if memory is not None and best.excess:
-        raise NothingFits(plan, memory, pipeline)
+        raise NothingFits(graph, plan, memory, pipeline)
     return plan
 
 
@@ -89,6 +94,10 @@ class _Found(NamedTuple):
 
 def _rank(found: _Found) -> tuple[float, float]:
     return found.excess, found.total
+
+
+def _speed(found: _Found) -> tuple[float, float]:
+    return found.total, found.excess
 
 
 class _Search:
@@ -126,65 +135,60 @@ class _Search:
             rules += [[DATA] * (count - len(third)) + third]
         return [self.consider(space, styled(space, rule)) for rule in rules]
 
-    def run(self, space: Space, starts: list[_Found]) -> None:
-        terms = Terms(space, Pricer(self.prices, space.mesh, self.per_node), self.classes)
-        if isinstance(self.prices, Amounts):
-            found = self.consider(space, halve(terms, (1.0, 0.0)))
-            if found.excess:
-                self._steer(space, 1.0, lambda price, _: halve(terms, (1.0, price)), found)
-            return
+    def run(self, space: Space, ruled: list[_Found]) -> None:
+        """Starts from the halving by amounts, and from the fastest plan by rule."""
         amounts = Amounts.of(self.graph, math.prod(space.mesh))
-        symbolic = Terms(space, Pricer(amounts, space.mesh, self.per_node), self.classes)
-        fastest = partial(min, key=lambda found: found.total)
-        starts = [self.consider(space, halve(symbolic, (1.0, 0.0))), fastest(starts)]
-        if space.stages == 1:
-            starts.append(self.consider(space, halve(terms, (EXPOSED[1], 0.0))))
-        results = {}
-        for exposed in EXPOSED:
-            ends = (self._descend(terms, start, exposed, 0.0) for start in starts)
-            results[exposed] = fastest(ends)
-        exposed = min(results, key=lambda share: results[share].total)
-        found, price = results[exposed], 0.0
+        terms = Terms(space, amounts, self.per_node, self.classes)
+        starts = [halve(terms, (1.0, 0.0)), min(ruled, key=_speed).choices]
+        exposed, usual = 1.0, 1.0
+        found = min((self._improve(terms, start, exposed, 0.0) for start in starts), key=_speed)
+        if isinstance(self.prices, Machine):
+            terms = Terms(space, self.prices, self.per_node, self.classes)
+            starts[0] = found.choices
+            starts += [halve(terms, (EXPOSED[1], 0.0))] if space.stages == 1 else []
+            ends = ((self._improve(terms, s, e, 0.0), e) for e in EXPOSED for s in starts)
+            found, exposed = min(ends, key=lambda end: end[0].total)
+            usual = found.total / self.memory / 10
+        price = 0.0
         if found.excess:
-
-            def steered(price: float, start: _Found) -> Sequence[Axes]:
-                return self._descend(terms, start, exposed, price).choices
-
-            found, price = self._steer(space, found.total / self.memory / 10, steered, found)
+            found, price = self._steer(terms, found, min(found, *ruled, key=_rank), exposed, usual)
         if len(terms.members) < len(self.classes) and len(self.graph.operators) <= MOST_UNTIED:
-            untied = Terms(space, terms.pricer, range(len(self.classes)))
-            self._descend(untied, found, exposed, price)
+            self._improve(self.untied(space), found.choices, exposed, price)
 
-    def _descend(self, terms: Terms, start: _Found, exposed: float, price: float) -> _Found:
+    def untied(self, space: Space) -> Terms:
+        return Terms(space, self.prices, self.per_node, range(len(self.classes)))
+
+    def _improve(self, terms: Terms, start: Sequence[Axes], exposed: float, price: float) -> _Found:
         if time.monotonic() > self.deadline and not self.best.excess:
-            return start
-        return self.consider(terms.space, descend(terms, start.choices, (exposed, price)))
+            return self.consider(terms.space, start)
+        improve = descend if isinstance(terms.pricer.prices, Machine) else reconsider
+        return self.consider(terms.space, improve(terms, start, (exposed, price)))
 
     def _steer(
-        self,
-        space: Space,
-        usual: float,
-        solve: Callable[[float, _Found], Sequence[Axes]],
-        fastest: _Found,
+        self, terms: Terms, fast: _Found, best: _Found, exposed: float, usual: float
     ) -> tuple[_Found, float]:
         """Looks for the lowest price on a byte of memory at which the best plan fits."""
         low, high = usual / 1e3, usual * 1e3
-        best = self.consider(space, solve(high, fastest))
+        if best.excess:
+            best = self._improve(terms, best.choices, exposed, high)
         if best.excess:
             low, high = high, high * 1e6
-            best = self.consider(space, solve(high, best))
+            best = self._improve(terms, best.choices, exposed, high)
         for _ in range(0 if best.excess else BISECTIONS):
             price = math.sqrt(low * high)
-            found = self.consider(space, solve(price, best))
-            low, high = (price, high) if found.excess else (low, price)
-            best = min(best, found, key=_rank)
+            starts = (fast, best) if isinstance(self.prices, Machine) else (best,)
+            ends = [self._improve(terms, start.choices, exposed, price) for start in starts]
+            if ends[0].excess:
+                low, fast = price, ends[0]
+            else:
+                high = price
+            best = min(best, *ends, key=_rank)
         return best, high
 
     def try_pipelines(self, devices: int, split_batch: bool) -> None:
         """Tries each shape of pipeline by rule, and searches the fastest and the best fitting."""
         tried = [(space, self.by_rule(space)) for space in self._pipelines(devices, split_batch)]
-        keys: list[Callable[[_Found], tuple[float, ...]]] = [_rank, lambda found: (found.total,)]
-        for key in keys:
+        for key in (_rank, _speed):
             if tried:
                 at = min(range(len(tried)), key=lambda at: min(map(key, tried[at][1])))
                 self.run(*tried.pop(at))

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from ascwfbp.solver.layout.graph import ACTIVATION, Value
 from ascwfbp.solver.layout.moves import share
 from ascwfbp.solver.layout.placement import Place, Rule, operand_rule, outside, place, stored_rule
 from ascwfbp.solver.layout.plan import Axes
+from ascwfbp.solver.layout.prices import Prices
 from ascwfbp.solver.layout.space import Space
 from ascwfbp.solver.network import Floats
 
@@ -31,14 +32,15 @@ class End(NamedTuple):
     rule: Rule
 
 
-class Use(NamedTuple):
+@dataclass(frozen=True)
+class Use:
     value: Value
     made: End
     used: End
     earlier: tuple[End, ...]
     saves: bool
 
-    @property
+    @cached_property
     def scope(self) -> Scope:
         ends = (self.made, self.used, *self.earlier)
         return tuple(sorted({end.variable for end in ends if end.variable is not None}))
@@ -51,8 +53,9 @@ class Terms:
     all-reduces, and memory. With stages they are those of a mean stage in a full pipeline.
     """
 
-    def __init__(self, space: Space, pricer: Pricer, classes: Sequence[int]) -> None:
-        self.space, self.pricer, self.classes = space, pricer, classes
+    def __init__(self, space: Space, prices: Prices, per_node: int, classes: Sequence[int]) -> None:
+        self.space, self.classes = space, classes
+        self.pricer = Pricer(space.micro, prices, space.mesh, per_node)
         self.repeats = Counter(classes)
         self.members = [classes.index(variable) for variable in range(len(self.repeats))]
         self.flows: list[tuple[Value, End, dict[End, bool]]] = []
@@ -61,8 +64,7 @@ class Terms:
         self._crossings: Counter[tuple[Value, End, int]] = Counter()
         self._turns = (space.micro_batches + space.stages - 1) / space.stages
         self._own: dict[tuple[int, Axes], tuple[float, float, float]] = {}
-        self._priced: dict[tuple[float, str, Place, Place], tuple[float, float]] = {}
-        self._tables: dict[tuple[Use, tuple[Domain, ...]], Floats] = {}
+        self._tables: dict[tuple[int, tuple[Domain, ...]], Floats] = {}
         self._collect()
 
     def _collect(self) -> None:
@@ -107,7 +109,7 @@ class Terms:
             update, reduce, memory = pricer.parameter(value, stored)
             count = self.repeats[variable] / self.space.stages
             return update * count, reduce * count, memory * count
-        cost = sum(pricer.operator(graph, graph.operators[at], axes)) * self.repeats[variable]
+        cost = sum(pricer.operator(graph.operators[at], axes)) * self.repeats[variable]
         for (value, made, boundary), count in self._crossings.items():
             if made.variable == variable:
                 held = value.bytes * share(pricer.mesh, place(made.rule, axes, False).labels)
@@ -120,17 +122,11 @@ class Terms:
 
     def pairs(self, value: Value, made: Sequence[Place], used: Sequence[Place]) -> Floats:
         """The cost and the memory of a use, from each place to each."""
-        size, found = value.bytes, []
-        for source in made:
-            for target in used:
-                key = size, value.role, source, target
-                if (priced := self._priced.get(key)) is None:
-                    priced = self._priced[key] = self.pricer.use(value, source, target)
-                found.append(priced)
+        found = [self.pricer.use(value, source, target) for source in made for target in used]
         return np.array(found).reshape(len(made), len(used), 2)
 
     def table(self, use: Use, domains: Sequence[Domain]) -> Floats:
-        key = use, tuple(domains[variable] for variable in use.scope)
+        key = id(use), tuple(domains[variable] for variable in use.scope)
         if key not in self._tables:
             self._tables[key] = self._table(use, domains)
         return self._tables[key]
@@ -148,8 +144,3 @@ class Terms:
             differs = np.array([[[mine != other] for other in others] for mine in used])
             table = table * differs[index[use.used.variable], index[end.variable]]
         return np.asarray(table, np.float64)
-
-    def weight(self, variable: int) -> float:
-        """An operator's flops. Parameters weigh nothing: they are decided after their readers."""
-        operators, at = self.space.graph.operators, self.members[variable]
-        return operators[at].flops if at < len(operators) else -math.inf
