@@ -20,6 +20,7 @@ from ascwfbp.compiler.choice import Cut, Fusion
 from ascwfbp.compiler.forward import CompiledForward
 from ascwfbp.profiler import operators
 from ascwfbp.profiler.operators.capturing import capture
+from ascwfbp.profiler.operators.stopwatch import forms_of
 from ascwfbp.solver import Network, Workload, solve
 from ascwfbp.solver.fusion import Graph, Step, search
 
@@ -49,7 +50,10 @@ def choose(
     if not (subjects := _subjects(models, workload)):
         return None
     estimator = operators.estimator(settings.estimator)
-    key = [VERSION, sorted(subject.digest for subject in subjects), network.ranks, lanes]
+    graphs = sorted(
+        (one.digest, str(forms_of([*one.backward.examples.values()]))) for one in subjects
+    )
+    key = [VERSION, graphs, network.ranks, lanes]
     key += [torch.__version__, torch.get_num_threads(), estimator.identity, settings.search_seconds]
     kept = json.loads(cache.read("fusion", key) or "[]")
     wire_seconds = max(network.alone(workload.bytes), 1e-9)

@@ -12,6 +12,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 from experiments.networks import CLASSES, Classifier
 
 VOCABULARY, WIDTH, LENGTH = 512, 256, 64
+ABOVE, BELOW = (0.01, 0.02, 0.1, 0.4, 0.5, 0.01), (0.01, 0.02, 0.2, 0.1)  # Highest power first.
 
 
 class Transformer(nn.Module):
@@ -53,17 +54,23 @@ class GatedBlock(nn.Module):
         super().__init__()
         self.gain, self.scale = nn.Parameter(torch.ones(WIDTH)), nn.Parameter(torch.ones(WIDTH) / 4)
         self.up, self.down = nn.Linear(WIDTH, 4 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
-        self.above = nn.ParameterList(torch.full((2 * WIDTH,), c) for c in (0.0, 0.5, 0.4, 0.1))
-        self.below = nn.ParameterList(torch.full((2 * WIDTH,), c) for c in (0.1, 0.2))
+        self.above = nn.ParameterList(torch.full((2 * WIDTH,), c) for c in ABOVE)
+        self.below = nn.ParameterList(torch.full((2 * WIDTH,), c) for c in BELOW)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         normed = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-6) * self.gain
         value, gate = self.up(normed).chunk(2, -1)
-        a, b = self.above, self.below
-        above = a[0] + value * (a[1] + value * (a[2] + value * a[3]))
-        below = 1 + (value * (b[0] + value * b[1])).abs()
-        result: torch.Tensor = x + self.scale * self.down(above / below * gate * gate.sigmoid())
+        below = 1 + (value * _polynomial(self.below, value)).abs()
+        hidden = _polynomial(self.above, value) / below * gate * gate.sigmoid()
+        result: torch.Tensor = x + self.scale * self.down(hidden)
         return result
+
+
+def _polynomial(coefficients: nn.ParameterList, x: torch.Tensor) -> torch.Tensor:
+    total: torch.Tensor = coefficients[0]
+    for index in range(1, len(coefficients)):
+        total = total * x + coefficients[index]
+    return total
 
 
 class Pointwise(nn.Module):
@@ -87,5 +94,5 @@ MODELS = {
         "Transformer", Transformer, lambda: (torch.randint(VOCABULARY, (8, LENGTH + 1)),)
     ),
     "cnn": Model("CNN", cnn, lambda: (torch.randn(24, 3, 32, 32), torch.randint(CLASSES, (24,)))),
-    "pointwise": Model("Pointwise", Pointwise, lambda: tuple(torch.randn(2, 1024, WIDTH))),
+    "pointwise": Model("Pointwise", Pointwise, lambda: tuple(torch.randn(2, 512, WIDTH))),
 }

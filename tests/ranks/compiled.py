@@ -1,0 +1,193 @@
+"""Compiled models on real ranks, against one eager process."""
+
+import contextlib
+import dataclasses
+import importlib
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+from fusion import fusion_models as models
+from fusion.fusion_models import without_inductor
+from torch import nn
+
+import ascwfbp
+from ascwfbp import survey
+from ascwfbp.compiler import choosing
+from ascwfbp.solver import Network
+from ranks.jobs import OneProcess, assert_same, batch, case, one_by_one, sgd, train
+
+STEPS = 18  # The regions are chosen after step 8, and their schedule after step 15.
+search = importlib.import_module("ascwfbp.solver.fusion.search")
+
+
+@contextlib.contextmanager
+def slow_plans(seconds_per_byte=1e-5):
+    """Plan for a network so slow that even a tiny model is worth cutting, into three at most."""
+    network = dataclasses.replace(Network.linear(0.0, seconds_per_byte, 2.0), ranks=ascwfbp.size())
+    with (
+        mock.patch.object(survey, "measure_network", lambda *_: []),
+        mock.patch.object(survey.network, "fit", lambda *_: network),
+        mock.patch.object(survey, "CANDIDATE_SECONDS", 0.1),
+        mock.patch.multiple(search, REGION_PRICE=1.0, MOST_REGIONS=3, PATIENCE=100),
+    ):
+        yield
+
+
+def loss(model, rank, step, rows=8):
+    return (model(batch(rank, step, rows, 8)) - batch(rank, step + 500, rows, 8)).square().mean()
+
+
+def compare(job, make, loss_of=loss, steps=STEPS, compile_at=0, **options):
+    """Train a compiled model and an eager reference. Returns the first, and its optimizer."""
+    torch.compiler.reset()  # Dynamo would remember which sizes changed in other cases.
+    torch.manual_seed(0)
+    model = make()
+    options = {"schedule": "optimal", "timeout": 300, **options}
+    options = {k: v(model) if callable(v) else v for k, v in options.items()}
+    optimizer = job.wrap(sgd(model.parameters(), lr=0.02), model, **options)
+    train(job, model, optimizer, loss_of, range(compile_at))
+    train(job, ascwfbp.compile(model), optimizer, loss_of, range(compile_at, steps))
+    torch.manual_seed(0)
+    reference = make()
+    train(OneProcess(), reference, sgd(reference.parameters(), lr=0.02), loss_of, range(steps))
+    assert_same(model, reference, 1e-8, gradients=not options.keys() & {"overlap", "shard"})
+    return model, optimizer
+
+
+def with_inductor(job, make):
+    with slow_plans():
+        model, optimizer = compare(job, make)
+    regions = optimizer.fusion.regions
+    assert len(regions) > 1
+    events = models.inductor_calls_and_gradients(model, loss(model, job.rank, 0).backward)
+    bursts = [sorted(burst.split()) for burst in " ".join(events).split("call")]
+    assert bursts == [[], *map(sorted, regions)]
+    lanes = optimizer._ascwfbp.synchronizer.lanes
+    assert len(set(lanes.gather(repr(optimizer.fusion).encode(), "Comparing"))) == 1
+
+
+@case
+def transformer(job):
+    with_inductor(job, models.Transformer)
+
+
+@case
+def cnn(job):
+    with_inductor(job, models.Cnn)
+
+
+@case
+def pointwise(job):
+    with_inductor(job, models.Pointwise)
+
+
+@case
+def a_second_job_takes_the_choice_from_the_cache(job):
+    def choice(seconds_per_byte):
+        with slow_plans(seconds_per_byte), without_inductor() as calls:
+            fusion = compare(job, models.mlp, steps=9)[1].fusion
+        assert calls.count("region") == len(fusion.regions) > 1
+        return fusion
+
+    first = choice(1e-3)
+    with mock.patch.object(choosing, "search", side_effect=AssertionError):
+        second = choice(1.1e-3)
+    assert (first.cached, second.cached, choice(1e-2).cached) == (False, True, False)
+    assert second.cuts == first.cuts
+
+
+@case
+def graph_breaks_and_a_tied_weight(job):
+    class Broken(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.before, self.after = models.mlp(), models.mlp()
+            self.after[2][0].weight = self.before[0][0].weight
+
+        def forward(self, x):
+            x = self.before(x)
+            torch._dynamo.graph_break()
+            return self.after(x)
+
+    warnings.filterwarnings("ignore", "The .grad attribute")  # Dynamo hides it, unless it raises.
+    with slow_plans(), without_inductor() as calls:
+        fusion = compare(job, Broken)[1].fusion
+    assert len(fusion.cuts) == 2 and "region" in calls
+
+
+@case
+def one_rank_alone_evaluates_and_meets_new_shapes(job):
+    def loss_of(model, rank, step):
+        if rank == 1 and step in (4, 12):
+            with torch.no_grad():
+                loss(model.eval(), rank, step)
+        return loss(model.train(), rank, step, 8 + (step if step > 10 else 1) * rank)
+
+    with slow_plans(), without_inductor() as calls:
+        model, optimizer = compare(job, models.mlp, loss_of)
+        calls.clear()
+        loss_of(model, job.rank, 30).backward()
+    assert calls == ["forward"] + ["region"] * len(optimizer.fusion.regions) and calls[2:]
+
+
+@case
+def overlap_and_shard(job):
+    for shard in (False, True):
+        with slow_plans(), without_inductor() as calls, warnings.catch_warnings():
+            warnings.simplefilter("error")
+            model, _ = compare(job, models.mlp, steps=24, overlap=lambda model: model, shard=shard)
+        assert "region" in calls and len(model.forward.backend.graphs) == 1
+
+
+@case
+def compiling_late_under_a_saved_schedule_that_overlaps(job):
+    job.mode = "overlap"
+    with slow_plans(), without_inductor() as calls:
+        model, optimizer = compare(
+            job,
+            models.mlp,
+            compile_at=5,
+            schedule=lambda model: one_by_one(sgd(model.parameters()), model),
+            shard=False,
+        )
+    assert "region" in calls and len(model.forward.backend.graphs) == 1
+    assert len(optimizer.schedule.transfers) == 6 and not optimizer.tuning
+
+
+@case
+def a_failure_on_one_rank_makes_all_eager(job):
+    def loss_of(model, rank, step):
+        state["step"] = step
+        return loss(model, rank, step, 12 if rank == 1 and step == 11 else 8)
+
+    for fails in (
+        lambda options: not options.get("is_backward"),
+        lambda options: options.get("is_backward"),
+        lambda options: "graph_id" not in options,  # A region.
+        lambda options: state["step"] == 11,  # A new shape.
+    ):
+        state = {}
+        with (
+            slow_plans(),
+            without_inductor(lambda options, f=fails: job.rank == 1 and f(options)) as calls,
+            pytest.warns(UserWarning, match=r"failed.*OSError: no C\+\+ compiler.*eager") as said,
+        ):
+            model, optimizer = compare(job, models.mlp, loss_of, steps=13)
+            calls.clear()
+            loss(model, job.rank, 0).backward()
+        assert (calls, optimizer.fusion, len(said)) == ([], None, 1)
+        assert job.rank == 1 or "on rank 1" in str(said[0].message)
+
+
+@case
+def a_failed_search_leaves_the_graph_whole(job):
+    with (
+        slow_plans(1.0),
+        without_inductor() as calls,
+        mock.patch.object(choosing, "search", side_effect=MemoryError("no room")),
+        pytest.warns(UserWarning, match="could not search.*MemoryError: no room"),
+    ):
+        assert compare(job, models.mlp, steps=10)[1].fusion is None
+    assert calls == ["forward", "backward"] * 10
