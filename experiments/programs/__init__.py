@@ -1,0 +1,1 @@
+"""Tuned programs against the same work in plain torch.distributed calls."""
