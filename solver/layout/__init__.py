@@ -1,5 +1,6 @@
 """Plans how a model's operators and parameters are spread over devices. No torch."""
 
+from ascwfbp.solver.layout.costs import predict
 from ascwfbp.solver.layout.named import (
     data_plan,
     expert_plan,
@@ -12,10 +13,11 @@ from ascwfbp.solver.layout.named import (
 from ascwfbp.solver.layout.plan import Plan
 from ascwfbp.solver.layout.prices import Machine
 from ascwfbp.solver.layout.report import layout_report
-from ascwfbp.solver.layout.search import plan_layout
+from ascwfbp.solver.layout.search import NothingFits, plan_layout
 
 __all__ = [
     "Machine",
+    "NothingFits",
     "Plan",
     "data_plan",
     "expert_plan",
@@ -25,5 +27,6 @@ __all__ = [
     "plan_2d",
     "plan_3d",
     "plan_layout",
+    "predict",
     "replicated_plan",
 ]

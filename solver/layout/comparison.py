@@ -49,10 +49,10 @@ class Comparison:
 
 
 def compare(
-    graph: Graph, plan: Plan, per_node: int | None, machine: Machine | None, memory: float | None
+    graph: Graph, plan: Plan, per_node: int, machine: Machine | None, memory: float | None
 ) -> Comparison:
     """The expert layout has the size of tensor group that suits it best."""
-    devices, split = plan.devices, plan.split_batch and graph.batch_size % plan.devices == 0
+    devices, split = plan.devices, plan.split_batch
     prices, per_node = machine or Amounts.of(graph, devices), node_size(devices, per_node)
 
     def priced(each: Plan) -> tuple[Plan, Cost]:

@@ -173,7 +173,8 @@ def evaluate(graph: Graph, plan: Plan, prices: Prices, per_node: int) -> Cost:
     return Cost(total, max(sum(held[span]) for span in spans), sent, held, plan.stages)
 
 
-def with_predictions(graph: Graph, plan: Plan, prices: Prices, per_node: int) -> Plan:
+def predict(graph: Graph, plan: Plan, prices: Prices, per_node: int = 1) -> Plan:
+    """The plan with its bytes and memory, and on a Machine its seconds."""
     cost = evaluate(graph, plan, prices, per_node)
     return replace(
         plan,

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from ascwfbp.solver import checks
-from ascwfbp.solver.layout.costs import with_predictions
+from ascwfbp.solver.layout.costs import predict
 from ascwfbp.solver.layout.graph import Graph
 from ascwfbp.solver.layout.plan import Plan
 from ascwfbp.solver.layout.prices import Amounts
@@ -52,7 +52,6 @@ def pipelined_plan(
     stages: int,
     micro_batches: int,
     tensor: int = 1,
-    split_batch: bool = False,
 ) -> Plan:
     """Each stage has the expert layout on its devices: with `tensor` 1, data parallelism."""
     checks.whole(micro_batches, "micro_batches", low=1)
@@ -60,7 +59,7 @@ def pipelined_plan(
     if node_size(devices, None) % group:
         raise ValueError(f"{devices} devices do not make {stages} stages of groups of {tensor}")
     axes = [(devices // group, DATA), (tensor, TENSOR)]
-    return _made("pipelined", graph, axes, split_batch, False, stages, micro_batches)
+    return _made("pipelined", graph, axes, stages=stages, micro_batches=micro_batches)
 
 
 def named_plans(graph: Graph, devices: int) -> dict[str, Plan]:
@@ -79,10 +78,10 @@ def named_plans(graph: Graph, devices: int) -> dict[str, Plan]:
         others += [[(outer, first), (inner, second)] for first, second in pairs]
     if len(primes(devices)) > 2:
         plans["3D"] = plan_3d(graph, devices)
-    plans["sharded data"] = _made("sharded data", graph, [(devices, DATA)], False, sharded=True)
+    plans["sharded data"] = _made("sharded data", graph, [(devices, DATA)], sharded=True)
     for axes in others:
         name = " x ".join(style for _, style in axes)
-        plans[name] = _made(name, graph, axes, False)
+        plans[name] = _made(name, graph, axes)
     firsts = {(p.mesh, p.operators, p.parameters): name for name, p in reversed(plans.items())}
     return {name: plan for name, plan in plans.items() if name in firsts.values()}
 
@@ -91,7 +90,7 @@ def _made(
     name: str,
     graph: Graph,
     axes: Sequence[tuple[int, str]],
-    split_batch: bool,
+    split_batch: bool = False,
     sharded: bool = False,
     stages: int = 1,
     micro_batches: int = 1,
@@ -100,7 +99,7 @@ def _made(
     mesh, styles = zip(*(fine or [(1, WHOLE)]), strict=True)
     space = Space(graph, mesh, split_batch, stages, micro_batches)
     plan = space.plan(styled(space, styles, sharded), f"by rule: {name}")
-    return with_predictions(graph, plan, Amounts(0), plan.devices)
+    return predict(graph, plan, Amounts(), plan.devices)
 
 
 def _even_factors(devices: int, count: int) -> list[int]:

@@ -85,6 +85,8 @@ class Plan(Document):
                     f"{checks.show(choice.name)} has {len(choice.axes)} axes, and the mesh "
                     f"{len(self.mesh)}"
                 )
+        if self.split_batch and self.stages > 1:
+            raise ValueError("a pipeline's stages all read the whole batch, so it cannot be split")
         stages = [choice.stage for choice in self.operators]
         if any(stages[:1]) or any(b - a not in (0, 1) for a, b in pairwise(stages)):
             raise ValueError("the operators' stages must start at 0 and rise by 1 at a time")

@@ -70,20 +70,22 @@ class Machine:
 class Amounts:
     """The symbolic model, in bytes on the busiest link. It holds no figure of any hardware.
 
-    A flop is weighed by the graph alone, so heavily that dividing the computation comes first and
-    the bytes second. The bytes that a device touches only break ties.
+    The graph alone sets the weights. A flop's is so high that dividing the computation comes first.
+    A collective counts as a hundredth of a mean tensor's part, and bytes touched only break ties.
     """
 
     OVERLAPS: ClassVar[bool] = False
     GRADIENT_WEIGHT: ClassVar[float] = 0.75  # Some of these bytes hide behind backward.
 
-    flop_weight: float
+    flop_weight: float = 0.0
+    start_bytes: float = 0.0
 
     @classmethod
     def of(cls, graph: Graph, devices: int) -> Amounts:
         flops = sum(op.flops for op in graph.operators if op.kind in HEAVY)
         everything = sum(value.bytes for value in graph.values)
-        return cls(8 * everything * math.sqrt(devices) / max(flops, 1))
+        mean_part = everything / len(graph.values) / devices
+        return cls(8 * everything * math.sqrt(devices) / max(flops, 1), mean_part / 100)
 
     def compute(self, kind: str, flops: float, touched_bytes: float) -> float:
         return flops * self.flop_weight * (kind in HEAVY) + touched_bytes * 1e-6
@@ -92,9 +94,7 @@ class Amounts:
         return held_bytes * 1e-6
 
     def step(self, step: Step, tensor_bytes: float, per_node: int) -> float:
-        # Of two ways to send the same bytes, an all-reduce is one collective and its halves two.
-        load = max(_loads(step, per_node)) if step.busiest else 0.0
-        return load * tensor_bytes * (1 if step.kind == ALL_REDUCE else 1.01)
+        return step.busiest and self.start_bytes + max(_loads(step, per_node)) * tensor_bytes
 
     def send(self, held_bytes: float, senders: int, leaves_node: bool) -> float:
         return held_bytes * (senders if leaves_node else 1)

@@ -21,7 +21,7 @@ T = TypeVar("T", bound=Hashable)
 def layout_report(
     graph: Graph,
     plan: Plan,
-    per_node: int | None = None,
+    per_node: int = 1,
     machine: Machine | None = None,
     memory: float | None = None,
 ) -> str:

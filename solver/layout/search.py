@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ascwfbp.solver import checks
 from ascwfbp.solver.layout import exact
-from ascwfbp.solver.layout.costs import evaluate, with_predictions
+from ascwfbp.solver.layout.costs import evaluate, predict
 from ascwfbp.solver.layout.descent import descend, halve, reconsider
 from ascwfbp.solver.layout.graph import Graph
 from ascwfbp.solver.layout.plan import Axes, Plan
@@ -52,7 +52,7 @@ def plan_layout(
     graph: Graph,
     devices: int,
     *,
-    per_node: int | None = None,
+    per_node: int = 1,
     memory: float | None = None,
     machine: Machine | None = None,
     pipeline: bool = False,
@@ -65,6 +65,8 @@ def plan_layout(
     per_node = node_size(devices, per_node)
     if memory is not None and checks.amount(memory, "memory", checks.MAX_BYTES) < 1:
         raise ValueError(f"memory is the bytes of one device, as in 40e9, not {memory}")
+    if pipeline and split_batch:
+        raise ValueError("a pipeline's stages all read the whole batch, so it cannot be split")
     search = _Search(graph, machine or Amounts.of(graph, devices), per_node, memory)
     flat = Space(graph, prime_mesh(devices, per_node), split_batch)
     search.run(flat, search.by_rule(flat))
@@ -75,10 +77,10 @@ def plan_layout(
             search.consider(flat, choices)
     # By amounts alone a pipeline's idle time always loses, so there it is only a way to fit.
     if pipeline and (machine is not None or search.best.excess):
-        search.try_pipelines(devices, split_batch)
+        search.try_pipelines(devices)
     best = search.best
     how = _account(machine, proven, pipeline)
-    plan = with_predictions(graph, replace(best.plan, search=how), search.prices, per_node)
+    plan = predict(graph, replace(best.plan, search=how), search.prices, per_node)
     if memory is not None and best.excess:
         raise NothingFits(graph, plan, memory, pipeline)
     return plan
@@ -185,24 +187,23 @@ class _Search:
             best = min(best, *ends, key=_rank)
         return best, high
 
-    def try_pipelines(self, devices: int, split_batch: bool) -> None:
+    def try_pipelines(self, devices: int) -> None:
         """Tries each shape of pipeline by rule, and searches the fastest and the best fitting."""
-        tried = [(space, self.by_rule(space)) for space in self._pipelines(devices, split_batch)]
+        tried = [(space, self.by_rule(space)) for space in self._pipelines(devices)]
         for key in (_rank, _speed):
             if tried:
                 at = min(range(len(tried)), key=lambda at: min(map(key, tried[at][1])))
                 self.run(*tried.pop(at))
 
-    def _pipelines(self, devices: int, split_batch: bool) -> Iterator[Space]:
+    def _pipelines(self, devices: int) -> Iterator[Space]:
         batch = self.graph.batch_size
         for stages in range(2, min(devices, most_stages(self.graph), MOST_STAGES) + 1):
             if devices % stages:
                 continue
-            each = devices // stages
-            unit = each if split_batch else 1
-            counts = [n for n in range(stages, 16 * stages + 1) if batch % (n * unit) == 0]
+            mesh = prime_mesh(devices // stages, self.per_node)
+            counts = [n for n in range(stages, 16 * stages + 1) if batch % n == 0]
             for count in sorted({*counts[:1], *counts[len(counts) // 2 :][:1], *counts[-1:]}):
-                yield Space(self.graph, prime_mesh(each, self.per_node), split_batch, stages, count)
+                yield Space(self.graph, mesh, stages=stages, micro_batches=count)
 
 
 def _account(machine: Machine | None, proven: bool, pipeline: bool) -> str:

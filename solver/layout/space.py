@@ -56,7 +56,7 @@ class Space:
     def __post_init__(self) -> None:
         if not self.graph.operators:
             raise ValueError("the model runs no operator, so there is nothing to lay out")
-        parts = math.prod(self.mesh) * self.micro_batches
+        parts = math.prod(self.mesh)
         if self.split_batch and self.graph.batch_size % parts:
             raise ValueError(
                 f"a split batch of {self.graph.batch_size} has no {parts} equal parts: change the "

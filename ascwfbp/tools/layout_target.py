@@ -1,0 +1,47 @@
+"""Turns a user's `module:function` into a graph, without allocating the model."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+
+import torch
+
+from ascwfbp.profiler.graph import CaptureError, capture
+from ascwfbp.solver.layout.graph import Graph
+from ascwfbp.tools.processes import CommandError
+from ascwfbp.tools.profile import _describe
+from ascwfbp.tools.profile_target import find_function
+from ascwfbp.tools.terminal import visible
+
+
+def read_graph(target: str, real_weights: bool) -> Graph:
+    arguments, sys.argv = sys.argv, [target]  # The user's code may parse them.
+    advice = ""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # What it prints is not the result.
+            function = find_function(target)
+            if not real_weights:
+                advice = ". If it cannot run on the meta device, add --real-weights"
+            with torch.device("cpu" if real_weights else "meta"):
+                model, inputs = _model_and_inputs(function())
+            advice = ""
+            return capture(model, inputs).graph
+    except (CommandError, CaptureError):
+        raise
+    except (Exception, SystemExit) as error:
+        raise CommandError(visible(f"{target} failed{_describe(error)}{advice}")) from None
+    finally:
+        sys.argv = arguments
+
+
+def _model_and_inputs(returned: object) -> tuple[torch.nn.Module, object]:
+    """What `ascwfbp profile` takes after these two is left aside, so one function serves both."""
+    items = list(returned) if isinstance(returned, tuple | list) else [returned]
+    if len(items) < 2 or not isinstance(items[0], torch.nn.Module) or callable(items[1]):
+        kinds = ", ".join(type(item).__name__ for item in items[:8])
+        raise CommandError(
+            f"the function returned ({visible(kinds)}). Return (model, inputs), where inputs are "
+            "a tensor, a tuple of positional ones or a dict of keyword ones."
+        )
+    return items[0], items[1]
