@@ -12,7 +12,6 @@ from ascwfbp.parallel.runtime import Runtime
 from ascwfbp.parallel.torch_private import share_contents
 from ascwfbp.profiler.graph import Inputs
 from ascwfbp.profiler.graph.inputs import default_keywords
-from ascwfbp.solver import layout
 from ascwfbp.solver.layout import Machine, Plan
 from ascwfbp.solver.layout.graph import Graph
 
@@ -60,7 +59,7 @@ class Parallel(torch.nn.Module):
 
     def report(self) -> str:
         """Each layer's layout, bytes and memory, beside data parallelism and an expert's layout."""
-        return layout.layout_report(self.graph, self.plan, self._planned.per_node, self.machine)
+        return self._planned.report()
 
     def train(self, mode: bool = True) -> Parallel:
         self._model.train(mode)

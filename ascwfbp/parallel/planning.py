@@ -52,6 +52,10 @@ class Planned:
     plan: Plan
     per_node: int
     machine: Machine | None
+    memory: float | None
+
+    def report(self) -> str:
+        return layout.layout_report(self.graph, self.plan, self.per_node, self.machine, self.memory)
 
 
 def find_plan(
@@ -80,7 +84,7 @@ def find_plan(
         machine = Machine(
             **{k: Network.from_json(v) if isinstance(v, str) else v for k, v in pairs}
         )
-    return Planned(graph, Plan.from_json(text), per_node, machine)
+    return Planned(graph, Plan.from_json(text), per_node, machine, request.memory)
 
 
 def _choose(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.parallel.moving import mover
 from ascwfbp.parallel.randomness import is_random, seed_offset
 from ascwfbp.profiler.graph.calls import Call, LocalShape, PartOf, Ref
-from ascwfbp.solver.layout.graph import Operator
+from ascwfbp.solver.layout.graph import CONVOLUTION, MATMUL, Operator
 from ascwfbp.solver.layout.placement import Place
 from ascwfbp.solver.layout.plan import Choice
 
@@ -35,6 +36,7 @@ class Program:
         self._objects: dict[str, Any] = {}
         self._lines: list[Line] = []
         self._variables: dict[tuple[str, Place], str] = {}
+        self._uses, self._fresh = code.uses(), set[str]()
         sources = {"state": code.state, "inputs": code.inputs, "received": self.received}
         for source, refs in sources.items():
             self._emit([self._define(ref) for ref in refs], source)
@@ -86,9 +88,17 @@ class Program:
             part, _ = self._part([a >= 0 for a in choice.axes])
             self._emit([], f"reseed({seed_offset(number, part)})")
         arguments = [*map(text, call.args), *(f"{k}={text(v)}" for k, v in call.kwargs.items())]
+        if call.in_place is not None and self._is_spent(call.inputs[0], variables[0]):
+            call = replace(call, function=call.in_place)
         expression = f"{self._object(_in_its_modes(call))}({', '.join(arguments)})"
         targets = [self._define(ref) for ref in call.outputs]
+        if operator.kind in (MATMUL, CONVOLUTION, "norm") or call.operator == "add":
+            self._fresh.update(targets)
         self._emit(targets, expression if call.returns_list else f"[{expression}]", variables)
+
+    def _is_spent(self, ref: Ref, variable: str) -> bool:
+        """Whether it is memory that an operator has just filled, and that has no other reader."""
+        return self._uses[ref] == 1 and variable in self._fresh
 
     def _part(self, splitting: list[bool]) -> tuple[int, int]:
         """This rank's number along these axes, and how many there are."""

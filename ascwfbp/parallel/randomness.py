@@ -40,7 +40,7 @@ class Randomness:
 def is_random(call: Call) -> bool:
     if call["train"] is False or call["dropout_p"] == 0:
         return False
-    return torch.Tag.nondeterministic_seeded in getattr(call.function, "tags", ())
+    return torch.Tag.nondeterministic_seeded in call.tags
 
 
 def seed_offset(operator: int, part: int) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,10 +48,7 @@ def capture(model: torch.nn.Module, example_inputs: Any, parts: int = 1) -> Capt
         raise CaptureError("The model has lazy modules. Run it once first, to give them shapes.")
     program, result = export(model, slots, inputs, device, parts)
     code = read_program(program, slots)
-    if not make_functional(code):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)
-            code = read_program(program.run_decompositions({}), slots)  # Thorough, but slow.
+    make_functional(code)
     rewrite(code, torch.is_autocast_enabled(device.type))
     sources = [
         value_of(ref, PARAMETER if slot.is_parameter else CONSTANT, slot.get().requires_grad)

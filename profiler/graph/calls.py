@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -41,6 +42,8 @@ class Call:
     outputs: tuple[Ref, ...]
     module: str
     returns_list: bool = False
+    is_view: bool = False  # Whether the results share the first input's memory.
+    in_place: Callable[..., Any] | None = None  # What the model called, if it reused that memory.
     no_grad: bool = False
     autocast: tuple[Any, ...] = ()  # The arguments of the model's own `torch.autocast`, if any.
     key: tuple[str, str, int] = ("", "", 0)  # Finds the same call in a capture of other shapes.
@@ -49,6 +52,10 @@ class Call:
     def operator(self) -> str:
         """Such as "linear", for every overload."""
         return self.function.__name__.partition(".")[0]
+
+    @property
+    def tags(self) -> list[torch.Tag]:
+        return getattr(self.function, "tags", [])
 
     @property
     def inputs(self) -> list[Ref]:
@@ -73,6 +80,15 @@ class Call:
             return list(refs_in([self["running_mean"], self["running_var"]]))
         return self.changed
 
+    def reading(self, others: dict[Ref, Ref]) -> Call:
+        """The call, with some of its inputs replaced."""
+        if others.keys().isdisjoint(self.inputs):
+            return self
+        args, kwargs = map_leaves(
+            (self.args, self.kwargs), lambda v: others.get(v, v) if isinstance(v, Ref) else v
+        )
+        return replace(self, args=args, kwargs=kwargs)
+
     def __getitem__(self, name: str) -> Any:
         """An argument of one of torch's operators, or its default. None if there is no such."""
         for position, argument in enumerate(torch_private.schema_arguments(self.function)):
@@ -90,6 +106,9 @@ class Code:
     constants: dict[Ref, torch.Tensor] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
     outputs: list[Ref] = field(default_factory=list)
+
+    def uses(self) -> Counter[Ref]:
+        return Counter([*(ref for call in self.calls for ref in call.inputs), *self.outputs])
 
 
 def refs_in(value: Any) -> Iterator[Ref]:

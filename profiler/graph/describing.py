@@ -26,6 +26,9 @@ def describe(code: Code, sources: list[Value], batch: dict[str, int], size: int)
     for order in (1, -1, 1):
         for number in range(len(operators))[::order]:
             operators[number] = _follow_batch(operators[number], values, batch, size)
+    for ref in code.outputs:
+        if values[ref.name].role == ACTIVATION and ref.shape[:1] == (size,):
+            batch.setdefault(ref.name, 0)
     return Graph(tuple(values.values()), tuple(operators), tuple(r.name for r in code.outputs))
 
 

@@ -12,7 +12,7 @@ from ascwfbp.profiler.graph.rewriting import ELEMENT_LOSSES
 from ascwfbp.profiler.graph.spaces import RULES, Dims, Space, broadcast, every, leading, rule
 from ascwfbp.solver.layout.graph import VIEW
 
-LINEAR = "add sub rsub neg to _to_copy clone contiguous"
+LINEAR = "add sub rsub neg to _to_copy clone contiguous overwrite"
 POINTWISE = """dropout alpha_dropout where masked_fill __and__ __or__ __xor__ __invert__ relu6
 hardtanh hardswish hardsigmoid leaky_relu elu selu celu mish softplus log_sigmoid threshold gelu
 silu zeros_like ones_like full_like rand_like randn_like fill floor_divide"""
@@ -32,7 +32,7 @@ def space_of(call: Call) -> Space | None:
         return Space("whole", [], [], saves=False)
     if call.operator in RULES:
         return RULES[call.operator](call)
-    return _pointwise(call) if torch.Tag.pointwise in getattr(call.function, "tags", ()) else None
+    return _pointwise(call) if torch.Tag.pointwise in call.tags else None
 
 
 def _without(ref: Ref, dims: Iterable[int]) -> list[str | None]:
@@ -98,6 +98,7 @@ def _select(call: Call) -> Space:
 
 
 @rule("cat softmax _softmax log_softmax _log_softmax cumsum cumprod diff glu sort topk flip roll")
+@rule("slice_scatter")
 def _along(call: Call) -> Space | None:
     along = call["dims"] if call["dim"] is None else [call["dim"]]
     if not along:
@@ -106,6 +107,12 @@ def _along(call: Call) -> Space | None:
     inputs = [broadcast(ref, dims) for ref in call.inputs]
     kind = "softmax" if "softmax" in call.operator else "rows"
     return Space(kind, inputs, [dims] * len(call.outputs), saves=call.operator != "cat")
+
+
+@rule("select_scatter")
+def _select_scatter(call: Call) -> Space:
+    dims = _without(call.inputs[0], [call["dim"]])
+    return Space("rows", [dims, [name for name in dims if name]], [dims], saves=False)
 
 
 @rule("stack")

@@ -40,6 +40,22 @@ def target_weight(target: Tensor, weight: Tensor | None, ignored: int, dtype: An
     return (weight[target * counted] * counted).sum().to(dtype)
 
 
+class _Overwrite(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, old: Tensor, new: Tensor) -> Tensor:
+        return new.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
+def overwrite(old: Tensor, new: Tensor) -> Tensor:
+    """A change that autograd does not see: the new values, with the old ones' gradient."""
+    result: Tensor = _Overwrite.apply(old, new.detach())
+    return result
+
+
 class _Moments(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from ascwfbp.profiler.graph.calls import Call, Code, Ref, map_leaves
 from ascwfbp.profiler.graph.slots import Slot
@@ -33,13 +34,7 @@ def read_program(program: torch.export.ExportedProgram, slots: Sequence[Slot]) -
             code.constants[ref] = _constant(program, str(spec.target))
         arguments.append(ref)
     reader = _Reader({ref.name for ref in code.state})
-    results = reader.read(program.graph_module, arguments, {})
-    for output, ref in zip(program.graph_signature.output_specs, results, strict=True):
-        if output.kind == OutputKind.USER_OUTPUT:
-            code.outputs.append(ref)
-        elif output.target in state:
-            buffer = state[output.target]
-            reader.add("copy_", torch.ops.aten.copy_.default, (buffer, ref), {}, buffer, "", {})
+    code.outputs = list(reader.read(program.graph_module, arguments, {}))
     code.calls = reader.calls
     return code
 
@@ -71,19 +66,13 @@ class _Reader:
             elif target == "wrap_with_autocast":
                 found[node] = self.read(args[4], args[5:], {**mode, "autocast": args[:4]})
             elif not target.startswith("_assert_tensor_metadata"):
-                value, path = node.meta.get("val"), _module_path(node)
-                found[node] = self.add(node.name, node.target, args, kwargs, value, path, mode)
+                found[node] = self._add(node, args, kwargs, mode)
 
-    def add(
-        self,
-        name: str,
-        function: Any,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        value: Any,
-        module: str,
-        mode: dict[str, Any],
+    def _add(
+        self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any], mode: dict[str, Any]
     ) -> Any:
+        name, value, module = node.name, node.meta.get("val"), _module_path(node)
+        function: Any = node.target
         while name in self._taken:
             name += "'"
         self._taken.add(name)
@@ -94,10 +83,23 @@ class _Reader:
         place = (module, function.__name__)
         self._counts[place] += 1
         key = (*place, self._counts[place])
+        is_view = bool(outputs) and _is_view(node)
         self.calls.append(
-            Call(name, function, args, kwargs, outputs, module, several, key=key, **mode)
+            Call(name, function, args, kwargs, outputs, module, several, is_view, key=key, **mode)
         )
         return outputs if several else next(iter(outputs), None)
+
+
+def _is_view(node: fx.Node) -> bool:
+    """Whether `reshape` or `to` makes a copy shows only in the traced tensors."""
+    source, result = next(iter(node.all_input_nodes), None), node.meta["val"]
+    tensors = (
+        source and source.meta.get("val"),
+        result[0] if type(result) in (list, tuple) else result,
+    )
+    if not all(isinstance(each, torch.Tensor) and not each.is_sparse for each in tensors):
+        return False
+    return len({StorageWeakRef(each.untyped_storage()) for each in tensors}) == 1
 
 
 def _ref(name: str, value: Any) -> Ref:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ascwfbp.profiler.graph import parts
-from ascwfbp.profiler.graph.calls import Call, Code, LocalShape, PartOf, Ref, map_leaves
+from ascwfbp.profiler.graph.calls import Call, Code, LocalShape, PartOf, Ref
 from ascwfbp.profiler.graph.torch_private import schema_arguments
 
 aten = torch.ops.aten
@@ -26,13 +26,10 @@ def rewrite(code: Code, autocast: bool) -> None:
     """Under autocast, types are only known when the code runs."""
     same: dict[Ref, Ref] = {}
     calls = []
+    _unflatten_linears(code)
     for old in code.calls:
-        if any(ref in same for ref in old.inputs):
-            args, kwargs = map_leaves(
-                (old.args, old.kwargs), lambda v: same.get(v, v) if isinstance(v, Ref) else v
-            )
-            old = replace(old, args=args, kwargs=kwargs)
-        for call in _rules[old.operator](old) if old.operator in _rules else [old]:
+        for new in _rules[old.operator](old) if old.operator in _rules else [old]:
+            call = new.reading(same)
             if _does_nothing(call, autocast):
                 same[call.outputs[0]] = call.args[0]
             else:
@@ -44,6 +41,27 @@ def rewrite(code: Code, autocast: bool) -> None:
             needed.update(call.inputs)
             code.calls.append(call)
     code.calls.reverse()
+
+
+def _unflatten_linears(code: Code) -> None:
+    """torch's attention flattens (sequence, batch) around a linear, which would hide the batch."""
+    uses = code.uses()
+    for at in range(len(code.calls) - 2):
+        before, linear, after = code.calls[at : at + 3]
+        if linear.operator != "linear" or not {before.operator, after.operator} <= {
+            *RESHAPES.split()
+        }:
+            continue
+        (x,), (y,), (result,) = before.outputs, linear.outputs, after.outputs
+        chained = (linear.args[0], after.args[0]) == (x, y) and uses[x] == uses[y] == 1
+        if chained and result.shape[-1:] == y.shape[-1:] and len(linear.args[1].shape) == 2:
+            wide = replace(x, shape=(*result.shape[:-1], x.shape[-1]))
+            tall = replace(y, shape=result.shape)
+            code.calls[at : at + 3] = [
+                replace(before, outputs=(wide,)),
+                replace(linear.reading({x: wide}), outputs=(tall,)),
+                after.reading({y: tall}),
+            ]
 
 
 def _does_nothing(call: Call, autocast: bool) -> bool:
@@ -69,7 +87,7 @@ def _rule(operators: str) -> Callable[[Rule], Rule]:
 
 
 def _as(call: Call, function: Any, *args: Any, **kwargs: Any) -> Call:
-    return replace(call, function=function, args=args, kwargs=kwargs)
+    return replace(call, function=function, args=args, kwargs=kwargs, in_place=None)
 
 
 def _helper(call: Call, role: str, shape: tuple[int, ...], dtype: torch.dtype) -> Call:
@@ -105,6 +123,14 @@ def _broadcast(call: Call) -> list[Call]:
         one = _helper(call, str(at), output.shape, output.dtype)
         calls += _expand(replace(one, args=(ref,), outputs=(output,), returns_list=False))
     return calls
+
+
+@_rule("copy")
+def _copy(call: Call) -> list[Call]:
+    """An assignment. torch gives this form of it no gradient."""
+    source, dtype = call["src"], call.outputs[0].dtype
+    cast = _as(_helper(call, "cast", source.shape, dtype), aten.to.dtype, source, dtype)
+    return [cast, *_expand(replace(call, args=cast.outputs))]
 
 
 @_rule("type_as")

@@ -32,7 +32,3 @@ def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]
 def schema_arguments(operator: Any) -> list[Any]:
     """Each has a `name`, a `default_value` and `alias_info`. Empty for a plain function."""
     return list(operator._schema.arguments) if hasattr(operator, "_schema") else []
-
-
-def may_return_alias(operator: Any) -> bool:
-    return hasattr(operator, "_schema") and any(r.alias_info for r in operator._schema.returns)

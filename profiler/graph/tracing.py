@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
+from torch.overrides import TorchFunctionMode
 
 from ascwfbp.profiler.graph import torch_private
 from ascwfbp.profiler.graph.inputs import PLAIN, Inputs, default_keywords
-from ascwfbp.profiler.graph.slots import Slot, replaced
+from ascwfbp.profiler.graph.slots import Slot, find_slots, replaced
 
 PREFIX = "model."
 
@@ -76,8 +77,35 @@ def export(
     return program, results[-1]
 
 
+class _SeeData(TorchFunctionMode):
+    """Export would take `tensor.data` for a constant, and miss an assignment to it."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if getattr(func, "__self__", None) is not torch.Tensor.data:
+            return func(*args, **kwargs or {})
+        return args[0].detach() if len(args) == 1 else _assign(*args)
+
+
+@torch.no_grad()
+def _assign(old: torch.Tensor, new: torch.Tensor) -> None:
+    if (old.shape, old.dtype) != (new.shape, new.dtype):
+        raise CaptureError(
+            f"The model's forward replaces a {old.dtype} tensor of shape {list(old.shape)} with a "
+            f"{new.dtype} one of {list(new.shape)}. Give its buffers fixed shapes and types."
+        )
+    old.copy_(new.detach())
+
+
 def _run(model: torch.nn.Module, inputs: Inputs, results: list[Result]) -> tuple[Any, ...]:
-    leaves, structure = torch_private.flatten(inputs.call(model, default_keywords(model)))
+    before = {slot: slot.get() for slot in find_slots(model)}
+    with _SeeData():
+        leaves, structure = torch_private.flatten(inputs.call(model, default_keywords(model)))
+    for slot, old in before.items():
+        if slot.get() is not old:  # As in `self.average = ...`, which export would drop.
+            _assign(old, slot.get())
+            slot.put(old)
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor)]
     for leaf in leaves:
         if not isinstance(leaf, (torch.Tensor, *PLAIN)):

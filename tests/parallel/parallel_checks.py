@@ -11,7 +11,6 @@ from parallel.parallel_models import call
 
 import ascwfbp
 from ascwfbp.solver import layout
-from ascwfbp.solver.layout.costs import with_predictions
 from ascwfbp.solver.layout.placement import divides
 from ascwfbp.solver.layout.plan import DEFERRED, REPLICATED, Choice
 
@@ -47,7 +46,7 @@ def random_plan(seed, mesh=(2, 2), stages=1):
         ]
         parameters = [choose(value.name, value.shape) for value in graph.parameters]
         plan = layout.Plan(graph.fingerprint, mesh, operators, parameters, stages)
-        return with_predictions(graph, plan, layout.Machine(), devices)
+        return layout.predict(graph, plan, layout.Machine(), devices)
 
     return make
 

@@ -117,6 +117,8 @@ class Menagerie(nn.Module):
             + x.gather(1, ids.remainder(4)[..., None])
             + self.mix[ids % 8]
         )
+        x[:, 1:3] *= 0.5
+        x[..., 0] = y[..., 1]
         with torch.no_grad():
             scale = x.abs().sum() / x.numel()
         logits = self.head(x.sum(1) / scale)

@@ -38,7 +38,8 @@ def run_whole(model, inputs):
             )
 
         args, kwargs = map_leaves((each.args, each.kwargs), value_of)
-        result = each.function(*args, **kwargs)
+        with torch.set_grad_enabled(not each.no_grad):
+            result = each.function(*args, **kwargs)
         values.update(zip(each.outputs, result if each.returns_list else [result], strict=False))
     return values[code.outputs[0]]
 
@@ -59,7 +60,7 @@ def test_an_unknown_operator_is_whole_and_the_batch_is_found_after_it():
     graph = capture(MENAGERIE.model(), MENAGERIE.data(0)[0]).graph
     unknown = [operator for operator in graph.operators if not operator.known]
     assert [(op.target, op.module, op.loops) for op in unknown] == [("gru", "recurrent", ())]
-    assert all(op.batch is not None for op in graph.operators if op.module == "head")
+    assert all(op.batch is not None for op in graph.operators if op.target == "linear")
 
 
 def test_capture_leaves_the_model_as_it_was():
@@ -73,7 +74,9 @@ def test_capture_leaves_the_model_as_it_was():
 def through_a_view(self, y):
     y[:, :2] *= 3
     self.total[:2] += 1
-    return y + self.total
+    with torch.no_grad():
+        scale = y.abs().sum()
+    return y * y.detach() / scale + self.total
 
 
 def seen_by_an_older_view(self, y):
@@ -82,13 +85,52 @@ def seen_by_an_older_view(self, y):
     return view * 2
 
 
+def behind_autograd(self, y):
+    z = y + 1
+    z.data.clamp_(-0.1, 0.1)
+    with torch.no_grad():
+        y[0].mul_(2).add_(torch.ones(4, dtype=torch.float64))
+    return y * z
+
+
+def through_many_views(self, y):
+    z, row = torch.zeros(2, 2, 2), y[1]
+    z.permute(2, 0, 1)[1] = y.view(4, 2)[1:3]
+    z.view(-1)[0].zero_()
+    y.t().reshape(-1).zero_()  # A copy.
+    y.transpose(0, 1)[1].fill_(3)
+    return z.flatten(1) * row + (y * 2).unsqueeze_(0)
+
+
+def by_assignment(self, y):
+    result = y * self.total + y.data
+    self.total = self.total / 2 + y.detach().mean(0)
+    return result
+
+
+def by_data(self, y):
+    self.total.data = y.data.mean(0)
+    return y.add_(1).relu_().squeeze()
+
+
 @pytest.mark.parametrize(
-    "function", [through_a_view, seen_by_an_older_view, lambda self, y: y.add_(1).relu_().squeeze()]
+    "function",
+    [
+        through_a_view,
+        seen_by_an_older_view,
+        behind_autograd,
+        through_many_views,
+        by_assignment,
+        by_data,
+    ],
 )
 def test_changes_in_place_keep_their_meaning(function):
     first, second, x = Calls(function), Calls(function), torch.randn(2, 4)
     second.load_state_dict(first.state_dict())
-    torch.testing.assert_close(run_whole(first, x), second(x))
+    found, expected = run_whole(first, x), second(x)
+    (found.sum() + expected.sum()).backward()
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(first.layer.weight.grad, second.layer.weight.grad)
     torch.testing.assert_close(first.total, second.total)
 
 
@@ -108,6 +150,7 @@ class Reversed(torch.autograd.Function):
         (lambda self, y: y if y.sum() > 0 else -y, "control flow"),
         (lambda self, y: y[y > 0], "depends on a tensor's values"),
         (lambda self, y: Reversed.apply(y), "Reversed, an autograd.Function"),
+        (lambda self, y: y.diagonal().zero_().sum() + y, "result of diagonal in place"),
         (lambda self, y: object(), "returns a object"),
         (lambda self, y: y @ y, "runs on these inputs"),
         (lambda self, y: torch.no_grad()(self.layer.bias.zero_)() + y, "changes the parameter"),

@@ -4,6 +4,7 @@ import copy
 import functools
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -128,6 +129,23 @@ def accumulates_clips_and_freezes(job):
             assert_same_weights(model, plain)
             largest = nn.utils.clip_grad_norm_(plain.parameters(), 1, "inf")
             assert_close(model.clip_grad_norm_(1, "inf"), largest)
+
+
+@case
+def autocast_and_the_gradient_of_an_input(job):
+    plain, (inputs, target), found = MLP.model().float(), MLP.data(0), []
+    with parallel(
+        replace(MLP, batch=lambda *_: (inputs.float(), None)),
+        layout.plan_2d,
+        model=MLP.model().float(),
+    ) as model:
+        for each in (model, plain):
+            x = inputs.float().requires_grad_()
+            with torch.autocast("cpu", torch.bfloat16):
+                output = each(x)
+            MLP.loss(output.float(), target).backward()
+            found.append((output, x.grad * 100))
+    assert_close(*found, tolerance=0.01)
 
 
 @case
