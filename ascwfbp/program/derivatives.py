@@ -2,29 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from ascwfbp.program import torch_private
 from ascwfbp.program.nodes import Call, Node
 
-Function = Callable[..., torch.Tensor]
+Derivative = tuple[Callable[..., Any] | None, list[int]]
 
 
-def of_pointwise(node: Node, index: int) -> tuple[Function | None, list[int]]:
+def of_pointwise(node: Node, index: int) -> Derivative:
     """A function of the gradient and the listed operands, or None if that changes nothing."""
     if node.name == "to":
         return None, []
-    dtypes = [node.dtype if o.dtype.is_floating_point else o.dtype for o in node.operands]
+    dtypes = tuple(node.dtype if o.dtype.is_floating_point else o.dtype for o in node.operands)
+    return _trace(node.call, dtypes, index)
 
-    def pull(gradient: torch.Tensor, *operands: torch.Tensor) -> torch.Tensor:
-        def push(x: torch.Tensor) -> torch.Tensor:
-            return node.call(*operands[:index], x, *operands[index + 1 :])  # type: ignore[no-any-return]
 
-        return torch.func.vjp(push, operands[index])[1](gradient)[0]  # type: ignore[no-any-return]
+@functools.lru_cache(1024)
+def _trace(call: Call, dtypes: tuple[torch.dtype, ...], index: int) -> Derivative:
+    def pull(gradient: torch.Tensor, *operands: torch.Tensor) -> Any:
+        before, after = operands[:index], operands[index + 1 :]
+        return _pull(lambda x: call(*before, x, *after), gradient, operands[index])
 
-    samples = [torch.ones(2, dtype=dtype, device="cpu") for dtype in (node.dtype, *dtypes)]
+    samples = [torch.ones(2, dtype=dtype, device="cpu") for dtype in (dtypes[index], *dtypes)]
     module = torch_private.trace(torch.func.functionalize(pull), samples, "real")
     module.graph.eliminate_dead_code()
     module.recompile()
@@ -33,20 +37,23 @@ def of_pointwise(node: Node, index: int) -> tuple[Function | None, list[int]]:
     places = [one for one in module.graph.nodes if one.op == "placeholder"][1:]
     used = [place for place, one in enumerate(places) if one.users]
 
-    def derivative(gradient: torch.Tensor, *operands: torch.Tensor) -> torch.Tensor:
-        given = {
-            p: x.to(dtypes[p]).expand_as(gradient) for p, x in zip(used, operands, strict=True)
-        }
-        return module.forward(gradient, *map(given.get, range(len(places))))  # type: ignore[no-any-return]
+    def derivative(gradient: torch.Tensor, *operands: torch.Tensor) -> Any:
+        pairs = zip(used, operands, strict=True)
+        given = {place: x.to(dtypes[place]).expand_as(gradient) for place, x in pairs}
+        return module.forward(gradient, *map(given.get, range(len(places))))
 
     return derivative, used
 
 
-def of_rows(call: Call) -> Function:
-    def derivative(gradient: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
-        return torch.func.vjp(call, x)[1](gradient)[0]  # type: ignore[no-any-return]
+def of_rows(call: Call) -> Callable[..., Any]:
+    def derivative(gradient: torch.Tensor, x: torch.Tensor) -> Any:
+        return _pull(call, gradient, x)
 
     return derivative
+
+
+def _pull(function: Callable[..., Any], gradient: torch.Tensor, x: torch.Tensor) -> Any:
+    return torch.func.vjp(function, x)[1](gradient)[0]
 
 
 def spread(like: torch.Tensor, gradient: torch.Tensor, dims: tuple[int, ...]) -> torch.Tensor:

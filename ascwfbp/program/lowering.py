@@ -19,7 +19,7 @@ from ascwfbp.program.nodes import SOURCES, Graph, Node
 from ascwfbp.program.stages import Block, Stage, communicates, plan
 from ascwfbp.program.tiles import Tiles
 
-LAG = 2
+LAG = 3
 """How many chunks start after one has left, before anything waits for it."""
 
 

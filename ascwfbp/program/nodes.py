@@ -28,7 +28,7 @@ class Slot:
 class Call:
     function: Callable[..., Any]
     args: tuple[Any, ...] = (Slot(0),)
-    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    kwargs: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     def bind(self, operands: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         def fill(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """Runs one random program under random schedules on this rank, and checks all that it leaves."""
 
 import torch
-from program_random import RandomProgram
+from program.program_random import RandomProgram
 from torch.testing import assert_close
 
 from ascwfbp import program as pg

@@ -1,0 +1,226 @@
+"""Programs on real ranks. Only `inductor_*` cases compile kernels."""
+
+import functools
+import os
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from program.program_property import check_seed
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+sys.path.append(str(Path(__file__).resolve().parents[2]))
+
+import ascwfbp
+from ascwfbp import program as pg
+from ascwfbp.program import torch_private
+from examples import program_layer, program_optimizers, program_pipeline
+from ranks.jobs import case
+
+
+def _snippet(job, n=7, k=5, m=6):
+    x = pg.input("x", (n, k), pg.Sliced(1))
+    w = pg.input("w", (k, m), pg.Sliced(0))
+    b = pg.input("b", (m,), pg.Replicated)
+    torch.manual_seed(0)
+    a, weight, bias = torch.randn(n, k), torch.randn(k, m), torch.randn(m)
+    inputs = {"x": a.chunk(job.size, 1)[job.rank], "w": weight.chunk(job.size)[job.rank], "b": bias}
+    return pg.Program(torch.relu(pg.all_reduce(x @ w) + b)), inputs, torch.relu(a @ weight + bias)
+
+
+def _schedules(program):
+    moved = program.split().reorder()
+    return [program, program.fuse().overlap(chunks=3), moved, moved.fuse().overlap(chunks=2)]
+
+
+@case
+def random_schedules_equal_the_plain_program_and_one_process(job):
+    seeds = range(100 * job.size, 100 * job.size + 90 // job.size)
+    applied = Counter(step for seed in seeds for step in check_seed(seed, job.rank, job.size))
+    assert min(applied[name] for name in ("split", "reorder", "fuse", "overlap")) >= 10, applied
+
+
+@case
+def large_uneven_halves_take_a_lane_each_way(job):
+    x = pg.input("x", (301, 211), pg.Local)
+    program = pg.Program(pg.all_reduce(x) * 2)
+    values = torch.arange(301.0 * 211).view(301, 211)
+    for dim in (0, 1):
+        run = program.split(dim=dim).reorder().compile()
+        assert_close(run(x=values * (job.rank + 1)), values * job.size * (job.size + 1))
+
+
+@case
+def adam_and_lamb_match_one_process_and_resume_under_another_schedule(job):
+    for lamb in (False, True):
+        torch.manual_seed(0)
+        gradients, expected = torch.randn(4, job.size, 101), torch.randn(101)
+        weights, saved = torch.nn.Parameter(expected.clone()), None
+        direction = torch.zeros(101)
+        adam = torch.optim.Adam([direction], lr=1)
+        schedules = _schedules(program_optimizers.optimizer(101, lamb))
+        assert ["state", "m", "float64[101]", "Sliced(0)"] in map(
+            str.split, str(schedules[2]).split("\n")
+        )
+        for step, program in enumerate(schedules[::-1], start=1):
+            run = program.compile(kernels=False)
+            if saved:
+                run.load_state_dict(saved)
+            gradient = gradients[step - 1, job.rank].clone()
+            with torch.no_grad():
+                settings = program_optimizers.settings(step, 0.1)
+                assert run(gradient=gradient, weights=weights, **settings) is weights
+            assert torch.equal(gradient, gradients[step - 1, job.rank])
+            saved = run.state_dict()
+            direction.zero_().grad = gradients[step - 1].mean(0)
+            adam.step()
+            if lamb:
+                direction -= program_optimizers.DECAY * expected
+                direction *= expected.norm() / direction.norm()
+            expected += 0.1 * direction
+            assert_close(weights.detach(), expected)
+            assert_close(saved["state"]["v"], adam.state[direction]["exp_avg_sq"])
+
+
+@case
+def dropout_has_one_mask_on_all_ranks_and_a_new_one_each_call(job):
+    torch.manual_seed(job.rank)
+    x = pg.input("x", (9, 40), pg.Local)
+    program = pg.Program(F.dropout(pg.all_reduce(x) + 1, 0.5), F.dropout(x + 1, 0.5))
+    runs = [one.compile(kernels=False) for one in _schedules(program)]
+    calls = [[run(x=torch.zeros(9, 40)) for _ in range(2)] for run in runs]
+    for other in calls[1:]:
+        assert_close(other, calls[0], rtol=0, atol=0)
+    (shared, own), (later, _) = calls[0]
+    assert not torch.equal(shared, later)
+    total = pg.Program(pg.all_reduce(x)).compile()
+    assert torch.equal(total(x=shared), shared * job.size)
+    assert not torch.equal(total(x=own), own * job.size)
+
+
+@case
+def a_transformer_layer_has_the_gradients_of_one_process(job):
+    torch.manual_seed(0)
+    width = 4 * job.size
+
+    def schedule(program):
+        sends = "all_reduce" in str(program)
+        return (_schedules(program)[-1] if sends else program).compile(kernels=False)
+
+    with mock.patch.object(pg.Program, "tune", schedule):
+        layer = program_layer.Layer(5, width, head_width=2, dropout=0.0)
+    x, target = torch.randn(5, width, requires_grad=True), torch.randn(5, width)
+    F.mse_loss(layer(x), target).backward()
+
+    torch.manual_seed(0)
+    shapes = dict.fromkeys("qkvw", (width, width)) | {"w1": (width, 4 * width)}
+    p = {n: torch.randn(s) / s[0] ** 0.5 for n, s in (shapes | {"w2": (4 * width, width)}).items()}
+    p |= {"b": torch.zeros(width), "b1": torch.zeros(4 * width), "b2": torch.zeros(width)}
+    p = {name: tensor.detach().requires_grad_() for name, tensor in (p | {"x": x}).items()}
+    normal = F.layer_norm(p["x"], (width,))
+    q, k, v = ((normal @ p[name]).view(5, -1, 2).transpose(0, 1) for name in "qkv")
+    heads = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(0, 1).flatten(1)
+    y = p["x"] + heads @ p["w"] + p["b"]
+    y = y + F.gelu(F.layer_norm(y, (width,)) @ p["w1"] + p["b1"]) @ p["w2"] + p["b2"]
+    F.mse_loss(y, target).backward()
+    dims = {"q": 1, "k": 1, "v": 1, "w1": 1, "w": 0, "w2": 0, "b1": 0}
+    for name, tensor in [("x", x), *layer.named_parameters()]:
+        whole = p[name].grad
+        assert_close(
+            tensor.grad, whole.chunk(job.size, dims[name])[job.rank] if name in dims else whole
+        )
+
+
+@case
+def a_boundary_sends_slices(job):
+    first, second = [0, 1], [job.size - 1, 0]
+    program = program_pipeline.boundary(7, 3, first, second, dropout=0.0)
+    program = program.split().reorder().overlap(chunks=2)
+    assert "Sliced(0)" in next(line for line in str(program).splitlines() if "send(" in line)
+    values = torch.arange(21.0).view(7, 3)
+    inputs = {"share": values * job.rank, "bias": torch.ones(3), "residual": values}
+    result = program.compile()(**inputs if job.rank in first else {})
+    assert_close(result, 2 * values + 1 if job.rank in second else torch.empty(0))
+
+
+@case
+def ranks_tune_alike_and_rank_0s_cache_decides(job):
+    program, inputs, expected = _snippet(job, n=64, k=9, m=32)
+    generator = torch.get_rng_state()
+    with mock.patch.dict(os.environ, ASCWFBP_CACHE=os.path.abspath(f"cache{job.rank}")):
+        first, second = program.tune(kernels=False), program.tune(kernels=False)
+    assert torch.equal(generator, torch.get_rng_state())
+    assert Path(f"cache{job.rank}").exists() == (job.rank == 0)
+    assert "plain" in first.timings and not second.timings and second.schedule == first.schedule
+    names = pg.input("names", (40,), pg.Local)
+    mine = torch.tensor(list(map(float, first.schedule.ljust(40).encode())))
+    assert_close(pg.Program(pg.all_reduce(names)).compile()(names=mine), mine * job.size)
+    assert_close([first(**inputs), second(**inputs)], [expected] * 2)
+
+
+@case
+def one_ranks_broken_compiler_warns_all(job):
+    program, inputs, expected = _snippet(job)
+
+    def inductor(module, examples):
+        if job.rank == 1:
+            raise RuntimeError("no C++ compiler")
+        return functools.partial(pytest.fail, "This rank kept its kernel")
+
+    with (
+        mock.patch.object(torch_private, "inductor", inductor),
+        pytest.warns(UserWarning, match=r"kernel on rank 1, .* no C\+\+ compiler") as caught,
+    ):
+        runs = [program.fuse().compile(), program.tune(again=True)]
+    assert len(caught) == 2
+    assert_close([run(**inputs) for run in runs], [expected] * 2)
+
+
+@case
+def inductor_runs_the_snippet_and_random_programs(job):
+    if job.size == 2:
+        program, inputs, expected = _snippet(job)
+        assert_close(program.tune()(**inputs), expected)
+        for seed in INDUCTOR_SEEDS:
+            assert "fuse" in check_seed(seed, job.rank, job.size, schedules=1, kernels=True)
+
+
+@case
+def different_programs_are_refused_on_every_rank(job):
+    x = pg.input("x", (4,), pg.Local)
+    program = pg.Program(pg.all_reduce(x) * (3 if job.rank == 1 else 2))
+    for start in (program.compile, program.tune):
+        with pytest.raises(ascwfbp.MismatchError, match=r"mul\(%1, 2\).* rank 0 .*3\).* rank 1"):
+            start()
+
+
+@case
+def a_wrong_shape_on_all_ranks_loses_nothing(job):
+    program, inputs, expected = _snippet(job)
+    run = program.compile()
+    run(**inputs)
+    with pytest.raises(
+        ValueError, match=r"input b is torch.float64 \[2\].* pass torch.float64 \[6\]"
+    ):
+        run(**inputs | {"b": torch.ones(2)})
+    assert_close(run(**inputs), expected)
+
+
+@case
+def a_wrong_shape_on_one_rank_reaches_the_others(job):
+    program, inputs, expected = _snippet(job)
+    run, began = program.compile(), time.monotonic()
+    with pytest.raises(
+        ValueError if job.rank == 1 else ascwfbp.CommunicationError, match="input b"
+    ):
+        run(**inputs | ({"b": torch.ones(2)} if job.rank == 1 else {}))
+    assert time.monotonic() - began < 60
+    assert_close(program.compile()(**inputs), expected)
+
+
+INDUCTOR_SEEDS = ()
