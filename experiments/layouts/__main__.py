@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,8 @@ from experiments.layouts.tables import Result, tables
 
 PARTS = ("speed", "ranking", "planning", "matmul")
 LAUNCH_SECONDS = 1800
+# Otherwise glibc returns freed tensors, and a variant's page faults depend on which ran before it.
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 
 
 def main() -> None:
@@ -65,7 +68,12 @@ def _launch(model: str, hosts: int, rate: int, args: argparse.Namespace) -> Resu
         testbed = [sys.executable, "-m", "ascwfbp", "testbed", "--hosts", str(hosts), "--"]
         command = [*testbed, sys.executable, "-m", "experiments.layouts.rank", str(path)]
         subprocess.run(
-            command, cwd=planning.ROOT, stdout=sys.stderr, check=True, timeout=LAUNCH_SECONDS
+            command,
+            cwd=planning.ROOT,
+            env=os.environ | KEEP_MEMORY,
+            stdout=sys.stderr,
+            check=True,
+            timeout=LAUNCH_SECONDS,
         )
         result: Result = json.loads(path.read_text())
         return result

@@ -70,8 +70,9 @@ class Machine:
 class Amounts:
     """The symbolic model, in bytes on the busiest link. It holds no figure of any hardware.
 
-    The graph alone sets the weights. A flop's is so high that dividing the computation comes first.
-    A collective counts as a hundredth of a mean tensor's part, and bytes touched only break ties.
+    The graph alone sets the weights. A forward pass counts as sending every tensor once, so work is
+    divided wherever it matters. A collective counts as a tenth of a mean tensor's part, and the
+    bytes that a device touches only break ties.
     """
 
     OVERLAPS: ClassVar[bool] = False
@@ -85,7 +86,7 @@ class Amounts:
         flops = sum(op.flops for op in graph.operators if op.kind in HEAVY)
         everything = sum(value.bytes for value in graph.values)
         mean_part = everything / len(graph.values) / devices
-        return cls(8 * everything * math.sqrt(devices) / max(flops, 1), mean_part / 100)
+        return cls(everything / max(flops, 1), mean_part / 10)
 
     def compute(self, kind: str, flops: float, touched_bytes: float) -> float:
         return flops * self.flop_weight * (kind in HEAVY) + touched_bytes * 1e-6

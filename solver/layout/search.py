@@ -75,7 +75,7 @@ def plan_layout(
         choices, proven = exact.solve_exactly(search.untied(flat), memory, search.best.total or 1.0)
         if choices is not None:
             search.consider(flat, choices)
-    # By amounts alone a pipeline's idle time always loses, so there it is only a way to fit.
+    # Amounts cannot tell what a pipeline's idle time costs, so there it is only a way to fit.
     if pipeline and (machine is not None or search.best.excess):
         search.try_pipelines(devices)
     best = search.best
