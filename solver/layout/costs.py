@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ascwfbp.solver.layout.graph import ACTIVATION, PARAMETER, VIEW, Graph, Operator, Value
-from ascwfbp.solver.layout.moves import PARTIAL, Labels, Mesh, Step, extent, move, share
+from ascwfbp.solver.layout.moves import BROADCAST, PARTIAL, Labels, Mesh, Step, extent, move, share
 from ascwfbp.solver.layout.placement import Place, Placement
 from ascwfbp.solver.layout.plan import Axes, Plan
 from ascwfbp.solver.layout.prices import Machine, Prices
@@ -92,6 +92,12 @@ class Pricer:
         packing = self.prices.compute("", 0, 4 * held * is_summed)
         return self.prices.update(held) + packing, reduce, held * (COPIES + is_summed)
 
+    def closing(self, stored: Place) -> tuple[tuple[int, ...], float]:
+        """The axes of a gradient's sum, and what its last message costs once backward is over."""
+        axes = tuple(a for a, label in enumerate(stored.gradient or ()) if label == PARTIAL)
+        source = tuple(PARTIAL if axis in axes else BROADCAST for axis in range(len(self.mesh)))
+        return axes, self.prices.OVERLAPS * self._move(0, source, (BROADCAST,) * len(source))
+
     def use(self, value: Value, made: Place, used: Place) -> tuple[float, float]:
         """Its moves both ways, and the memory that it takes if it is kept for backward."""
         size = value.bytes
@@ -169,6 +175,8 @@ def evaluate(graph: Graph, plan: Plan, prices: Prices, per_node: int) -> Cost:
     spans = [slice(*ends) for ends in _spans(stage_of)]
     each = [sum(busy[span]) for span in spans]
     tail = max(sum(update[s]) + _exposed(reduce[s], backward[s], prices.OVERLAPS) for s in spans)
+    stored = {placement.made[v.name] for v in graph.parameters if v.name in readers_of}
+    tail += sum(dict(map(pricer.closing, stored)).values())
     total = sum(each) + (turns - 1) * max(each) + tail
     return Cost(total, max(sum(held[span]) for span in spans), sent, held, plan.stages)
 

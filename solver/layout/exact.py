@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ascwfbp.solver.layout.graph import Value
-from ascwfbp.solver.layout.placement import Place, divides
+from ascwfbp.solver.layout.placement import Place, divides, stored_rule
 from ascwfbp.solver.layout.plan import Axes
 from ascwfbp.solver.layout.space import Space
 from ascwfbp.solver.layout.terms import Domain, End, Terms
@@ -83,6 +83,7 @@ class _Program:
         for value, made, readers in self.terms.flows:
             self._add_uses(value, made, readers)
         self._add_overlap()
+        self._add_closings()
 
     def _columns(self, cost: Iterable[float], memory: Iterable[float]) -> range:
         start = len(self.cost)
@@ -133,6 +134,17 @@ class _Program:
                 self.rows.append((entries[:], 0, math.inf))
             for column, axes in zip(self.choices[at], self.domains[at], strict=True):
                 entries.append((column, pricer.operator(operator, axes)[1] / self.unit))
+
+    def _add_closings(self) -> None:
+        """A column for each set of axes that gradients are summed over, above each such choice."""
+        graph, columns = self.terms.space.graph, {}
+        for variable, value in enumerate(graph.parameters, len(graph.operators)):
+            places = self._by_place(value, End(variable, stored_rule(value)))
+            for stored, chosen in places.items():
+                axes, cost = self.terms.pricer.closing(stored)
+                if axes not in columns:
+                    columns[axes] = self._columns([cost], [0])
+                self.rows.append((_each(columns[axes], 1) + _each(chosen, -1), 0, math.inf))
 
     def solve(self, objective: list[float], *more: Row) -> Solution:
         from scipy import optimize, sparse  # They take a second to load.

@@ -51,7 +51,8 @@ class Machine:
         return held_bytes / self.update_bytes_per_second
 
     def step(self, step: Step, tensor_bytes: float, per_node: int) -> float:
-        copied = tensor_bytes * 2 * share(step.mesh, step.after) / self.bytes_per_second
+        held = share(step.mesh, step.after) + share(step.mesh, step.before) * bool(step.busiest)
+        copied = 2 * held * tensor_bytes / self.bytes_per_second
         if not step.busiest:
             return copied
         hops = (step.devices - 1) * (2 if step.kind == ALL_REDUCE else 1)

@@ -24,7 +24,9 @@ from ascwfbp.tools.terminal import count_text, size_text
 SECONDS = 40.0  # No descent starts later than this.
 MOST_STAGES = 64
 MOST_UNTIED = 400  # Operators, up to which repeated blocks may end up different.
-EXPOSED = (1.0, 0.4, 0.1)  # Guesses at the share of the gradients' time that backward cannot hide.
+# Guesses at the share of the gradients' time that backward cannot hide. The last is for plans with
+# so few gradients to sum that the last message's start-up outweighs them.
+EXPOSED = (1.0, 0.4, 0.1, 30.0)
 BISECTIONS = 6
 
 
