@@ -12,7 +12,7 @@ from dataclasses import replace
 
 import torch
 
-from ascwfbp import tuning
+from ascwfbp import news, tuning
 from ascwfbp.compiler.fusing import Fusing
 from ascwfbp.lanes import Lanes
 from ascwfbp.meter import Meter
@@ -116,9 +116,7 @@ class Planner:
         warm_up, plans = self.schedule, 0
         yield from _rounds(UNTIMED_ROUNDS - 1)
         while True:
-            network, fusing_seconds = yield from self._fuse()
-            survey, cost_seconds = yield from self._profile(network)
-            cost_seconds += fusing_seconds
+            survey, cost_seconds = yield from self._profile()
             if survey is None:
                 self.schedule, self.tuning = replace(warm_up, strategy="fallback"), False
                 return
@@ -136,17 +134,18 @@ class Planner:
             self._use(warm_up)
             yield
 
-    def _fuse(self) -> Generator[None, None, tuple[Network | None, float]]:
-        """Profile compiled graphs whole, and cut them. Returns the network and the pause."""
+    def _fuse(self) -> Generator[None, None, tuple[Survey | None, float]]:
+        """Profile compiled graphs whole, and cut them. Returns that profile, and the pause."""
         if not self.fusing.active:
             return None, 0.0
         self.fusing.start_profile()
         survey, began = yield from self._record(replace(self._options, schedule="single"), None)
-        if news := self.fusing.choose(survey, self._options.lanes or MOST_LANES):
-            self.say(news)
+        lanes = self._options.lanes or MOST_LANES
+        if fusion := self.fusing.choose(survey, lanes, self._main_entry().device):
+            self.say(news.of_fusion(fusion))
         (seconds,) = self._mean_over_ranks([time.perf_counter() - began])
         yield  # The regions' first step is not typical.
-        return None if isinstance(survey, str) else survey.network, seconds
+        return None if isinstance(survey, str) else survey, seconds
 
     def _fuse_alone(self) -> Iterator[None]:
         """A saved schedule says nothing of regions."""
@@ -166,11 +165,14 @@ class Planner:
         self._open_lanes(options.lanes or MOST_LANES)
         return take_survey(self._lanes, options, recorder, self._sizes, device, network), began
 
-    def _profile(
-        self, network: Network | None
-    ) -> Generator[None, None, tuple[Survey | None, float]]:
-        """Plan from the next rounds, and take up the favourite. Returns the pause's seconds too."""
+    def _profile(self) -> Generator[None, None, tuple[Survey | None, float]]:
+        """Plan from the next rounds, and take up the favourite. Returns the pauses' seconds too."""
+        uncut, fusing_seconds = yield from self._fuse()
+        network = uncut.network if uncut else None
         survey, began = yield from self._record(self._options, network)
+        if uncut and isinstance(survey, Survey) and self.fusing.undo_if_slower(uncut, survey):
+            self.say("the regions are slower than predicted, so each graph runs whole")
+            survey, began = yield from self._record(self._options, network)
         if isinstance(survey, str):
             warnings.warn(
                 f"ascwfbp could not plan ({survey}). Training goes on with plain buckets.",
@@ -180,8 +182,9 @@ class Planner:
         self._survey, self._trials = survey, []
         self._use(survey.candidates[0])
         self.meter.trace_next(self.schedule)
-        self._announce(survey)
-        return survey, self._mean_over_ranks([time.perf_counter() - began])[0]
+        self.say(news.of_network(self._lanes, self._transport(), survey.network))
+        self.say(*news.of_plan(self._step + 1, self.schedule, self._sizes))
+        return survey, fusing_seconds + self._mean_over_ranks([time.perf_counter() - began])[0]
 
     def _race(self, candidates: tuple[Schedule, ...]) -> Generator[None, None, float]:
         """Time the candidates and keep the winner. Returns the seconds lost to the others."""
@@ -199,12 +202,7 @@ class Planner:
                 break
         medians = [statistics.median(seconds) for seconds in times]
         self._use(replace(candidates[winner], step_seconds=medians[winner]))
-        results = ", ".join(
-            f"{_outline(plan)} {seconds * 1e3:.1f} ms"
-            for plan, seconds in zip(candidates, medians, strict=True)
-        )
-        self.say(f"timed {results}")
-        self.say(f"tuning is finished: from step {self._step + 1}, {_outline(self.schedule)}")
+        self.say(*news.of_race(self._step + 1, self.schedule, candidates, medians))
         return sum(
             max(s - medians[winner], 0) * len(t) for s, t in zip(medians, times, strict=True)
         )
@@ -252,31 +250,10 @@ class Planner:
     def _transport(self) -> str:
         return " and ".join(sorted(set(self._lanes.transports.values())))
 
-    def _announce(self, survey: Survey) -> None:
-        lanes, found, schedule = self._lanes, survey.network, self.schedule
-        self.say(
-            f"{lanes.size} ranks on {lanes.interface} over {self._transport()}: an all-reduce "
-            f"starts in {found.alone.seconds[0] * 1e3:.2f} ms and moves "
-            f"{found.link.bytes[-1] / found.link.seconds[-1] / 1e6:.0f} MB/s"
-        )
-        self.say(
-            f"from step {self._step + 1}, {schedule.strategy} schedule: "
-            f"{len(self._sizes)} gradients ({sum(self._sizes.values()) / 1e6:.1f} MB) in "
-            f"{len(schedule.transfers)} group(s) on {schedule.lanes} lane(s)"
-        )
-        self.say(
-            f"predicted step {(schedule.step_seconds or 0) * 1e3:.1f} ms, lower bound "
-            f"{(schedule.lower_bound_seconds or 0) * 1e3:.1f} ms"
-        )
-
-    def say(self, news: str) -> None:
-        if self._lanes.rank == 0:
-            print(f"ascwfbp: {news}", file=sys.stderr, flush=True)
+    def say(self, *lines: str) -> None:
+        for line in lines if self._lanes.rank == 0 else ():
+            print(f"ascwfbp: {line}", file=sys.stderr, flush=True)
 
 
 def _rounds(count: int) -> Iterator[None]:
     return iter([None] * count)
-
-
-def _outline(schedule: Schedule) -> str:
-    return f"{schedule.strategy} ({len(schedule.transfers)} groups, {schedule.lanes} lanes)"

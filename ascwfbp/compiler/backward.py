@@ -12,6 +12,7 @@ from torch import fx
 
 from ascwfbp.compiler.choice import Cut
 from ascwfbp.profiler.operators import kinds
+from ascwfbp.profiler.operators.records import FUSIBLE_KINDS
 from ascwfbp.solver.fusion import Candidate, Graph, Node
 
 CHEAP_KINDS = ("pointwise", "transcendental", "copy", "fill")
@@ -78,6 +79,7 @@ class Backward:
                     tuple(gradients.get(node, ())),
                     returned=node in gradients,
                     cheap=kind in CHEAP_KINDS,
+                    fusible=kind in FUSIBLE_KINDS,
                 )
                 for node, kind in self.kinds.items()
             ]

@@ -21,13 +21,16 @@ from ascwfbp.compiler.forward import CompiledForward
 from ascwfbp.profiler import operators
 from ascwfbp.profiler.operators.capturing import capture
 from ascwfbp.profiler.operators.stopwatch import forms_of
-from ascwfbp.solver import Network, Workload, solve
-from ascwfbp.solver.fusion import Graph, Step, search
+from ascwfbp.solver import Workload, solve
+from ascwfbp.solver.fusion import Graph, Link, Step, search
 
 VERSION = 1
 CAPTURE_SHARE = 0.5  # Of the budget, at most.
 SAME_NETWORK = 1.25  # A choice serves networks whose wire time is within this factor.
 KEPT_NETWORKS = 8
+# The estimator times a region alone, on warm memory. A result that waits for a later region takes
+# new memory and leaves the caches, which costs about as much as streaming it this many times.
+PASSING_STREAMS = 8
 
 
 @dataclass(frozen=True)
@@ -39,16 +42,13 @@ class _Subject:
 
 
 def choose(
-    models: Sequence[CompiledForward],
-    workload: Workload,
-    network: Network,
-    lanes: int,
-    most_seconds: float,
+    models: Sequence[CompiledForward], workload: Workload, link: Link, most_seconds: float
 ) -> Fusion | None:
     """None if no graph that can be cut ran during the profile."""
     began, settings = time.monotonic(), min((m.settings for m in models), key=repr)
     if not (subjects := _subjects(models, workload)):
         return None
+    network, lanes = link.network, link.lanes
     estimator = operators.estimator(settings.estimator)
     graphs = sorted(
         (one.digest, str(forms_of([*one.backward.examples.values()]))) for one in subjects
@@ -72,9 +72,10 @@ def choose(
             deadline = now + max(began + budget - now, 0.0) * subject.seconds / max(left, 1e-12)
             left -= subject.seconds
             estimate = _Estimate(subject.backward, estimator, (deadline - now) * CAPTURE_SHARE)
-            step = Step(subject.graph, estimate, subject.seconds, workload, network, lanes)
+            graph = estimate.priced(subject.graph)
+            step = Step(graph, estimate, subject.seconds, workload, link)
             found = search(step, max(deadline - time.monotonic(), 0.0), progress=bar.show)
-            cuts.append(Cut.of(subject.digest, subject.graph, found.candidate))
+            cuts.append(Cut.of(subject.digest, graph, found.candidate))
             workload = step.workload(found.candidate)
     step_seconds = solve(workload, network, "optimal", lanes).step_seconds or 0.0
     fusion = Fusion(tuple(cuts), step_seconds, whole_seconds, time.monotonic() - began, False)
@@ -114,6 +115,15 @@ class _Estimate:
             sources = [read.source for read in one.reads if read.source in self._views]
             views = [name for name in sources if self._graph[name].kind == "view"]
             self._views[one.name] = set(views).union(*(self._views[name] for name in views))
+
+    def priced(self, graph: Graph) -> Graph:
+        per_byte = PASSING_STREAMS * self._graph.machine.seconds_per_byte
+        return Graph(
+            [
+                dataclasses.replace(node, passing_seconds=per_byte * self._graph[node.name].bytes)
+                for node in graph.nodes
+            ]
+        )
 
     def __call__(self, members: list[str], outputs: list[str]) -> float:
         names = set(members).union(*(self._views[name] for name in members))

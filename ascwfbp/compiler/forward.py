@@ -36,9 +36,8 @@ class Backend:
         self.graphs.append(CompiledGraph(self, module, inputs))
         return self.graphs[-1].forward
 
-    def start_profile(self, names: dict[int, str]) -> None:
-        """Run every backward whole, and time it."""
-        self.names, self.cuts, self.timing = names, (), True
+    def run_whole(self, names: dict[int, str], timing: bool) -> None:
+        self.names, self.cuts, self.timing = names, (), timing
         for graph in self.graphs:
             graph.program, graph.seconds = None, []
 

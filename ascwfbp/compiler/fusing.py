@@ -12,11 +12,16 @@ import torch
 
 from ascwfbp.compiler import registry
 from ascwfbp.compiler.choice import Fusion
+from ascwfbp.compiler.interference import busy_share
 from ascwfbp.lanes import Lanes
+from ascwfbp.solver import lower_bound
+from ascwfbp.solver.fusion import Link
 
 if TYPE_CHECKING:
     from ascwfbp.compiler.forward import CompiledForward
     from ascwfbp.survey import Survey
+
+SLOWER = 1.05
 
 
 class Fusing:
@@ -44,40 +49,44 @@ class Fusing:
         return failed or not set(models) <= set(self._models)
 
     def start_profile(self) -> None:
+        self.result = None
         for model in self._own():
-            model.backend.start_profile(self._names)
+            model.backend.run_whole(self._names, timing=True)
 
-    def choose(self, survey: Survey | str, lanes: int) -> str:
-        """Rank 0 searches, and all compile its choice. Returns a line of news, if there is any."""
-        answer: dict[str, Any] | str | None = None
-        if self._lanes.rank == 0 and not isinstance(survey, str):
-            answer = self._search(survey, lanes)
+    def choose(self, survey: Survey | str, lanes: int, device: torch.device) -> Fusion | None:
+        """Rank 0 searches, and all compile its choice."""
         for model in self._own():
             model.backend.timing = False
-        answer = json.loads(
-            self._lanes.broadcast(json.dumps(answer).encode(), 0, "Sharing regions")
-        )
-        if isinstance(answer, str):
+        if isinstance(survey, str):
+            return None
+        share = busy_share(self._lanes, survey.network, device, survey.workload.bytes)
+        answer = self._search(survey, lanes, share) if self._lanes.rank == 0 else None
+        message = self._lanes.broadcast(json.dumps(answer).encode(), 0, "Sharing the regions")
+        if isinstance(answer := json.loads(message), str):
             warnings.warn(
                 f"ascwfbp could not search for regions ({answer}). Each graph stays whole.",
                 stacklevel=2,
             )
-        if not isinstance(answer, dict):
-            return ""
-        fusion = Fusion.of(answer)
-        # The ranks meet after each region, so that no wait is as long as all the compiling.
-        work = self._compile(fusion)
-        while self._agree(next(work, False)):
-            pass
-        if not self.active:
-            return ""
-        self.result = fusion
-        return (
-            f"backward runs as {len(fusion.regions)} region(s), with {fusion.recomputed} "
-            f"operator(s) recomputed: predicted step {fusion.step_seconds * 1e3:.1f} ms, or "
-            f"{fusion.whole_step_seconds * 1e3:.1f} ms uncut "
-            + ("(from the cache)" if fusion.cached else f"(search {fusion.search_seconds:.1f} s)")
-        )
+        elif answer is not None:
+            fusion = Fusion.of(answer)
+            # The ranks meet after each region, so that no wait is as long as all the compiling.
+            work = self._compile(fusion)
+            while self._agree(next(work, False)):
+                pass
+            self.result = fusion if self.active else None
+        return self.result
+
+    def undo_if_slower(self, uncut: Survey, cut: Survey) -> bool:
+        """Go back to whole graphs if the regions have clearly raised the bound on a step."""
+        if self.result is None or len(self.result.regions) == len(self.result.cuts):
+            return False
+        before, after = (lower_bound(one.workload, one.network) for one in (uncut, cut))
+        if after <= SLOWER * before:
+            return False
+        self.result = None
+        for model in self._own():
+            model.backend.run_whole(self._names, timing=False)
+        return True
 
     def close(self) -> None:
         for model in self._own():
@@ -90,13 +99,14 @@ class Fusing:
         live = [model for model in self._models if self in model.claims and not model.eager]
         return [model for model in live if max(model.claims, key=model.claims.__getitem__) is self]
 
-    def _search(self, survey: Survey, lanes: int) -> dict[str, Any] | str | None:
+    def _search(self, survey: Survey, lanes: int, share: float) -> dict[str, Any] | str | None:
         if not (models := self._own()):
             return None
         from ascwfbp.compiler.choosing import choose  # It loads torch's compiler.
 
+        link = Link(survey.network, lanes, share)
         try:
-            fusion = choose(models, survey.workload, survey.network, lanes, self._lanes.timeout / 2)
+            fusion = choose(models, survey.workload, link, self._lanes.timeout / 2)
         except Exception as error:  # The other ranks are waiting for an answer.
             return f"{type(error).__name__}: {error}"
         return fusion and dataclasses.asdict(fusion)

@@ -3,12 +3,13 @@
 from ascwfbp.solver.fusion.exhaustive import all_candidates, search_exhaustively
 from ascwfbp.solver.fusion.graph import Candidate, Graph, Node
 from ascwfbp.solver.fusion.search import Found, search
-from ascwfbp.solver.fusion.step import Step
+from ascwfbp.solver.fusion.step import Link, Step
 
 __all__ = [
     "Candidate",
     "Found",
     "Graph",
+    "Link",
     "Node",
     "Step",
     "all_candidates",

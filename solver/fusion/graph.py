@@ -21,6 +21,8 @@ class Node:
     gradients: tuple[str, ...] = ()  # The parameters whose gradient is its result.
     returned: bool = False  # Whether the graph returns it otherwise, as an input's gradient.
     cheap: bool = False  # Whether it may be computed more than once.
+    fusible: bool = False  # Whether it is a loop that its neighbours can share.
+    passing_seconds: float = 0.0  # What keeping its result for a later region costs in memory.
 
 
 @dataclass(frozen=True, order=True)
@@ -67,6 +69,7 @@ class Graph:
             if node.returned or not read
         )
         self.cheap = self.set_of(node.name for node in nodes if node.cheap) & ~self.returned
+        self.fusible = self.set_of(node.name for node in nodes if node.fusible)
         self.whole = Candidate((self.everything,))
         self.reads = functools.lru_cache(4096)(functools.partial(union, self.inputs))
 
@@ -111,11 +114,20 @@ class Graph:
             once |= region
         return Candidate(tuple(region & ~twice for region in members), twice)
 
-    def in_stages(self, stages: Iterable[int]) -> Candidate:
+    def riders(self, done: int) -> int:
+        """The gradients that some loops, and no library call, would add to these nodes."""
+        awaited = self.everything & ~done & ~self.fusible
+        left = positions(self.gradients & ~done)
+        return sum(1 << node for node in left if not self.ancestors[node] & awaited)
+
+    def in_stages(self, stages: Iterable[int], riders: bool = False) -> Candidate:
         """Each region computes one stage's nodes, and only what those need. The last, the rest."""
         regions, done = [], 0
         for stage in stages:
-            regions.append(union(self.ancestors, stage) & ~done)
+            needed = union(self.ancestors, stage)
+            if riders:
+                needed |= union(self.ancestors, self.riders(done | needed))
+            regions.append(needed & ~done)
             done |= regions[-1]
         return self.candidate([*regions, self.everything & ~done])
 

@@ -34,9 +34,11 @@ def fuse(graph: Graph, candidate: Candidate, random: Random) -> Candidate:
     reader = _pick(graph.descendants[producer] & regions[later], random)
     if readers := graph.readers[producer] & regions[later]:
         reader = _pick(readers, random)
+    riders = graph.riders(sum(regions[: earlier + 1])) & graph.descendants[producer]
     nodes, place, early = random.choice(
         [
             (1 << reader, earlier, True),
+            (riders | graph.readers[producer] & graph.fusible, earlier, True),
             (1 << producer, later, False),
             (regions[later], earlier, True),
             (regions[earlier], later, False),

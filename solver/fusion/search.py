@@ -98,6 +98,8 @@ def _starts(step: Step) -> Iterator[Candidate]:
             if size >= total / count:
                 stages.append(stage)
                 stage = size = 0
+        heavy = [stage & ~graph.fusible or stage for stage in stages]
         yield graph.in_stages((1 << stage.bit_length()) - 1 for stage in stages[:-1])
+        yield graph.in_stages(heavy[:-1], riders=True)
         yield graph.in_stages(stages[:-1])
         yield graph.in_stages(stages)

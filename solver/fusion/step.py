@@ -5,13 +5,15 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import replace
-from itertools import accumulate
+from dataclasses import dataclass, replace
 
-from ascwfbp.solver.fusion.graph import Candidate, Graph
+import numpy as np
+
+from ascwfbp.solver import checks
+from ascwfbp.solver.fusion.graph import Candidate, Graph, positions
 from ascwfbp.solver.network import Network
 from ascwfbp.solver.problem import Problem
-from ascwfbp.solver.schedule import Schedule
+from ascwfbp.solver.schedule import MAX_LANES, Schedule
 from ascwfbp.solver.strategies import solve
 from ascwfbp.solver.sweep import Pass, sweep
 from ascwfbp.solver.workload import Gradient, Workload
@@ -22,6 +24,17 @@ Estimate = Callable[[list[str], list[str]], float]
 REGION_SECONDS = 2e-4  # Calling a region, and handing its gradients to autograd.
 OTHER_BUNDLES = 6
 _BEAM = Pass(4, relax=False, link_weight=4)
+
+
+@dataclass(frozen=True)
+class Link:
+    network: Network
+    lanes: int
+    busy_share: float = 0.0  # Of the training thread's time, lost while the link is at work.
+
+    def __post_init__(self) -> None:
+        checks.whole(self.lanes, "lanes", low=1, high=MAX_LANES)
+        checks.amount(self.busy_share, "busy_share", high=0.99)
 
 
 class Step:
@@ -36,10 +49,10 @@ class Step:
         estimate: Estimate,
         whole_seconds: float,
         profiled: Workload,
-        network: Network,
-        lanes: int,
+        link: Link,
     ) -> None:
-        self.graph, self.network, self.lanes = graph, network, lanes
+        self.graph, self.network, self.lanes = graph, link.network, link.lanes
+        self._busy_share = link.busy_share
         self._profiled, self._whole_seconds = profiled, whole_seconds
         self._sizes = {gradient.name: gradient.bytes for gradient in profiled.gradients}
         own = set(graph.gradients_of(graph.everything))
@@ -93,17 +106,23 @@ class Step:
 
     def _ends(self, candidate: Candidate) -> list[float]:
         """When each region ends, and then when the last one's gradients have been packed."""
-        seconds = [self._scale * self._estimated(*part) for part in self.graph.parts(candidate)]
+        graph, parts = self.graph, self.graph.parts(candidate)
+        seconds = [self._scale * self._estimated(*part) for part in parts]
         # A cut gains no compute time, whatever the estimator's errors say.
         stretch = max(self._whole_seconds / max(sum(seconds), 1e-12), 1.0)
-        pack = self._profiled.pack_seconds_per_byte
+        sizes = [self.bytes_of(region) for region in candidate.regions]
+        wires = self.network.link(np.array(sizes)).tolist()
         # A small all-reduce is all processor time, and each region starts about one.
         cut = REGION_SECONDS + self.network.link.seconds[0]
-        spans = [stretch * span for span in seconds] + [0.0]
-        for number, region in enumerate(candidate.regions):
-            spans[number + 1] += pack * self.bytes_of(region)
-            spans[number + 1] += cut if number + 1 < len(seconds) else 0.0
-        return [self._start + end for end in accumulate(spans)]
+        ends, now, queued = [], self._start - cut, 0.0
+        for (_, outputs), span, size, wire in zip(parts, seconds, sizes, wires, strict=True):
+            passed = positions(outputs & ~graph.returned)
+            span = stretch * span + sum(graph.nodes[node].passing_seconds for node in passed)
+            shared = min(queued, span / (1 - self._busy_share))
+            ends.append(now + cut + span + self._busy_share * shared)
+            now = ends[-1] + self._profiled.pack_seconds_per_byte * size
+            queued += wire - shared
+        return [*ends, now]
 
     def _workload(self, own: list[Gradient], others: list[Gradient], end: float) -> Workload:
         def moved(seconds: float) -> float:

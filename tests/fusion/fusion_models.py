@@ -72,7 +72,7 @@ def without_inductor(fails=lambda options: False):
 def cut_at_random(model, seed, moves=60):
     """Do as an optimizer would, with whatever candidate some random moves give."""
     backend, random, cuts = model.forward.backend, Random(seed), []
-    backend.start_profile({id(p): name for name, p in model.named_parameters()})
+    backend.run_whole({id(p): name for name, p in model.named_parameters()}, timing=False)
     for compiled in filter(lambda one: one.backward, backend.graphs):
         graph = compiled.backward.graph(compiled.names())
         candidate = graph.in_stages(graph.set_of([n.name]) for n in graph.nodes if n.gradients)
@@ -80,7 +80,7 @@ def cut_at_random(model, seed, moves=60):
             changed = random.choice(MOVES)(graph, candidate, random)
             candidate = changed if len(changed.regions) > 2 else candidate
         cuts.append(Cut.of(compiled.backward.digest(compiled.names()), graph, candidate))
-    backend.cuts, backend.timing = cuts, False
+    backend.cuts = cuts
     for compiled in backend.graphs:
         list(compiled.cut())
     return cuts

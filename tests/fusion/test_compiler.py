@@ -140,7 +140,7 @@ def test_the_regions_may_change_between_forward_and_backward():
     model, eager = pair(mlp)
     for change in (
         lambda: cut_at_random(model, 7),
-        lambda: model.forward.backend.start_profile({}),
+        lambda: model.forward.backend.run_whole({}, timing=False),
     ):
 
         def run(one, x, change=change):

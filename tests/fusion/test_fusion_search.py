@@ -6,14 +6,22 @@ from random import Random
 import pytest
 
 from ascwfbp.solver import Gradient, Network, Workload, simulate, solve
-from ascwfbp.solver.fusion import Graph, Node, Step, all_candidates, search, search_exhaustively
+from ascwfbp.solver.fusion import (
+    Graph,
+    Link,
+    Node,
+    Step,
+    all_candidates,
+    search,
+    search_exhaustively,
+)
 from ascwfbp.solver.fusion.graph import positions
 from ascwfbp.solver.fusion.moves import MOVES
 
 MB = 10**6
 
 
-def step_of(nodes, seconds, traffic, sizes, network, others=()):
+def step_of(nodes, seconds, traffic, sizes, network, others=(), busy_share=0.0):
     """A region takes its nodes' seconds, and pays for each result that it reads or writes."""
     graph, inputs = Graph(nodes), {node.name: node.inputs for node in nodes}
 
@@ -26,7 +34,7 @@ def step_of(nodes, seconds, traffic, sizes, network, others=()):
     gradients = sorted([*gradients, *others], key=lambda gradient: gradient.ready_seconds)
     first, last = gradients[0].ready_seconds, gradients[-1].ready_seconds
     workload = Workload(tuple(gradients), first, last - first, 0.01)
-    return Step(graph, estimate, whole, workload, network, 2)
+    return Step(graph, estimate, whole, workload, Link(network, 2, busy_share))
 
 
 def random_step(seed, count):
@@ -45,7 +53,7 @@ def random_step(seed, count):
     return step_of(nodes, seconds, traffic, sizes, network)
 
 
-def chain(layers, network, others=()):
+def chain(layers, network, **more):
     nodes = []
     for layer in range(layers):
         before = (f"x{layer - 1}",) if layer else ()
@@ -53,7 +61,7 @@ def chain(layers, network, others=()):
     names = [node.name for node in nodes]
     sizes = {f"w{layer}": MB for layer in range(layers)}
     seconds, traffic = dict.fromkeys(names, 0.01), dict.fromkeys(names, 0.0002)
-    return step_of(nodes, seconds, traffic, sizes, network, others)
+    return step_of(nodes, seconds, traffic, sizes, network, **more)
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -122,13 +130,34 @@ def test_gradients_of_several_regions_travel_together_where_start_up_is_dear():
 
 def test_gradients_of_other_graphs_keep_their_places():
     others = [Gradient("before", MB, 0.03), Gradient("after", MB, 0.5)]
-    step = chain(3, Network.linear(1e-4, 2e-8, 2), others)
+    step = chain(3, Network.linear(1e-4, 2e-8, 2), others=others)
     cut = step.graph.in_stages([step.graph.set_of(["g0"])])
     ready = {g.name: g.ready_seconds for g in step.workload(cut).gradients}
     assert list(ready) == ["before", "w0", "w1", "w2", "after"]
     assert ready["before"] == 0.03 and 0.5 < ready["after"] < 0.501
     simulated = simulate(step.schedule(cut), step.workload(cut), step.network)
     assert step.seconds(cut) == pytest.approx(simulated.step_seconds)
+
+
+def test_compute_is_slower_while_the_link_works():
+    def ready(busy_share):
+        step = chain(3, Network.linear(0, 1e-8, 2), busy_share=busy_share)
+        cut = step.graph.in_stages([step.graph.set_of(["g0"])])
+        return [gradient.ready_seconds for gradient in step.workload(cut).gradients]
+
+    first, *others = ready(0.0)
+    assert ready(0.25) == pytest.approx([first, *(seconds + 0.25 * 0.01 for seconds in others)])
+
+
+def test_a_loop_that_gives_a_gradient_rides_with_the_call_before_it():
+    nodes = [Node("a", (), ("wa",)), Node("x", fusible=True), Node("b", ("x",), ("wb",))]
+    nodes += [
+        Node("bias", ("x",), ("c",), fusible=True),
+        Node("late", ("b",), ("d",), fusible=True),
+    ]
+    graph = Graph(nodes)
+    regions = graph.in_stages([graph.set_of(["a"])], riders=True).regions
+    assert list(map(graph.names, regions)) == [["a", "x", "bias"], ["b", "late"]]
 
 
 def test_search_is_seeded_and_reports_progress():

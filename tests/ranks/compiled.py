@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import importlib
+import math
+import time
 import warnings
 from unittest import mock
 
@@ -14,7 +16,7 @@ from torch import nn
 
 import ascwfbp
 from ascwfbp import survey
-from ascwfbp.compiler import choosing
+from ascwfbp.compiler import choosing, fusing
 from ascwfbp.solver import Network
 from ranks.jobs import OneProcess, assert_same, batch, case, one_by_one, sgd, train
 
@@ -30,6 +32,7 @@ def slow_plans(seconds_per_byte=1e-5):
         mock.patch.object(survey, "measure_network", lambda *_: []),
         mock.patch.object(survey.network, "fit", lambda *_: network),
         mock.patch.object(survey, "CANDIDATE_SECONDS", 0.1),
+        mock.patch.object(fusing, "SLOWER", math.inf),
         mock.patch.multiple(search, REGION_PRICE=1.0, MOST_REGIONS=3, PATIENCE=100),
     ):
         yield
@@ -162,13 +165,14 @@ def a_failure_on_one_rank_makes_all_eager(job):
         state["step"] = step
         return loss(model, rank, step, 12 if rank == 1 and step == 11 else 8)
 
+    state = {}
     for fails in (
         lambda options: not options.get("is_backward"),
         lambda options: options.get("is_backward"),
         lambda options: "graph_id" not in options,  # A region.
         lambda options: state["step"] == 11,  # A new shape.
     ):
-        state = {}
+        state.clear()
         with (
             slow_plans(),
             without_inductor(lambda options, f=fails: job.rank == 1 and f(options)) as calls,
@@ -179,6 +183,18 @@ def a_failure_on_one_rank_makes_all_eager(job):
             loss(model, job.rank, 0).backward()
         assert (calls, optimizer.fusion, len(said)) == ([], None, 1)
         assert job.rank == 1 or "on rank 1" in str(said[0].message)
+
+
+@case
+def regions_that_turn_out_slow_are_given_up(job):
+    def loss_of(model, rank, step):
+        time.sleep(0.3 if "region" in calls[-1:] and step < 15 else 0)
+        return loss(model, rank, step)
+
+    with slow_plans(), mock.patch.object(fusing, "SLOWER", 1.05), without_inductor() as calls:
+        optimizer = compare(job, models.mlp, loss_of, steps=22)[1]
+    assert "region" in calls and calls[-12:] == ["forward", "backward"] * 6
+    assert optimizer.fusion is None and optimizer.schedule.step_seconds < 0.3
 
 
 @case

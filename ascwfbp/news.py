@@ -1,0 +1,50 @@
+"""The lines with which rank 0 tells of its plans."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from ascwfbp.compiler import Fusion
+from ascwfbp.lanes import Lanes
+from ascwfbp.solver import Network, Schedule
+
+
+def of_fusion(fusion: Fusion) -> str:
+    source = "from the cache" if fusion.cached else f"search {fusion.search_seconds:.1f} s"
+    return (
+        f"backward runs as {len(fusion.regions)} region(s), with {fusion.recomputed} operator(s) "
+        f"recomputed: predicted step {fusion.step_seconds * 1e3:.1f} ms, or "
+        f"{fusion.whole_step_seconds * 1e3:.1f} ms uncut ({source})"
+    )
+
+
+def of_network(lanes: Lanes, transport: str, network: Network) -> str:
+    return (
+        f"{lanes.size} ranks on {lanes.interface} over {transport}: an all-reduce "
+        f"starts in {network.alone.seconds[0] * 1e3:.2f} ms and moves "
+        f"{network.link.bytes[-1] / network.link.seconds[-1] / 1e6:.0f} MB/s"
+    )
+
+
+def of_plan(step: int, schedule: Schedule, sizes: dict[str, int]) -> Iterator[str]:
+    yield (
+        f"from step {step}, {schedule.strategy} schedule: "
+        f"{len(sizes)} gradients ({sum(sizes.values()) / 1e6:.1f} MB) in "
+        f"{len(schedule.transfers)} group(s) on {schedule.lanes} lane(s)"
+    )
+    yield (
+        f"predicted step {(schedule.step_seconds or 0) * 1e3:.1f} ms, lower bound "
+        f"{(schedule.lower_bound_seconds or 0) * 1e3:.1f} ms"
+    )
+
+
+def of_race(
+    step: int, winner: Schedule, candidates: Sequence[Schedule], seconds: Sequence[float]
+) -> Iterator[str]:
+    results = zip(candidates, seconds, strict=True)
+    yield "timed " + ", ".join(f"{_outline(plan)} {time * 1e3:.1f} ms" for plan, time in results)
+    yield f"tuning is finished: from step {step}, {_outline(winner)}"
+
+
+def _outline(schedule: Schedule) -> str:
+    return f"{schedule.strategy} ({len(schedule.transfers)} groups, {schedule.lanes} lanes)"
