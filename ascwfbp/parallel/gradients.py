@@ -51,7 +51,9 @@ class Gradients:
 
     def watch(self, output: torch.Tensor, scale: float) -> torch.Tensor:
         """The output, such that a backward through it ends in `finish`."""
-        return _Watched.apply(output, self._end, scale) if output.requires_grad else output
+        if output.requires_grad:
+            output = _Watched.apply(output, self._end, scale)  # type: ignore[no-untyped-call]
+        return output
 
     @torch.no_grad()
     def finish(self) -> None:

@@ -11,12 +11,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ascwfbp.lanes import Lanes
 from ascwfbp.parallel import torch_private
 from ascwfbp.parallel.mesh import Mesh
+from ascwfbp.parallel.optimizers import help_optimizers
 
 
 def start_distributed(lanes: Lanes, device: torch.device) -> None:
@@ -45,28 +44,13 @@ def stage_meshes(mesh: Mesh) -> list[DeviceMesh]:
     for group in meshes[mesh.stage].get_all_groups():
         if group is not dist.group.WORLD:
             torch_private.set_timeout(group, mesh.lanes.timeout)
+    help_optimizers(meshes)
     return meshes
 
 
 def pipeline_group(mesh: Mesh) -> Any:
     """A collective. The ranks that have this one's place in each stage."""
     return _pipelines(dist.group.WORLD, mesh.stages, mesh.lanes.timeout)
-
-
-@functools.cache
-def drop_state_of_other_stages() -> None:
-    """From now on, no optimizer keeps state for a parameter that this rank holds nothing of.
-
-    Loading a checkpoint makes such state. Its step count would stand still, and the next
-    checkpoint might take that count for the true one.
-    """
-
-    def drop(optimizer: torch.optim.Optimizer, *_: object) -> None:
-        for p in list(optimizer.state):
-            if isinstance(p, DTensor) and p.grad is None and p.device_mesh.get_coordinate() is None:
-                del optimizer.state[p]
-
-    register_optimizer_step_post_hook(drop)
 
 
 @functools.cache

@@ -31,7 +31,7 @@ class Parallel(torch.nn.Module):
         share_contents(self, model)
         if runtime is not None:
             weights = runtime.weights
-            self.register_load_state_dict_pre_hook(
+            self.register_load_state_dict_pre_hook(  # type: ignore[no-untyped-call]
                 lambda _, state, prefix, *rest: weights.cut_up(state, prefix)
             )
 

@@ -27,7 +27,8 @@ def mover(mesh: Mesh, name: str, shape: Sequence[int], made: Place, used: Place)
         return (lambda x: run(forward, x)) if forward else None
     what = f"Moving the gradient of {name!r}"
     backward = actions(mesh, what, shape, used.gradient, made.gradient)
-    return (lambda x: _Move.apply(x, forward, backward)) if forward or backward else None
+    apply: Callable[..., Tensor] = _Move.apply
+    return (lambda x: apply(x, forward, backward)) if forward or backward else None
 
 
 def actions(

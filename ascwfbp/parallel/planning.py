@@ -80,10 +80,8 @@ def find_plan(
 
     text, *measured = on_first_rank(lanes, choose)
     for fields in measured:
-        pairs = fields.items()
-        machine = Machine(
-            **{k: Network.from_json(v) if isinstance(v, str) else v for k, v in pairs}
-        )
+        networks = {name: Network.from_json(fields[name]) for name in ("between", "inside")}
+        machine = Machine(**{**fields, **networks})
     return Planned(graph, Plan.from_json(text), per_node, machine, request.memory)
 
 

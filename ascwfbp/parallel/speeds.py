@@ -54,10 +54,10 @@ def _device_speeds(lanes: Lanes, device: torch.device, dtype: torch.dtype) -> li
     side = SIDES.get(device.type, SIDES["cpu"])
     square = torch.ones((2 * side, 2 * side), dtype=dtype, device=device)
     weight = torch.nn.Parameter(square.repeat(4, 1))
-    weight.grad = torch.ones_like(weight)
+    ones = weight.grad = torch.ones_like(weight)
     trials: list[tuple[Callable[[], object], float]] = [
         (lambda: square[:side] @ square, 8 * side**3),
-        (lambda: weight + weight.grad, 3 * weight.nbytes),
+        (lambda: weight + ones, 3 * weight.nbytes),
         (torch.optim.AdamW([weight]).step, weight.nbytes),
     ]
     speeds = []

@@ -46,8 +46,6 @@ class Weights:
         stored = {choice.name: choice.axes for choice in plan.parameters}
         cut = mesh.size > 1 and any(max(axes) >= 0 for axes in stored.values())
         self._meshes = groups.stage_meshes(mesh) if cut or plan.stages > 1 else None
-        if plan.stages > 1:
-            groups.drop_state_of_other_stages()
         self.slots: list[Slot] = []
         self.parts: dict[str, Part] = {}
         for slot, value in values:

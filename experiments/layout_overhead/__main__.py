@@ -55,13 +55,14 @@ def gpt2() -> Job:
 
 JOBS = {"mlp": mlp, "cnn": cnn, "cnn-batchnorm": lambda: cnn(norm=True), "gpt2": gpt2}
 PAIRS = {"data plan": "DDP", "replicated plan": "one process"}
+DDP_CAPS = {f"DDP {cap} MB": cap for cap in (0.25, 1, 25)}
 
 
 def make_step(job: str, variant: str) -> Step:
     torch.manual_seed(0)
     model, inputs, loss_of = JOBS[job]()
-    if variant == "DDP":
-        model = DistributedDataParallel(model, bucket_cap_mb=0.5, gradient_as_bucket_view=True)
+    if cap := DDP_CAPS.get(variant):
+        model = DistributedDataParallel(model, bucket_cap_mb=cap, gradient_as_bucket_view=True)
     elif variant == "data plan":
         model = ascwfbp.parallelize(model, inputs, plan=layout.data_plan, split_batch=True)
     elif variant == "replicated plan":
@@ -90,6 +91,7 @@ def timed(step: Step, count: int) -> float:
 
 def summarise(job: str, seconds: dict[str, list[float]]) -> markdown.Row:
     row = {"Model": job}
+    seconds = {**seconds, "DDP": min((seconds[name] for name in DDP_CAPS), key=median)}
     for ours, peer in PAIRS.items():
         a, b = seconds[ours], seconds[peer]
         tie = min(a) <= max(b) and min(b) <= max(a)
@@ -101,14 +103,14 @@ def summarise(job: str, seconds: dict[str, list[float]]) -> markdown.Row:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m experiments.layout_overhead", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--rounds", type=int, choices=range(1, 100), default=5, metavar="N")
+    parser.add_argument("--rounds", type=int, choices=range(1, 100), default=7, metavar="N")
     parser.add_argument("--output", type=Path, default=Path("results", "layout-overhead.json"))
     args = parser.parse_args()
     torch.set_num_threads(1)
     dist.init_process_group("gloo", rank=ascwfbp.rank(), world_size=ascwfbp.size())
     results = {}
     for job in args.models:
-        steps = {name: make_step(job, name) for pair in PAIRS.items() for name in pair}
+        steps = {name: make_step(job, name) for name in (*DDP_CAPS, *PAIRS, "one process")}
         rounds = [[timed(step, 3) for step in steps.values()] for _ in range(args.rounds)]
         results[job] = dict(zip(steps, map(list, zip(*rounds, strict=True)), strict=True))
     if dist.get_rank() == 0:

@@ -93,7 +93,7 @@ class _Reader:
 def _is_view(node: fx.Node) -> bool:
     """Whether `reshape` or `to` makes a copy shows only in the traced tensors."""
     source, result = next(iter(node.all_input_nodes), None), node.meta["val"]
-    tensors = (
+    tensors: tuple[Any, Any] = (
         source and source.meta.get("val"),
         result[0] if type(result) in (list, tuple) else result,
     )

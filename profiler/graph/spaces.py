@@ -65,7 +65,8 @@ def _linear(call: Call) -> Space | None:
     if len(weight.shape) != 2:
         return None
     rows = _rows(len(x.shape) - 1)
-    inputs = [[*rows, "k"], ["n", "k"], *(broadcast(ref, [*rows, "n"]) for ref in bias)]
+    inputs: list[Dims] = [[*rows, "k"], ["n", "k"]]
+    inputs += [broadcast(ref, [*rows, "n"]) for ref in bias]
     return Space(MATMUL, inputs, [[*rows, "n"]], 2 * _size(call) * x.shape[-1], once=2)
 
 

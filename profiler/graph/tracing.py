@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +40,7 @@ class _Flat(torch.nn.Module):
         super().__init__()
         self.model = model
         # Export warns of changed attributes, and restores them. It does not look into closures.
+        self.run: Callable[..., tuple[torch.Tensor, ...]]
         self.run = lambda tensors: _run(model, inputs.holding(tensors), results)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -70,6 +70,12 @@ def predicted_bytes_are_sent(job):
 
 
 @case
+def groups_of_ranks_plan_their_own_schedules(job):
+    plan = functools.partial(layout.expert_plan, tensor=2)
+    assert_trains_alike(WIDE, plan, batches=[8] * 11)
+
+
+@case
 def other_batch_sizes_and_modes(job):
     plain = NORMED.model()
     with parallel(NORMED, layout.plan_2d) as model:
@@ -129,6 +135,9 @@ def accumulates_clips_and_freezes(job):
             assert_same_weights(model, plain)
             largest = nn.utils.clip_grad_norm_(plain.parameters(), 1, "inf")
             assert_close(model.clip_grad_norm_(1, "inf"), largest)
+            assert float(nn.utils.clip_grad_norm_(model.parameters(), 1, "inf")) == pytest.approx(
+                largest
+            )
 
 
 @case
@@ -208,6 +217,7 @@ def checkpoints_load_under_other_layouts(job):
                 )
             train(model, MLP, (8,), optimizer)
             train(plain, MLP, (8,), reference)
+            assert optimizer.param_groups[0]["foreach"] is None
             assert_same_weights(model, plain)
             checkpoint.save(state_of(model, optimizer), checkpoint_id=(folder := f"saved-{name}"))
             model.load_state_dict(MLP.model(9).state_dict())

@@ -1,0 +1,56 @@
+"""Two hooks on torch's optimizers, which touch only the DTensors that a layout has made."""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+_meshes: weakref.WeakSet[Any] = weakref.WeakSet()
+_chosen: weakref.WeakKeyDictionary[Any, list[dict[str, Any]]] = weakref.WeakKeyDictionary()
+
+
+def help_optimizers(meshes: Iterable[Any]) -> None:
+    _meshes.update(meshes)
+    _register()
+
+
+@functools.cache
+def _register() -> None:
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """Where the script leaves `foreach` open, choose it as torch does on a GPU.
+
+    One by one, DTensor's dispatch costs AdamW about 0.3 ms for each parameter.
+    """
+    for group in optimizer.param_groups:
+        is_open = group.get("foreach", False) is None and isinstance(group.get("lr"), float)
+        if not is_open or group.get("fused") or group.get("differentiable"):
+            continue
+        meshes = [getattr(p, "device_mesh", None) for p in group["params"] if p.grad is not None]
+        if meshes and meshes[0] in _meshes:
+            group["foreach"] = all(mesh == meshes[0] for mesh in meshes)
+            _chosen.setdefault(optimizer, []).append(group)
+
+
+def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """Loading a checkpoint also makes state for other stages' parameters, which must go.
+
+    Its step count would stand still, and the next checkpoint might take that for the true one.
+    """
+    for group in _chosen.pop(optimizer, ()):
+        group["foreach"] = None
+    for p in [p for p in optimizer.state if getattr(p, "grad", True) is None]:
+        mesh: Any = getattr(p, "device_mesh", None)
+        if mesh in _meshes and mesh.get_coordinate() is None:
+            del optimizer.state[p]
