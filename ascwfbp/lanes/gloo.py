@@ -19,6 +19,7 @@ from ascwfbp.lanes.lane import LIBRARY_TIMEOUT, TorchWork, Work
 
 DIRECT_BYTES = 512 << 10
 DIRECT_RANKS = 16
+TWO_WAY_BYTES = 128 << 10
 
 
 class GlooWork(TorchWork):
@@ -32,6 +33,17 @@ class GlooWork(TorchWork):
         return True
 
 
+class BothWays:
+    def __init__(self, first: Work, last: Work) -> None:
+        self._first, self._last = first, last
+
+    def wait(self, seconds: float) -> bool:
+        return self._first.wait(seconds) and self._last.wait(seconds)
+
+    def is_done(self) -> bool:
+        return self._first.is_done() and self._last.is_done()
+
+
 class GlooLane:
     """Takes CPU and CUDA buffers. Gloo stages the latter through pinned memory."""
 
@@ -41,6 +53,7 @@ class GlooLane:
         # If Gloo's worker dropped the last reference to an operation, it would need the GIL
         # for its tensors, and asking for the GIL during the interpreter's exit aborts.
         self._started: deque[Any] = deque()
+        self.downward: GlooLane | None = None  # See `_exchange`.
 
     def combine(self, buffer: torch.Tensor, op: Any) -> Work:
         return self._keep(self._group.allreduce([buffer], op))
@@ -53,7 +66,7 @@ class GlooLane:
             return self.combine(buffer, dist.ReduceOp.SUM)
         copies = buffer.expand(size, -1).contiguous()
         parts = torch.empty_like(copies)
-        work = halves.exchange(self._group, copies, [], parts, [])
+        work = halves.Runs(copies, [], parts, []).start(self._group)
 
         def add_up() -> None:  # One by one, so that every rank rounds alike.
             buffer.copy_(functools.reduce(torch.Tensor.add_, parts))
@@ -61,15 +74,15 @@ class GlooLane:
         return self._keep(work, add_up)
 
     def reduce_scatter(self, buffer: torch.Tensor) -> Work:
-        return self._keep(*halves.reduce_scatter(self._group, buffer))
+        runs, add_up = halves.reduce_scatter(self._group, buffer)
+        return self._exchange(runs, buffer.nbytes // self._group.size(), add_up)
 
     def all_gather(self, buffer: torch.Tensor) -> Work:
-        return self._keep(halves.all_gather(self._group, buffer))
+        runs = halves.all_gather(self._group, buffer)
+        return self._exchange(runs, buffer.nbytes // self._group.size())
 
-    def exchange(
-        self, outgoing: torch.Tensor, sent: list[int], incoming: torch.Tensor, received: list[int]
-    ) -> Work:
-        return self._keep(halves.exchange(self._group, outgoing, sent, incoming, received))
+    def exchange(self, runs: halves.Runs, run_bytes: int) -> Work:
+        return self._exchange(runs, run_bytes)
 
     def broadcast(self, buffer: torch.Tensor, root: int) -> Work:
         return self._keep(self._group.broadcast(buffer, root))
@@ -81,9 +94,24 @@ class GlooLane:
         # Gloo cannot cancel an operation, and dropping a busy group blocks.
         if self._started and not self._started[-1].is_completed():
             return False
+        if self.downward is not None and not self.downward.release():
+            return False
         self._group = None
         self._started.clear()
         return True
+
+    def _exchange(
+        self, runs: halves.Runs, run_bytes: int, then: Callable[[], object] | None = None
+    ) -> Work:
+        """Data for lower ranks takes the `downward` lane, if there is one.
+
+        Gloo's all-to-all queues its "ready to receive" behind the data that it sends on the same
+        socket, so that on one socket the two directions take turns.
+        """
+        if (downward := self.downward) is None or run_bytes <= TWO_WAY_BYTES:
+            return self._keep(runs.start(self._group), then)
+        up, down = runs.by_direction(self._group.rank())
+        return BothWays(downward.exchange(down, 0), self._keep(up.start(self._group), then))
 
     def _keep(self, work: Any, then: Callable[[], object] | None = None) -> Work:
         started = self._started

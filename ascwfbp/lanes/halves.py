@@ -7,7 +7,7 @@ of unequal length. So both halves are an all-to-all.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,24 +15,42 @@ import torch.distributed as dist
 from ascwfbp.lanes.lane import part_range
 
 
-def exchange(
-    group: Any, outgoing: torch.Tensor, sent: list[int], incoming: torch.Tensor, received: list[int]
-) -> Any:
-    return group.alltoall_base(incoming, outgoing, received, sent, dist.AllToAllOptions())
+class Runs(NamedTuple):
+    """An all-to-all: two flat buffers, and the length of each rank's run in them."""
+
+    outgoing: torch.Tensor
+    sent: list[int]
+    incoming: torch.Tensor
+    received: list[int]
+
+    def start(self, group: Any) -> Any:
+        return group.alltoall_base(
+            self.incoming, self.outgoing, self.received, self.sent, dist.AllToAllOptions()
+        )
+
+    def by_direction(self, rank: int) -> tuple[Runs, Runs]:
+        """What goes to the same or a higher rank, and what goes to a lower one."""
+        sent, received, size = self.sent, self.received, len(self.sent)
+        down, up = self.outgoing.tensor_split([sum(sent[:rank])])
+        edge = rank + 1
+        from_below, from_above = self.incoming.tensor_split([sum(received[:edge])])
+        return (
+            Runs(up, [0] * rank + sent[rank:], from_below, received[:edge] + [0] * (size - edge)),
+            Runs(down, sent[:rank] + [0] * (size - rank), from_above, [0] * edge + received[edge:]),
+        )
 
 
-def reduce_scatter(group: Any, buffer: torch.Tensor) -> tuple[Any, Callable[[], object]]:
-    """torch's operation, and what to call once it has finished."""
+def reduce_scatter(group: Any, buffer: torch.Tensor) -> tuple[Runs, Callable[[], object]]:
+    """What to exchange, and what to call once that has finished."""
     lengths, mine = _parts(group, buffer)
     copies = buffer.new_empty((len(lengths), len(mine)))
-    work = exchange(group, buffer, lengths, copies.view(-1), [len(mine)] * len(lengths))
-    return work, lambda: torch.sum(copies, 0, out=mine)
+    runs = Runs(buffer, lengths, copies.view(-1), [len(mine)] * len(lengths))
+    return runs, lambda: torch.sum(copies, 0, out=mine)
 
 
-def all_gather(group: Any, buffer: torch.Tensor) -> Any:
+def all_gather(group: Any, buffer: torch.Tensor) -> Runs:
     lengths, mine = _parts(group, buffer)
-    copies = torch.cat([mine] * len(lengths))
-    return exchange(group, copies, [len(mine)] * len(lengths), buffer, lengths)
+    return Runs(torch.cat([mine] * len(lengths)), [len(mine)] * len(lengths), buffer, lengths)
 
 
 def _parts(group: Any, buffer: torch.Tensor) -> tuple[list[int], torch.Tensor]:

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
+
+if TYPE_CHECKING:
+    from ascwfbp.lanes.halves import Runs
 
 # The libraries' own timeouts count from an operation's launch, when nobody may be waiting for it
 # yet. So they are set out of reach, and `Lanes.wait` keeps the deadline.
@@ -62,12 +65,10 @@ class Lane(Protocol):
     def all_gather(self, buffer: torch.Tensor) -> Work:
         """Start filling the other ranks' parts of the buffer with what they hold there."""
 
-    def exchange(
-        self, outgoing: torch.Tensor, sent: list[int], incoming: torch.Tensor, received: list[int]
-    ) -> Work:
+    def exchange(self, runs: Runs, run_bytes: int) -> Work:
         """Start sending each rank a run of one flat buffer, and filling another with theirs.
 
-        The lists give the runs' lengths in the ranks' order, and may hold zeros.
+        `run_bytes` is a typical run's size if data goes both ways, and the same on all ranks.
         """
 
     def release(self) -> bool:

@@ -11,7 +11,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,7 @@ from ascwfbp.deadlines import within
 from ascwfbp.errors import name_ranks
 from ascwfbp.lanes import cleanup
 from ascwfbp.lanes.gloo import GlooLane
+from ascwfbp.lanes.halves import Runs
 from ascwfbp.lanes.interface import find_interface
 from ascwfbp.lanes.lane import Lane, Work, part_range
 from ascwfbp.lanes.roll_call import BEAT_SECONDS, RollCall
@@ -70,8 +71,13 @@ class Lanes:
         self._owned.append(self._control)
         cleanup.set_failed(False)
 
-    def open(self, devices: list[torch.device], count: int, transport: str | None) -> None:
-        """Make sure of `count` lanes for these devices, which are all of one type."""
+    def open(
+        self, devices: list[torch.device], count: int, transport: str | None, two_way: bool = False
+    ) -> None:
+        """Make sure of `count` lanes for these devices, which are all of one type.
+
+        `two_way` gives new Gloo lanes a second connection, for large halves and exchanges.
+        """
         kind = devices[0].type
         lanes = self._lanes.setdefault(kind, [])
         if len(lanes) >= count:
@@ -80,8 +86,12 @@ class Lanes:
         self.transports[kind] = name
         while len(lanes) < count:
             store = self.store_for(f"{kind}/{len(lanes)}")
-            lanes.append(self._connect(functools.partial(make, store)))
-            self._owned.append(lanes[-1])
+            lane = self._connect(functools.partial(make, store))
+            lanes.append(lane)
+            self._owned.append(lane)
+            if two_way and isinstance(lane, GlooLane):
+                second = dist.PrefixStore("downward", store)
+                lane.downward = cast(GlooLane, self._connect(functools.partial(make, second)))
 
     def among(self, ranks: Sequence[int]) -> Lanes:
         """Lanes between these ranks, which count from 0 in the order given.
@@ -127,10 +137,11 @@ class Lanes:
         send_lengths: Sequence[int],
         incoming: torch.Tensor,
         receive_lengths: Sequence[int],
+        run_bytes: int = 0,
     ) -> Work:
-        return self._lane(lane, incoming).exchange(
-            outgoing, list(send_lengths), incoming, list(receive_lengths)
-        )
+        """The lengths are in the ranks' order, and may be zero: a send is an exchange too."""
+        runs = Runs(outgoing, list(send_lengths), incoming, list(receive_lengths))
+        return self._lane(lane, incoming).exchange(runs, run_bytes)
 
     def own_part(self, buffer: torch.Tensor) -> torch.Tensor:
         mine = part_range(len(buffer), self.rank, self.size)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from mpi4py import MPI
 
+from ascwfbp.lanes.halves import Runs
 from ascwfbp.lanes.lane import Work, part_range
 
 SCRATCH_BYTES = 4 << 20
@@ -69,17 +70,17 @@ class MpiLane:
     def all_gather(self, buffer: torch.Tensor) -> Work:
         return self._start(MpiWork(self._gather, buffer))
 
-    def exchange(
-        self, outgoing: torch.Tensor, sent: list[int], incoming: torch.Tensor, received: list[int]
-    ) -> Work:
+    def exchange(self, runs: Runs, run_bytes: int) -> Work:
+        outgoing, sent, incoming, received = runs
+
         def swap(target: torch.Tensor) -> None:
             requests = [
                 start(piece.view(torch.uint8).numpy(), rank)
-                for start, runs in (
+                for start, parts in (
                     (self._comm.Irecv, target.split(received)),
                     (self._comm.Isend, outgoing.cpu().split(sent)),
                 )
-                for rank, run in enumerate(runs)
+                for rank, run in enumerate(parts)
                 for piece in run.split(MESSAGE_BYTES // run.element_size())
                 if len(piece)
             ]

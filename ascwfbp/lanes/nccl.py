@@ -33,15 +33,14 @@ class NcclLane:
         return NcclWork(self._group.allreduce([buffer]))
 
     def reduce_scatter(self, buffer: torch.Tensor) -> Work:
-        return NcclWork(*halves.reduce_scatter(self._group, buffer))
+        runs, add_up = halves.reduce_scatter(self._group, buffer)
+        return NcclWork(runs.start(self._group), add_up)
 
     def all_gather(self, buffer: torch.Tensor) -> Work:
-        return NcclWork(halves.all_gather(self._group, buffer))
+        return NcclWork(halves.all_gather(self._group, buffer).start(self._group))
 
-    def exchange(
-        self, outgoing: torch.Tensor, sent: list[int], incoming: torch.Tensor, received: list[int]
-    ) -> Work:
-        return NcclWork(halves.exchange(self._group, outgoing, sent, incoming, received))
+    def exchange(self, runs: halves.Runs, run_bytes: int) -> Work:
+        return NcclWork(runs.start(self._group))
 
     def release(self) -> bool:
         if self._group is not None:

@@ -51,13 +51,18 @@ def runs_of_any_length_are_exchanged(job):
         return torch.full(((sender + 2 * receiver) % 3,), 10 * sender + receiver).bfloat16()
 
     lanes = Lanes(find_world(), 30)
-    lanes.open(CPU, 1, job.transport)
+    lanes.open(CPU, 1, job.transport, two_way=True)
     sent = [run(job.rank, other) for other in range(3)]
     wanted = [run(other, job.rank) for other in range(3)]
-    incoming = torch.zeros_like(torch.cat(wanted))
-    work = lanes.exchange(0, torch.cat(sent), [*map(len, sent)], incoming, [*map(len, wanted)])
-    lanes.wait(work, "Exchanging")
-    assert torch.equal(incoming, torch.cat(wanted))
+    for run_bytes in (0, 1 << 20):
+        incoming = torch.zeros_like(torch.cat(wanted))
+        runs = torch.cat(sent), [*map(len, sent)], incoming, [*map(len, wanted)]
+        lanes.wait(lanes.exchange(0, *runs, run_bytes), "Exchanging")
+        assert torch.equal(incoming, torch.cat(wanted))
+    large = torch.arange(100_001.0) * (job.rank + 1)
+    lanes.wait(lanes.reduce_scatter(0, large), "Summing")
+    lanes.wait(lanes.all_gather(0, large), "Gathering")
+    assert torch.equal(large, torch.arange(100_001.0) * 6)
     lanes.gather(b"", "Ending")
     lanes.close()
 
