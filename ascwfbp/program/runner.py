@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -73,6 +74,8 @@ class Runner:
 
     def state_dict(self) -> dict[str, Any]:
         """A collective: a whole copy of each state that this rank has a part of, and the seed."""
+        # Under every schedule, or a call on one rank would work until the tuner slices the state.
+        self._connection.gather(None, "A program's state_dict(), which all ranks must call,")
         state: dict[str, Any] = {name: part.clone() for name, part in self._state.items()}
         sliced = [
             node
@@ -128,9 +131,9 @@ class Runner:
             ):
                 raise self._connection.refuse(self._misfit(node, shape, value))
             tensors[node.name] = value.contiguous()
+        addresses = Counter(map(torch.Tensor.data_ptr, tensors.values())) if self._updated else {}
         for name in self._updated:
-            address = tensors[name].data_ptr()
-            if address and sum(t.data_ptr() == address for t in tensors.values()) > 1:
+            if (address := tensors[name].data_ptr()) and addresses[address] > 1:
                 raise self._connection.refuse(
                     f"{name} is updated in place, but another input has its memory. Pass a clone."
                 )

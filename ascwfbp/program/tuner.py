@@ -25,7 +25,7 @@ VERSION = 1
 ROUNDS = 7
 TRIAL_SECONDS = 0.03
 MOST_REPEATS = 100
-BEATEN = 1.25  # After three rounds, a schedule so far behind is timed no more.
+BEATEN = (3.0, 1.6, 1.25)  # After each round, a schedule so far behind is timed no more.
 TIE = 1.03
 
 
@@ -114,8 +114,7 @@ def _race(racers: Mapping[str, Executable], connection: Connection) -> dict[str,
     for done in range(1, ROUNDS + 1):
         for name in running:
             times[name].append(trial(racers[name], repeats))
-        if done >= 3:
-            best = min(map(median, times.values()))
-            running = [name for name in running if min(times[name]) <= BEATEN * best]
+        limit = min(map(median, times.values())) * BEATEN[min(done, len(BEATEN)) - 1]
+        running = [name for name in running if min(times[name]) <= limit]
         running = running[1:] + running[:1]
     return {name: median(seconds) for name, seconds in times.items()}

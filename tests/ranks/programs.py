@@ -1,10 +1,12 @@
 """Programs on real ranks. Only `inductor_*` cases compile kernels."""
 
 import functools
+import io
 import os
 import sys
 import time
 from collections import Counter
+from contextlib import redirect_stdout
 from pathlib import Path
 from unittest import mock
 
@@ -21,6 +23,8 @@ from ascwfbp import program as pg
 from ascwfbp.program import torch_private
 from examples import program_layer, program_optimizers, program_pipeline
 from ranks.jobs import case
+
+INDUCTOR_SEEDS = (16, 153)  # All four transformations: on state, and on dropout and a sum.
 
 
 def _snippet(job, n=7, k=5, m=6):
@@ -191,6 +195,18 @@ def inductor_runs_the_snippet_and_random_programs(job):
 
 
 @case
+def the_examples_run(job):
+    if job.size != 2:
+        return
+    untuned = functools.partialmethod(pg.Program.compile, kernels=False)
+    with mock.patch.object(pg.Program, "tune", untuned), redirect_stdout(io.StringIO()) as output:
+        for example in (program_optimizers, program_layer, program_pipeline):
+            example.main()
+    expected = ["from 1 to 2.0", "step 30  loss 0."] if job.rank == 0 else ["with mean 3.0"]
+    assert all(text in output.getvalue() for text in expected), output.getvalue()
+
+
+@case
 def different_programs_are_refused_on_every_rank(job):
     x = pg.input("x", (4,), pg.Local)
     program = pg.Program(pg.all_reduce(x) * (3 if job.rank == 1 else 2))
@@ -221,6 +237,3 @@ def a_wrong_shape_on_one_rank_reaches_the_others(job):
         run(**inputs | ({"b": torch.ones(2)} if job.rank == 1 else {}))
     assert time.monotonic() - began < 60
     assert_close(program.compile()(**inputs), expected)
-
-
-INDUCTOR_SEEDS = ()
