@@ -21,7 +21,12 @@ from ascwfbp.profiler.operators.trained import SHIPPED, Trained, own_path
 from ascwfbp.profiler.operators.training import fitting, gathering
 from ascwfbp.profiler.operators.training.models import MODELS
 from ascwfbp.profiler.operators.training.samples import Sample
-from ascwfbp.profiler.operators.training.scoring import Score, errors_of, train
+from ascwfbp.profiler.operators.training.scoring import (
+    Score,
+    errors_of,
+    score_on_known_models,
+    train,
+)
 from ascwfbp.solver import checks
 from ascwfbp.tools.processes import CommandError
 from ascwfbp.tools.terminal import visible
@@ -32,7 +37,7 @@ MOST_ROUNDS, MOST_REGIONS, MOST_STEPS = 100, 200, 100_000
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-o", "--output", metavar="FILE", help="default: in the cache, where later jobs find it")
-    add("--rounds", type=int, default=2, help="sizes of each model to try (default: 2)")
+    add("--rounds", type=int, default=3, help="sizes of each model to try (default: 3)")
     add("--regions", type=int, default=24, help="for each model in each round (default: 24)")
     add("--models", nargs="+", choices=MODELS, metavar="NAME", help=f"of: {', '.join(MODELS)}")
     add("--steps", type=int, default=fitting.STEPS, help="of each training (default: %(default)s)")
@@ -59,6 +64,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         samples = gathering.gather(folder, models, args.rounds, args.regions, device)
         trained, errors = train(samples, setting, args.steps)
+        known = score_on_known_models(samples, args.steps)
     except gathering.CompilingError as error:
         raise CommandError(visible(str(error))) from None
     except KeyboardInterrupt:
@@ -68,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
     shipped = Trained.load(SHIPPED).estimator().predict([sample.region for sample in samples])
     errors["shipped"] = errors_of(shipped, samples)
     trained.save(output)
-    report = _report(trained, samples, errors)
+    report = _report(trained, samples, errors) | {"known_models": dataclasses.asdict(known)}
     print(json.dumps(report, indent=1) if args.json else _text(report))
     use = "Give jobs its path in ASCWFBP_ESTIMATOR" if args.output else "Later jobs use it"
     print(f"Wrote {visible(str(output))}. {use}.", file=sys.stderr)
@@ -114,6 +120,13 @@ def _report(trained: Trained, samples: Sequence[Sample], errors: dict[str, Any])
     }
 
 
+def _row(label: str, score: dict[str, float]) -> str:
+    return (
+        f"  {label:26}{score['median']:8.1%}{score['percentile_90']:10.1%}"
+        f"{score['share_within_14_percent']:12.0%}"
+    )
+
+
 def _text(report: dict[str, Any]) -> str:
     lines = [visible(report["trained_on"]), "Errors on models that were left out of training:"]
     titles = {"all": "All", "loops_only": "Loops only", "over_1_ms": "Over 1 ms"}
@@ -123,10 +136,9 @@ def _text(report: dict[str, Any]) -> str:
             lines += ["", f"{heading:28}{'median':>8}{'90th pct':>10}{'within 14%':>12}"]
             for name, score in scores.items():
                 label = "shipped (knows the models)" if name == "shipped" else name
-                lines.append(
-                    f"  {label:26}{score['median']:8.1%}{score['percentile_90']:10.1%}"
-                    f"{score['share_within_14_percent']:12.0%}"
-                )
+                lines.append(_row(label, score))
+    known = report["known_models"]
+    lines += ["", f"Known models, {known['regions']} new regions", _row("gnn", known)]
     lines += ["", f"{'Median by model':18}" + "".join(f"{name:>9}" for name in NAMES)]
     for model, scores in report["models"].items():
         medians = "".join(f"{scores[name]['median']:9.1%}" for name in NAMES)

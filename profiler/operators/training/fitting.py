@@ -16,12 +16,12 @@ from ascwfbp.profiler.operators.features import Batch
 from ascwfbp.profiler.operators.records import Machine
 from ascwfbp.profiler.operators.training.samples import Sample
 
-STEPS = 1500
+STEPS = 800
 REGIONS_PER_STEP = 48
 LEARNING_RATE = 6e-3
-WEIGHT_DECAY = 0.2
+WEIGHT_DECAY = 4.0
 QUADRATIC_ERROR = 0.1  # The loss is linear beyond it, so that a few outliers do not rule.
-UNNAMED_SHARE = 0.2  # Users' models have operators that these lack.
+UNNAMED_SHARE = 0.1  # Users' models have operators that these lack.
 YARDSTICK_NOISE = 0.25
 NOISY_COPIES = 4
 _FIXED = ("low", "high", "mean", "deviation")

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from ascwfbp.profiler.operators.estimators import NAMES
+from ascwfbp.profiler.operators.estimators import NAMES, Attention
 from ascwfbp.profiler.operators.trained import Trained
 from ascwfbp.profiler.operators.training.fitting import fit
 from ascwfbp.profiler.operators.training.samples import Sample
 
-FOLDS = 3
+FOLDS = 5
 CLOSE = 0.14  # The error within which DisCo counts its predictions.
 
 
@@ -57,3 +57,12 @@ def train(samples: Sequence[Sample], setting: str, steps: int) -> tuple[Trained,
         best = min(NAMES, key=lambda name: float(np.median(errors[name])))
         source = f"{len(samples)} regions of {len(models)} models; {setting}"
         return Trained.of(source, best, fit(samples, steps, bar.update)), errors
+
+
+def score_on_known_models(samples: Sequence[Sample], steps: int) -> Score:
+    """DisCo's easier test of the network: new regions of the models that it was trained on."""
+    new = samples[::FOLDS]
+    seen = [sample for number, sample in enumerate(samples) if number % FOLDS]
+    with tqdm(total=steps, desc="Training without some regions", unit="step") as bar:
+        network = Attention("gnn", fit(seen, steps, bar.update))
+    return Score.of(errors_of(network.predict([sample.region for sample in new]), new))
