@@ -14,6 +14,7 @@ from ascwfbp.parallel.groups import start_distributed
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.parallel.model import Parallel
 from ascwfbp.parallel.planning import Given, Request, find_plan
+from ascwfbp.parallel.randomness import new_seed
 from ascwfbp.parallel.runtime import Runtime
 from ascwfbp.parallel.starting import Init, default_init, on_first_rank, starting_values
 from ascwfbp.profiler.graph import Inputs, capture, device_of
@@ -74,7 +75,7 @@ def parallelize(
                 slot.adopt(value)
             return Parallel(model, planned, None)
         start_distributed(lanes, device)
-        seed = on_first_rank(lanes, lambda: int(torch.randint(2**62, (), device="cpu")))
+        seed = on_first_rank(lanes, new_seed)
         mesh = Mesh(planned.plan, lanes, device)
         runtime = Runtime(model, (inputs, captured), values, planned.plan, mesh, seed, schedule)
     except BaseException:

@@ -72,7 +72,8 @@ class Fitter:
             layout.made.update(zip(names, places[len(operator.inputs) :], strict=True))
         for name in graph.outputs:
             labels, gradient = self._outside(captured, name, True)
-            if self._plan.split_batch and gradient and BROADCAST in gradient:
+            is_loss = not graph.named[name].shape and name in graph.from_inputs
+            if self._plan.split_batch and gradient and BROADCAST in gradient and not is_loss:
                 gradient = (PARTIAL,) * len(labels)  # Each rank may use it in a loss of its own.
             layout.returned.append(Place(labels, gradient))
         return layout

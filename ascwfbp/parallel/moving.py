@@ -17,7 +17,7 @@ from ascwfbp.solver.layout.placement import Place
 
 Action = Callable[[Tensor], Tensor]
 Box = tuple[slice, ...]
-ONE_HOP_BYTES = 1024
+ONE_HOP_BYTES, RING_BYTES = 1 << 10, 1 << 20
 
 
 def mover(mesh: Mesh, name: str, shape: Sequence[int], made: Place, used: Place) -> Action | None:
@@ -75,7 +75,7 @@ def _all_reduce(mesh: Mesh, ranks: tuple[int, ...], what: str, x: Tensor) -> Ten
     lanes = mesh.among(ranks)
     total = x.clone(memory_format=torch.contiguous_format)
     flat = as_message(total.view(-1))
-    if len(ranks) == 2 or flat.nbytes <= ONE_HOP_BYTES or flat.is_cuda:
+    if len(ranks) == 2 or not ONE_HOP_BYTES < flat.nbytes < RING_BYTES or flat.is_cuda:
         lanes.wait(lanes.all_reduce(0, flat, awaited=True), what)
     else:  # A ring's bytes, in two hops where the ring has 2 (N - 1).
         lanes.wait(lanes.reduce_scatter(0, flat), what)
@@ -91,6 +91,7 @@ class _Exchange:
     ) -> None:
         self._mesh, self._ranks, self._what = mesh, ranks, what
         self._sums = step.kind == moves.REDUCE_SCATTER
+        self._typical_run = int(math.prod(shape) * step.busiest / (len(ranks) - 1))
         self._me = ranks.index(mesh.lanes.rank)
         places = [mesh.coordinates_of(rank) for rank in ranks]
         before = [moves.box(shape, mesh.sizes, step.before, place) for place in places]
@@ -110,7 +111,8 @@ class _Exchange:
         for box, piece in zip(self._sent, outgoing.split(self._send_lengths), strict=True):
             if len(piece):
                 piece.view(_lengths(box)).copy_(x[box])
-        work = lanes.exchange(0, outgoing, self._send_lengths, incoming, self._receive_lengths)
+        runs = (outgoing, self._send_lengths, incoming, self._receive_lengths)
+        work = lanes.exchange(0, *runs, run_bytes=self._typical_run * x.element_size())
         result = x.new_zeros(self._shape) if self._sums else x.new_empty(self._shape)
         pieces = list(incoming.split(self._receive_lengths))
         pieces[self._me] = x[self._sent[self._me]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import random
 from collections.abc import Callable, Iterator
 
@@ -10,9 +11,11 @@ import torch
 
 from ascwfbp.profiler.graph.calls import Call
 
+_seeds_made = itertools.count()
+
 
 class Randomness:
-    """Each forward draws from a seed that all ranks share, whatever their own generators hold."""
+    """Each use draws from a new seed, whatever the script's own generators hold."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
         self._seeds = random.Random(seed)
@@ -21,7 +24,7 @@ class Randomness:
             self._generators.append(torch.cuda.default_generators[device.index])
 
     @contextlib.contextmanager
-    def forward(self) -> Iterator[Callable[[int], None]]:
+    def drawing(self) -> Iterator[Callable[[int], None]]:
         """Yields what to call before a random operator. The script's generators are restored."""
         seed = self._seeds.getrandbits(62)
         states = [generator.get_state() for generator in self._generators]
@@ -35,6 +38,12 @@ class Randomness:
         finally:
             for generator, state in zip(self._generators, states, strict=True):
                 generator.set_state(state)
+
+
+def new_seed() -> int:
+    """It follows torch's generator without drawing from it, as the ranks' batches may need that."""
+    state = torch.get_rng_state().numpy().tobytes()
+    return random.Random(state + b"%d" % next(_seeds_made)).getrandbits(62)
 
 
 def is_random(call: Call) -> bool:

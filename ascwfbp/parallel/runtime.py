@@ -20,6 +20,7 @@ from ascwfbp.parallel.weights import Weights
 from ascwfbp.profiler.graph import Captured, Inputs, capture
 from ascwfbp.profiler.graph.inputs import default_keywords
 from ascwfbp.profiler.graph.slots import Slot
+from ascwfbp.solver.layout.moves import BROADCAST
 from ascwfbp.solver.layout.plan import Plan
 
 KEPT_PROGRAMS = 64
@@ -59,7 +60,10 @@ class Runtime:
         program, state = self._begin(inputs, inputs), self.weights.state()
         run = functools.partial(self._run, program, state, inputs.tensors)
         if self.mesh.stages == 1:
-            outputs = [self.gradients.watch(output, 1 / self._parts) for output in run(())]
+            # A gradient that differs between the ranks is one term of their losses' mean.
+            shared = [BROADCAST in (place.gradient or ()) for place in program.layout.returned]
+            scales = [1 if is_shared else 1 / self._parts for is_shared in shared]
+            outputs = list(map(self.gradients.watch, run(()), scales))
         elif torch.is_grad_enabled():
             raise RuntimeError(
                 "A pipelined model trains through model.step(inputs, loss_fn). To evaluate it, "
@@ -103,7 +107,7 @@ class Runtime:
         """With nothing split, the model's own forward is the program."""
         self.mesh.lockstep.begin({}, inputs.tensors, sends=False)
         self.mesh.lockstep.settle()
-        with self._randomness.forward() as reseed:
+        with self._randomness.drawing() as reseed:
             reseed(0)
             return inputs.call(self._model, self._keywords)
 
@@ -114,7 +118,7 @@ class Runtime:
         inputs: list[Tensor],
         received: Sequence[Tensor],
     ) -> list[Tensor]:
-        with self._randomness.forward() as reseed:
+        with self._randomness.drawing() as reseed:
             results = program.run(state, inputs, received, reseed)
         if program.sent:  # Under autocast, the receiver may expect another type.
             results = [x.to(ref.dtype) for x, ref in zip(results, program.sent, strict=True)]

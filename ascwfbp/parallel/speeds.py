@@ -39,7 +39,7 @@ def measure_machine(
     for ranks in filter(None, (across, within)):
         if lanes.rank in ranks:
             group = lanes.among(ranks)
-            group.open([device], LANES, None)
+            group.open([device], LANES, None, two_way=True)  # The moves will use these too.
             samples.append((measure_network(group, device, LANES, largest_bytes), group.size))
         lanes.gather(b"", "Measuring the network")
     speeds = _device_speeds(lanes, device, dtype)

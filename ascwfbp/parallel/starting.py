@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 
 from ascwfbp.lanes import Lanes
+from ascwfbp.parallel.randomness import Randomness, new_seed
 from ascwfbp.profiler.graph.slots import Slot, find_slots, replaced
 
 Init = Callable[[torch.nn.Module], object]
@@ -20,11 +22,14 @@ def starting_values(
 ) -> Iterator[tuple[Slot, torch.Tensor]]:
     """Each slot's whole value. `init` fills what rank 0 has on the meta device."""
     some_are_meta = on_first_rank(lanes, lambda: any(slot.get().is_meta for slot in slots))
+    randomness = Randomness(new_seed(), device)
     for _, group in itertools.groupby(slots, lambda slot: slot.module):
         own = list(group)
         values = [slot.get().detach() for slot in own]
         if some_are_meta:
-            on_first_rank(lanes, lambda: _initialize(own, values, init, device))  # noqa: B023
+            with randomness.drawing() as reseed:
+                reseed(0)
+                on_first_rank(lanes, functools.partial(_initialize, own, values, init, device))
         for slot, value in zip(own, values, strict=True):
             value = torch.empty_like(value, device=device) if value.is_meta else value.to(device)
             if lanes is not None:

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 import argparse
 import json
+import operator
 import time
 from collections.abc import Callable
 from pathlib import Path
-from statistics import median
+from statistics import median, quantiles
 from typing import Any
 
 import torch
@@ -79,14 +80,11 @@ def make_step(job: str, variant: str) -> Step:
     return step
 
 
-def timed(step: Step, count: int) -> float:
+def timed(step: Step) -> float:
     dist.barrier()
-    seconds = []
-    for _ in range(count):
-        began = time.perf_counter()
-        step()
-        seconds.append(time.perf_counter() - began)
-    return median(seconds)
+    began = time.perf_counter()
+    step()
+    return time.perf_counter() - began
 
 
 def summarise(job: str, seconds: dict[str, list[float]]) -> markdown.Row:
@@ -94,16 +92,17 @@ def summarise(job: str, seconds: dict[str, list[float]]) -> markdown.Row:
     seconds = {**seconds, "DDP": min((seconds[name] for name in DDP_CAPS), key=median)}
     for ours, peer in PAIRS.items():
         a, b = seconds[ours], seconds[peer]
-        tie = min(a) <= max(b) and min(b) <= max(a)
-        row |= {peer: markdown.milliseconds(*b), ours: markdown.milliseconds(*a)}
-        row[f"Over {peer}"] = f"{median(b) / median(a):.2f}x" + " (tie)" * tie
+        low, middle, high = quantiles(map(operator.truediv, b, a))
+        row[f"{peer}, ms"] = markdown.milliseconds(median(b))
+        row[f"{ours.capitalize()}, ms"] = markdown.milliseconds(median(a))
+        row[f"Over {peer}"] = f"{middle:.2f}x ({low:.2f}-{high:.2f})"
     return row
 
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m experiments.layout_overhead", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=JOBS, default=list(JOBS))
-    parser.add_argument("--rounds", type=int, choices=range(1, 100), default=7, metavar="N")
+    parser.add_argument("--rounds", type=int, choices=range(2, 1000), default=21, metavar="N")
     parser.add_argument("--output", type=Path, default=Path("results", "layout-overhead.json"))
     args = parser.parse_args()
     torch.set_num_threads(1)
@@ -111,7 +110,7 @@ def main() -> None:
     results = {}
     for job in args.models:
         steps = {name: make_step(job, name) for name in (*DDP_CAPS, *PAIRS, "one process")}
-        rounds = [[timed(step, 3) for step in steps.values()] for _ in range(args.rounds)]
+        rounds = [[timed(step) for step in steps.values()] for _ in range(args.rounds)]
         results[job] = dict(zip(steps, map(list, zip(*rounds, strict=True)), strict=True))
     if dist.get_rank() == 0:
         print(markdown.table([summarise(*pair) for pair in results.items()]))

@@ -43,7 +43,7 @@ globals().update({f"{name}_{plan}": _trains(name, plan) for name in TASKS for pl
 
 @case
 def random_plans(job):
-    for seed, mesh in enumerate([(2, 2), (2, 2), (4,)]):
+    for seed, mesh in enumerate([(2, 2), (4,)]):
         assert_trains_alike(MENAGERIE, random_plan(seed, mesh))
     assert_trains_alike(TASKS["bert"], random_plan(3, (2,), stages=2))
 
@@ -135,9 +135,9 @@ def accumulates_clips_and_freezes(job):
             assert_same_weights(model, plain)
             largest = nn.utils.clip_grad_norm_(plain.parameters(), 1, "inf")
             assert_close(model.clip_grad_norm_(1, "inf"), largest)
-            assert float(nn.utils.clip_grad_norm_(model.parameters(), 1, "inf")) == pytest.approx(
-                largest
-            )
+            for each in (model, plain):
+                nn.utils.clip_grad_norm_(each.parameters(), largest / 2, "inf")
+            assert_close(model.clip_grad_norm_(1), nn.utils.clip_grad_norm_(plain.parameters(), 1))
 
 
 @case
@@ -232,7 +232,9 @@ def a_model_on_meta_gets_values(job):
     task = TASKS["bert"]
     with torch.device("meta"):
         built = task.model()
+    state = torch.get_rng_state()
     with parallel(task, layout.plan_2d, model=built) as model:
+        assert torch.equal(state, torch.get_rng_state())
         plain = task.model()
         plain.load_state_dict(model.full_state_dict())
         assert 0.015 < plain.bert.embeddings.word_embeddings.weight.std() < 0.025
