@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 import time
 from datetime import timedelta
@@ -50,6 +51,8 @@ def main() -> None:
     output, workload, rounds, dropout, *sizes = sys.argv[1:]
     torch.set_num_threads(1)
     rank, size, patience = ascwfbp.rank(), ascwfbp.size(), timedelta(minutes=10)
+    if size <= len(cores := sorted(os.sched_getaffinity(0))):  # Or two ranks may meet on one core.
+        os.sched_setaffinity(0, cores[rank::size])
     dist.init_process_group("gloo", rank=rank, world_size=size, timeout=patience)
     rows = []
     for length in map(int, sizes):
