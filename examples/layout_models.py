@@ -24,7 +24,8 @@ class Block(nn.Module):
         )
         mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
-        return x + self.down(functional.gelu(self.up(self.norm2(x))))
+        x = x + self.down(functional.gelu(self.up(self.norm2(x))))
+        return x
 
 
 class Transformer(nn.Module):

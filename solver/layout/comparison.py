@@ -68,7 +68,9 @@ def compare(
         ALONE: priced(named.replicated_plan(graph, devices, split)),
     }
     totals = {
-        name: Total(each.mesh, round(c.sent_bytes), round(c.memory_bytes), machine and c.total)
+        name: Total(
+            each.mesh, round(c.sent_bytes), round(c.memory_bytes), c.total if machine else None
+        )
         for name, (each, c) in plans.items()
     }
     costs = {name: cost for name, (_, cost) in plans.items() if name != ALONE}
@@ -77,7 +79,8 @@ def compare(
 
 
 def loop_name(operator: Operator, loop: int) -> str:
-    return "batch" if loop == operator.batch else operator.loops[loop].name
+    names = [each.name for each in operator.loops]
+    return "batch" if loop == operator.batch and "batch" not in names else names[loop]
 
 
 def layer_name(operator: Operator) -> str:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from ascwfbp.solver.layout.comparison import layer_name, loop_name
-from ascwfbp.solver.layout.costs import steps
 from ascwfbp.solver.layout.graph import HEAVY, Graph, Operand, Operator
 from ascwfbp.solver.layout.moves import ALL_GATHER, ALL_TO_ALL, PARTIAL, extent
 from ascwfbp.solver.layout.placement import Placement, operand_rule
 from ascwfbp.solver.layout.plan import Plan
+from ascwfbp.solver.layout.pricer import steps
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def formulas(graph: Graph, plan: Plan) -> list[Formulas]:
     placement = Placement(graph, plan)
     graph, found = placement.graph, []
     for op, choice in zip(graph.operators, plan.operators, strict=True):
-        if op.kind not in HEAVY:
+        if op.kind not in HEAVY or not op.flops:
             continue
         names = [loop_name(op, loop) for loop in range(len(op.loops))]
         names = [f"{name}_" if name == "in" else name for name in names]

@@ -133,7 +133,7 @@ def cut_stages(graph: Graph, stages: int) -> list[int]:
     crossing = np.cumsum(change)[:count]
     flops = np.array([op.flops * (op.kind in HEAVY) for op in graph.operators])
     before = (np.cumsum(flops) - flops) * stages / flops.sum()
-    heavy_before = np.cumsum(flops > 0) - (flops > 0)
+    heavy_before = np.cumsum(np.sign(flops)) - np.sign(flops)
     cuts = [0]
     for stage in range(1, stages):
         room = most_stages(graph) - (stages - stage)

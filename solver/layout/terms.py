@@ -6,16 +6,16 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ascwfbp.solver.layout.costs import Pricer, reads
 from ascwfbp.solver.layout.elimination import Scope
 from ascwfbp.solver.layout.graph import ACTIVATION, Value
 from ascwfbp.solver.layout.moves import share
 from ascwfbp.solver.layout.placement import Place, Rule, operand_rule, outside, place, stored_rule
 from ascwfbp.solver.layout.plan import Axes
+from ascwfbp.solver.layout.pricer import Pricer, reads
 from ascwfbp.solver.layout.prices import Prices
 from ascwfbp.solver.layout.space import Space
 from ascwfbp.solver.network import Floats
@@ -57,7 +57,7 @@ class Terms:
         self.space, self.classes = space, classes
         self.pricer = Pricer(space.micro, prices, space.mesh, per_node)
         self.repeats = Counter(classes)
-        self.members = [classes.index(variable) for variable in range(len(self.repeats))]
+        self.members: list[int] = np.unique(classes, return_index=True)[1].tolist()
         self.flows: list[tuple[Value, End, dict[End, bool]]] = []
         """Each value, its maker, and its readers with whether they keep it."""
         self.uses: Counter[Use] = Counter()
@@ -133,7 +133,7 @@ class Terms:
 
     def _table(self, use: Use, domains: Sequence[Domain]) -> Floats:
         shape = [len(domains[variable]) for variable in use.scope]
-        index: dict[int | None, object] = {None: 0}
+        index: dict[int | None, Any] = {None: 0}
         index.update(zip(use.scope, np.indices(shape, sparse=True), strict=True))
         made, used = (self.places(use.value, end, domains) for end in (use.made, use.used))
         weights = np.array([[self._turns, 0, 0], [0, 0, use.saves]]) * self.uses[use]

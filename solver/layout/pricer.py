@@ -1,0 +1,110 @@
+"""What each part of a plan costs: an operator, a parameter, a use of a value."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from typing import NamedTuple
+
+from ascwfbp.solver.layout.graph import PARAMETER, VIEW, Graph, Operator, Value
+from ascwfbp.solver.layout.moves import BROADCAST, PARTIAL, Labels, Mesh, Step, move, share
+from ascwfbp.solver.layout.placement import Place
+from ascwfbp.solver.layout.plan import Axes
+from ascwfbp.solver.layout.prices import Prices
+
+COPIES = 4  # Of a trained parameter: itself, its gradient and Adam's two moments.
+# Gradients are fused, so each pays its share of a group's start-up.
+GROUPS, SMALLEST_GROUP_BYTES = 8, 4 * 2**20
+
+
+class Read(NamedTuple):
+    """An operator's input by its positions, or with `operand` None the model's returning it."""
+
+    operator: int
+    operand: int | None
+    saves: bool
+
+
+def reads(graph: Graph) -> dict[str, list[Read]]:
+    """By value. Those that keep it for backward come first, as the first pays for a shared move."""
+    found: dict[str, list[Read]] = defaultdict(list)
+    for at, operator in enumerate(graph.operators):
+        saves = operator.saves and any(graph.named[e.value].needs_grad for e in operator.outputs)
+        for position, operand in enumerate(operator.inputs):
+            found[operand.value].append(Read(at, position, saves))
+    for name in graph.outputs:
+        found[name].append(Read(len(graph.operators) - 1, None, True))
+    return {name: sorted(each, key=lambda read: not read.saves) for name, each in found.items()}
+
+
+def steps(mesh: Mesh, made: Place, used: Place) -> tuple[Step, ...]:
+    """Those of forward, then those of backward."""
+    forward = move(mesh, made.labels, used.labels)
+    if made.gradient is None or used.gradient is None:
+        return forward
+    return forward + move(mesh, used.gradient, made.gradient)
+
+
+class Pricer:
+    """Prices the parts of a graph's plans on one mesh."""
+
+    def __init__(self, graph: Graph, prices: Prices, mesh: Mesh, per_node: int) -> None:
+        self.graph, self.prices, self.mesh, self.per_node = graph, prices, mesh, per_node
+        trained = sum(value.bytes for value in graph.parameters if value.needs_grad)
+        self._group_bytes = max(trained / GROUPS, min(trained, SMALLEST_GROUP_BYTES), 1)
+        self._moves: dict[tuple[float, Labels, Labels], float] = {}
+
+    def _move(self, size: float, source: Labels, target: Labels) -> float:
+        key = size, source, target
+        if (cost := self._moves.get(key)) is None:
+            taken = move(self.mesh, source, target)
+            cost = self._moves[key] = sum(self.prices.step(s, size, self.per_node) for s in taken)
+        return cost
+
+    def operator(self, operator: Operator, axes: Axes) -> tuple[float, float]:
+        """Forward and backward."""
+        if operator.kind == VIEW:
+            return 0.0, 0.0
+        graph = self.graph
+        cuts = [(size, loop) for size, loop in zip(self.mesh, axes, strict=True) if loop >= 0]
+        touched = sum(
+            graph.named[each.value].bytes / math.prod(n for n, loop in cuts if loop in each.loops)
+            for each in operator.operands
+        )
+        forward = self.prices.compute(
+            operator.kind, operator.flops * share(self.mesh, axes), touched
+        )
+        trained = sum(graph.named[e.value].needs_grad and not e.once for e in operator.inputs)
+        return forward, forward * min(trained, 2)
+
+    def parameter(self, value: Value, stored: Place) -> tuple[float, float, float]:
+        """Its update, its gradient's all-reduce, and its memory with that all-reduce's buffer."""
+        held = value.bytes * share(self.mesh, stored.labels)
+        if stored.gradient is None:
+            return 0.0, 0.0, held
+        is_summed = PARTIAL in stored.gradient
+        group = self._move(self._group_bytes, stored.gradient, stored.labels)
+        reduce = self.prices.GRADIENT_WEIGHT * group * value.bytes / self._group_bytes
+        packing = self.prices.compute("", 0, 4 * held * is_summed)
+        return self.prices.update(held) + packing, reduce, held * (COPIES + is_summed)
+
+    def closing(self, stored: Place) -> tuple[tuple[int, ...], float]:
+        """The axes of a gradient's sum, and what its last message costs once backward is over."""
+        axes = tuple(a for a, label in enumerate(stored.gradient or ()) if label == PARTIAL)
+        source = tuple(PARTIAL if axis in axes else BROADCAST for axis in range(len(self.mesh)))
+        return axes, self.prices.OVERLAPS * self._move(0, source, (BROADCAST,) * len(source))
+
+    def use(self, value: Value, made: Place, used: Place) -> tuple[float, float]:
+        """Its moves both ways, and the memory that it takes if it is kept for backward."""
+        size = value.bytes
+        cost = self._move(size, made.labels, used.labels)
+        if made.gradient is not None and used.gradient is not None:
+            cost += self._move(size, used.gradient, made.gradient)
+        is_stored = value.role == PARAMETER and made.labels == used.labels
+        return cost, 0.0 if is_stored else size * share(self.mesh, used.labels)
+
+    def send(self, held_bytes: float, boundary: int) -> float:
+        """Between the stage before `boundary` and that stage, one way."""
+        devices = math.prod(self.mesh)
+        leaves = devices >= self.per_node or boundary * devices % self.per_node < devices
+        return self.prices.send(held_bytes, min(devices, self.per_node), leaves)
