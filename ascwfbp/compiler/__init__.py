@@ -31,7 +31,7 @@ def compile(
     """
     if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise TypeError(f"Expected an unscripted nn.Module, but got {type(model).__name__}.")
-    settings = Settings(search_seconds, estimator and os.fspath(estimator), dynamic)
+    settings = Settings(search_seconds, os.fspath(estimator) if estimator else None, dynamic)
     if torch.__version__ < f"{LEAST_TORCH}.0.dev0":
         raise RuntimeError(
             f"ascwfbp.compile needs torch {LEAST_TORCH} or later, and this is {torch.__version__}. "

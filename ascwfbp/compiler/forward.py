@@ -55,13 +55,13 @@ class CompiledForward:
         self.backend = Backend()
         self.eager = False
         self.claims: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
-        self._compiled = torch.compile(
+        self._compiled = torch.compile(  # type: ignore[call-overload]
             plain, backend=self.backend, dynamic=settings.dynamic, isolate_recompiles=True
         )
         registry.add(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        if torch.compiler.is_compiling() or torch_private.is_tracing():
             return self.__wrapped__(*args, **kwargs)
         self._notice_failure()
         if self.eager:

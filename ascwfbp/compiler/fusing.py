@@ -109,7 +109,7 @@ class Fusing:
             fusion = choose(models, survey.workload, link, self._lanes.timeout / 2)
         except Exception as error:  # The other ranks are waiting for an answer.
             return f"{type(error).__name__}: {error}"
-        return fusion and dataclasses.asdict(fusion)
+        return dataclasses.asdict(fusion) if fusion else None
 
     def _compile(self, fusion: Fusion) -> Iterator[bool]:
         for model in self._own():

@@ -7,7 +7,7 @@ one's gradients before it calls the next.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from ascwfbp.compiler.regions import Program, Run
 def behind_gates(inputs: Sequence[Any], groups: Sequence[Sequence[int]]) -> list[Any]:
     gated = list(inputs)
     for group in reversed(groups):
-        aliases = Region.apply(group, *(inputs[index] for index in group))
+        aliases = _gate(group, *(inputs[index] for index in group))
         for index, alias in zip(group, aliases, strict=True):
             gated[index] = alias
     return gated
@@ -57,7 +57,7 @@ class Region(torch.autograd.Function):
             return None, *run.take(ctx.gated_inputs)
         with torch.no_grad():
             gradients = run.take(ctx.gated_inputs)
-        return None, *(_Final.apply(gradient.detach().requires_grad_()) for gradient in gradients)
+        return None, *(_final(gradient.detach().requires_grad_()) for gradient in gradients)
 
 
 class _Final(torch.autograd.Function):
@@ -70,3 +70,7 @@ class _Final(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *_: Any) -> Any:
         raise RuntimeError("Like torch.compile, ascwfbp.compile does not support double backward.")
+
+
+_gate: Callable[..., Any] = Region.apply
+_final: Callable[..., Any] = _Final.apply

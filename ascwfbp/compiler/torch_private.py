@@ -23,6 +23,7 @@ Boxed = Callable[[list[Any]], Sequence[Any]]
 
 CompileError = TorchDynamoException
 without_autocast = torch._C._DisableAutocast
+is_tracing = torch._C._is_tracing
 running_node = torch._C._current_autograd_node
 
 

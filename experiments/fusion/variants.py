@@ -34,9 +34,7 @@ class Variant:
             self._distribute(name)
             for _ in range(WARM_UP_STEPS):
                 self._step()
-            while getattr(self._optimizer, "tuning", False):
-                self._step()
-                self._predicted = self._predicted or self._optimizer.schedule.step_seconds
+            self._tune()
             for _ in range(WARM_UP_STEPS):
                 self._step()
             self._flush()
@@ -84,12 +82,17 @@ class Variant:
         if name in ("joint", "overlap"):
             ascwfbp.compile(module)
         elif name != "eager":
-            self._call = torch.compile(self._call, isolate_recompiles=True)
+            self._call = torch.compile(self._call, isolate_recompiles=True)  # type: ignore[call-overload]
         if name in ("eager", "whole", "joint", "overlap"):
             overlap = module if name == "overlap" else None
             self._optimizer = ascwfbp.Optimizer(
                 self._optimizer, module.named_parameters(), overlap=overlap
             )
+
+    def _tune(self) -> None:
+        while getattr(self._optimizer, "tuning", False):
+            self._step()
+            self._predicted = self._predicted or self._optimizer.schedule.step_seconds
 
     def _step(self) -> None:
         self._optimizer.zero_grad()

@@ -16,7 +16,8 @@ from ascwfbp.solver.fusion.step import Step
 
 ALPHA = 1.05  # A candidate is queued if it is within this factor of the best.
 BETA = 4  # The most moves between two simulations.
-PATIENCE = 1000  # Tries in a row without a gain that end the search.
+PATIENCE = 1000  # Simulations in a row without a gain that end the search.
+REPEAT_SHARE = 0.1  # What a candidate that was seen before counts towards that.
 AGEING = 1.0002  # A candidate goes back in the queue looking this much slower.
 REGION_PRICE = 1.001  # Each region takes time to compile, so it must gain this factor.
 MOST_REGIONS = 48
@@ -42,12 +43,12 @@ def search(
     if budget_seconds != math.inf:
         checks.amount(budget_seconds, "budget_seconds")
     deadline, random, graph = time.monotonic() + budget_seconds, Random(seed), step.graph
-    best, least, idle = graph.whole, cost(step, graph.whole), 0
+    best, least, idle = graph.whole, cost(step, graph.whole), 0.0
     seen, queue = {best}, [(least, best)]
-    starts = _starts(step)
+    step_seconds = step.seconds(best)
 
     def tries() -> Iterator[Candidate]:
-        yield from starts
+        yield from _starts(step)
         while True:
             priority, parent = queue[0]
             heapq.heapreplace(queue, (priority * AGEING, parent))
@@ -60,24 +61,26 @@ def search(
     for candidate in tries():
         if idle >= PATIENCE or time.monotonic() > deadline:
             break
-        idle += 1
         if candidate in seen or len(candidate.regions) > MOST_REGIONS:
+            idle += REPEAT_SHARE
             continue
+        idle += 1
         seen.add(candidate)
         seconds = cost(step, candidate, ALPHA * least)
         if seconds < math.inf:
             heapq.heappush(queue, (seconds, candidate))
         if seconds < least * (1 - 1e-9):
             best, least, idle = candidate, seconds, 0
+            step_seconds = step.seconds(best)
         if progress is not None:
-            progress(least / _price(best))
-    return Found(best, least / _price(best), len(seen))
+            progress(step_seconds)
+    return Found(best, step_seconds, len(seen))
 
 
 def cost(step: Step, candidate: Candidate, cutoff: float = math.inf) -> float:
-    """What the search makes least: the step, and a small charge for regions and copies."""
+    """What the search makes least: the hedged step, and a small charge for regions and copies."""
     price = _price(candidate)
-    return price * step.seconds(candidate, cutoff / price)
+    return price * step.hedged_seconds(candidate, cutoff / price)
 
 
 def _price(candidate: Candidate) -> float:

@@ -13,6 +13,7 @@ from ascwfbp.solver import checks
 from ascwfbp.solver.fusion.graph import Candidate, Graph, positions
 from ascwfbp.solver.network import Network
 from ascwfbp.solver.problem import Problem
+from ascwfbp.solver.robust import scaled
 from ascwfbp.solver.schedule import MAX_LANES, Schedule
 from ascwfbp.solver.strategies import solve
 from ascwfbp.solver.sweep import Pass, sweep
@@ -23,6 +24,7 @@ Estimate = Callable[[list[str], list[str]], float]
 
 REGION_SECONDS = 2e-4  # Calling a region, and handing its gradients to autograd.
 OTHER_BUNDLES = 6
+HEDGES = (0.85, 1.15)
 _BEAM = Pass(4, relax=False, link_weight=4)
 
 
@@ -53,6 +55,7 @@ class Step:
     ) -> None:
         self.graph, self.network, self.lanes = graph, link.network, link.lanes
         self._busy_share = link.busy_share
+        self._hedges = [scaled(link.network, 1.0, factor) for factor in HEDGES]
         self._profiled, self._whole_seconds = profiled, whole_seconds
         self._sizes = {gradient.name: gradient.bytes for gradient in profiled.gradients}
         own = set(graph.gradients_of(graph.everything))
@@ -75,21 +78,18 @@ class Step:
 
     def seconds(self, candidate: Candidate, cutoff: float = math.inf) -> float:
         """The step under the best grouping of the regions' gradients. Infinite past the cutoff."""
-        ends = self._ends(candidate)
-        own = [
-            Gradient(f"region {number}", size, end)
-            for number, (region, end) in enumerate(zip(candidate.regions, ends, strict=False))
-            if (size := self.bytes_of(region))
-        ]
-        problem = Problem(self._workload(own, self._bundles, ends[-1]), self.network, None)
-        floor = problem.floor(self.lanes)
-        if floor > cutoff:
-            return math.inf
-        best = problem.plan(list(range(1, problem.count + 1)), self.lanes).step_seconds
-        if best > floor * (1 + 1e-9):
-            stops = sweep(problem, self.lanes, _BEAM, min(best, cutoff)).stops
-            best = min(best, problem.plan(stops, self.lanes).step_seconds) if stops else best
-        return best if best <= cutoff else math.inf
+        return self._best(self._by_region(candidate), self.network, cutoff)
+
+    def hedged_seconds(self, candidate: Candidate, cutoff: float = math.inf) -> float:
+        """The mean on a faster and a slower network.
+
+        On one network either compute or the link sets the step, and the other may be left with no
+        slack at no charge.
+        """
+        workload, (faster, slower) = self._by_region(candidate), self._hedges
+        if (least := self._best(workload, faster, cutoff)) == math.inf:
+            return least
+        return (least + self._best(workload, slower, 2 * cutoff - least)) / 2
 
     def workload(self, candidate: Candidate) -> Workload:
         ends = self._ends(candidate)
@@ -103,6 +103,26 @@ class Step:
     def schedule(self, candidate: Candidate) -> Schedule:
         """Which gradients travel together, with the simulator's time for the step."""
         return solve(self.workload(candidate), self.network, "optimal", self.lanes)
+
+    def _by_region(self, candidate: Candidate) -> Workload:
+        ends = self._ends(candidate)
+        own = [
+            Gradient(f"region {number}", size, end)
+            for number, (region, end) in enumerate(zip(candidate.regions, ends, strict=False))
+            if (size := self.bytes_of(region))
+        ]
+        return self._workload(own, self._bundles, ends[-1])
+
+    def _best(self, workload: Workload, network: Network, cutoff: float) -> float:
+        problem = Problem(workload, network, None)
+        floor = problem.floor(self.lanes)
+        if floor > cutoff:
+            return math.inf
+        best = problem.plan(list(range(1, problem.count + 1)), self.lanes).step_seconds
+        if best > floor * (1 + 1e-9):
+            stops = sweep(problem, self.lanes, _BEAM, min(best, cutoff)).stops
+            best = min(best, problem.plan(stops, self.lanes).step_seconds) if stops else best
+        return best if best <= cutoff else math.inf
 
     def _ends(self, candidate: Candidate) -> list[float]:
         """When each region ends, and then when the last one's gradients have been packed."""
@@ -143,7 +163,8 @@ def _bundled(gradients: Iterable[Gradient]) -> list[Gradient]:
     """A few runs of about equal bytes, which keep the dynamic program short."""
     gradients = list(gradients)
     share = sum(gradient.bytes for gradient in gradients) / OTHER_BUNDLES
-    bundles, size = [], 0
+    bundles: list[Gradient] = []
+    size = 0
     for gradient in gradients:
         size += gradient.bytes
         if size >= share or gradient is gradients[-1]:

@@ -17,6 +17,7 @@ from ascwfbp.solver.fusion import (
 )
 from ascwfbp.solver.fusion.graph import positions
 from ascwfbp.solver.fusion.moves import MOVES
+from ascwfbp.solver.fusion.search import cost
 
 MB = 10**6
 
@@ -67,7 +68,8 @@ def chain(layers, network, **more):
 @pytest.mark.parametrize("seed", range(12))
 def test_search_matches_exhaustive_search(seed):
     step = random_step(seed, 7)
-    assert search(step).step_seconds == pytest.approx(search_exhaustively(step).step_seconds)
+    found, best = search(step), search_exhaustively(step)
+    assert cost(step, found.candidate) == pytest.approx(cost(step, best.candidate))
 
 
 @pytest.mark.parametrize("seed", range(4))
