@@ -73,9 +73,15 @@ def _action(mesh: Mesh, what: str, shape: Sequence[int], step: moves.Step) -> Ac
 
 def _all_reduce(mesh: Mesh, ranks: tuple[int, ...], what: str, x: Tensor) -> Tensor:
     lanes = mesh.among(ranks)
+    if len(ranks) == 2 and x.nbytes < RING_BYTES and not x.is_cuda:
+        mine = x.contiguous().view(-1)
+        other, lengths = torch.empty_like(mine), [len(mine)] * 2
+        lengths[lanes.rank] = 0
+        lanes.wait(lanes.exchange(0, mine, lengths, other, lengths, run_bytes=x.nbytes), what)
+        return other.add_(mine).view(x.shape)
     total = x.clone(memory_format=torch.contiguous_format)
     flat = as_message(total.view(-1))
-    if len(ranks) == 2 or not ONE_HOP_BYTES < flat.nbytes < RING_BYTES or flat.is_cuda:
+    if not ONE_HOP_BYTES < flat.nbytes < RING_BYTES or flat.is_cuda:
         lanes.wait(lanes.all_reduce(0, flat, awaited=True), what)
     else:  # A ring's bytes, in two hops where the ring has 2 (N - 1).
         lanes.wait(lanes.reduce_scatter(0, flat), what)
