@@ -66,12 +66,13 @@ class GlooLane:
             return self.combine(buffer, dist.ReduceOp.SUM)
         copies = buffer.expand(size, -1).contiguous()
         parts = torch.empty_like(copies)
-        work = halves.Runs(copies, [], parts, []).start(self._group)
+        lengths = [len(buffer)] * size
+        runs = halves.Runs(copies.view(-1), lengths, parts.view(-1), lengths)
 
         def add_up() -> None:  # One by one, so that every rank rounds alike.
             buffer.copy_(functools.reduce(torch.Tensor.add_, parts))
 
-        return self._keep(work, add_up)
+        return self._exchange(runs, buffer.nbytes, add_up)
 
     def reduce_scatter(self, buffer: torch.Tensor) -> Work:
         runs, add_up = halves.reduce_scatter(self._group, buffer)
