@@ -134,18 +134,26 @@ class Planner:
             self._use(warm_up)
             yield
 
-    def _fuse(self) -> Generator[None, None, tuple[Survey | None, float]]:
-        """Profile compiled graphs whole, and cut them. Returns that profile, and the pause."""
+    def _fuse(self) -> Generator[None, None, tuple[Network | None, float]]:
+        """Profile compiled graphs whole, and cut them. Returns the network, and the pause."""
         if not self.fusing.active:
             return None, 0.0
         self.fusing.start_profile()
         survey, began = yield from self._record(replace(self._options, schedule="single"), None)
         lanes = self._options.lanes or MOST_LANES
-        if fusion := self.fusing.choose(survey, lanes, self._main_entry().device):
-            self.say(news.of_fusion(fusion))
+        fusion = self.fusing.choose(survey, lanes, self._main_entry().device)
         (seconds,) = self._mean_over_ranks([time.perf_counter() - began])
-        yield  # The regions' first step is not typical.
-        return None if isinstance(survey, str) else survey, seconds
+        if isinstance(survey, str):
+            return None, seconds
+        if fusion is not None:
+            self.say(news.of_fusion(fusion))
+            if isinstance(self._options.schedule, str):
+                order = fusion.reorder([gradient.name for gradient in survey.workload.gradients])
+                self._use(self._safe_schedule(order))
+            yield  # The first step with new code and buffers is not typical.
+            if not (yield from self.fusing.try_out(lambda: self._latest(1)[0])):
+                self.say("the regions were slower than whole graphs, so each graph runs whole")
+        return survey.network, seconds
 
     def _fuse_alone(self) -> Iterator[None]:
         """A saved schedule says nothing of regions."""
@@ -167,12 +175,8 @@ class Planner:
 
     def _profile(self) -> Generator[None, None, tuple[Survey | None, float]]:
         """Plan from the next rounds, and take up the favourite. Returns the pauses' seconds too."""
-        uncut, fusing_seconds = yield from self._fuse()
-        network = uncut.network if uncut else None
+        network, fusing_seconds = yield from self._fuse()
         survey, began = yield from self._record(self._options, network)
-        if uncut and isinstance(survey, Survey) and self.fusing.undo_if_slower(uncut, survey):
-            self.say("the regions are slower than predicted, so each graph runs whole")
-            survey, began = yield from self._record(self._options, network)
         if isinstance(survey, str):
             warnings.warn(
                 f"ascwfbp could not plan ({survey}). Training goes on with plain buckets.",
@@ -194,9 +198,8 @@ class Planner:
         while True:
             self._use(candidates[candidate])
             yield from _rounds(1 + steps)  # The first step has new buffers, and is not timed.
-            seconds = self._mean_over_ranks(self.meter.latest(steps))
             try:
-                candidate, steps = race.send(seconds)
+                candidate, steps = race.send(self._latest(steps))
             except StopIteration as finish:
                 winner = finish.value
                 break
@@ -222,6 +225,9 @@ class Planner:
     def _use(self, schedule: Schedule) -> None:
         self.schedule = schedule
         self._open_lanes(lanes_needed(schedule))
+
+    def _latest(self, steps: int) -> list[float]:
+        return self._mean_over_ranks(self.meter.latest(steps))
 
     def _mean_over_ranks(self, seconds: list[float]) -> list[float]:
         values = torch.tensor(seconds, dtype=torch.float64, device="cpu") / self._lanes.size

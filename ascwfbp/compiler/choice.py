@@ -66,6 +66,12 @@ class Fusion:
         """The gradients that each region hands over, graph by graph."""
         return [names for cut in self.cuts for names in cut.gradients]
 
+    def reorder(self, names: list[str]) -> list[str]:
+        """From the order in which gradients came before the cuts, their order now."""
+        cut = [name for region in self.regions for name in region]
+        moved, now = set(cut), iter(cut)
+        return [next(now) if name in moved else name for name in names]
+
     @property
     def recomputed(self) -> int:
         """How many operators run in more than one region."""

@@ -30,6 +30,7 @@ class Backend:
         self.names: dict[int, str] = {}  # The optimizer's, by each parameter's id.
         self.cuts: Sequence[Cut] = ()
         self.timing = False
+        self.paused = False  # Whether graphs run whole for now, though they have regions.
         self.failure = ""
 
     def __call__(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:

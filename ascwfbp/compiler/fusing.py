@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,14 +14,13 @@ from ascwfbp.compiler import registry
 from ascwfbp.compiler.choice import Fusion
 from ascwfbp.compiler.interference import busy_share
 from ascwfbp.lanes import Lanes
-from ascwfbp.solver import lower_bound
 from ascwfbp.solver.fusion import Link
 
 if TYPE_CHECKING:
     from ascwfbp.compiler.forward import CompiledForward
     from ascwfbp.survey import Survey
 
-SLOWER = 1.05
+TRIAL_PAIRS, SLOWER = 3, 1.01
 
 
 class Fusing:
@@ -76,21 +75,27 @@ class Fusing:
             self.result = fusion if self.active else None
         return self.result
 
-    def undo_if_slower(self, uncut: Survey, cut: Survey) -> bool:
-        """Go back to whole graphs if the regions have clearly raised the bound on a step."""
+    def try_out(self, step_seconds: Callable[[], float]) -> Generator[None, None, bool]:
+        """Run whole graphs and regions in turn. Keep the regions unless they lose every time."""
         if self.result is None or len(self.result.regions) == len(self.result.cuts):
-            return False
-        before, after = (lower_bound(one.workload, one.network) for one in (uncut, cut))
-        if after <= SLOWER * before:
-            return False
+            return True
+        for _ in range(TRIAL_PAIRS):
+            seconds = []
+            for whole in (True, False):
+                for model in self._own():
+                    model.backend.paused = whole
+                yield
+                seconds.append(step_seconds())
+            if seconds[1] <= seconds[0] * SLOWER:
+                return True
         self.result = None
         for model in self._own():
             model.backend.run_whole(self._names, timing=False)
-        return True
+        return False
 
     def close(self) -> None:
         for model in self._own():
-            model.backend.timing = False
+            model.backend.timing = model.backend.paused = False
         for model in self._models:
             model.claims.pop(self, None)
 

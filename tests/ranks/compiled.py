@@ -20,7 +20,7 @@ from ascwfbp.compiler import choosing, fusing
 from ascwfbp.solver import Network
 from ranks.jobs import OneProcess, assert_same, batch, case, one_by_one, sgd, train
 
-STEPS = 18  # The regions are chosen after step 8, and their schedule after step 15.
+STEPS = 20  # The regions are chosen after step 8, and their schedule after step 17.
 search = importlib.import_module("ascwfbp.solver.fusion.search")
 
 
@@ -188,13 +188,14 @@ def a_failure_on_one_rank_makes_all_eager(job):
 @case
 def regions_that_turn_out_slow_are_given_up(job):
     def loss_of(model, rank, step):
-        time.sleep(0.3 if "region" in calls[-1:] and step < 15 else 0)
+        backend = getattr(model.forward, "backend", None)
+        time.sleep(0.5 if backend and backend.cuts and not backend.paused else 0)
         return loss(model, rank, step)
 
-    with slow_plans(), mock.patch.object(fusing, "SLOWER", 1.05), without_inductor() as calls:
-        optimizer = compare(job, models.mlp, loss_of, steps=22)[1]
+    with slow_plans(), mock.patch.object(fusing, "SLOWER", 1.01), without_inductor() as calls:
+        optimizer = compare(job, models.mlp, loss_of, steps=21)[1]
     assert "region" in calls and calls[-12:] == ["forward", "backward"] * 6
-    assert optimizer.fusion is None and optimizer.schedule.step_seconds < 0.3
+    assert optimizer.fusion is None and optimizer.schedule.step_seconds < 0.5
 
 
 @case
