@@ -39,6 +39,12 @@ def under(launcher, *values):
     return pytest.param(setting, marks=NEEDS[launcher], id="-".join(map(str, setting)))
 
 
+def again(launcher, *values):
+    """As `under`, for cases that also run under another launcher. Only `make test-all` runs it."""
+    first = under(launcher, *values)
+    return pytest.param(*first.values, marks=[*first.marks, pytest.mark.again], id=first.id)
+
+
 def command(launcher, ranks, script, *arguments):
     python = [sys.executable, str(script), *map(str, arguments)]
     torchrun = ["torchrun", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]

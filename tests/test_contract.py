@@ -2,7 +2,7 @@
 
 import pytest
 from conftest import AVAILABLE
-from launching import launches, under
+from launching import again, launches, under
 from ranks import contract
 from ranks.jobs import cases_of
 
@@ -10,7 +10,7 @@ if AVAILABLE["horovod"]:
     from ranks import with_horovod
 
 
-launched = launches("contract", under("torchrun", 3), under("mpirun", 2, "transport=mpi"))
+launched = launches("contract", under("torchrun", 3), again("mpirun", 2, "transport=mpi"))
 
 
 @pytest.mark.parametrize("case", cases_of(contract))
@@ -21,7 +21,7 @@ def test_contract(launched, case):
 beside_horovod = launches(
     "with_horovod",
     under("horovod-gloo", 3),
-    under("horovod-mpi", 2),
+    again("horovod-mpi", 2),
     under("horovod-mpi", 3, "transport=mpi"),
 )
 

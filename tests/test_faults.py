@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 import pytest
-from launching import ENVIRONMENT, RANKS, ROOT, command, run, under
+from launching import ENVIRONMENT, RANKS, ROOT, again, command, run, under
 
 SCRIPT = RANKS / "faulty.py"
 
@@ -100,11 +100,11 @@ def test_ctrl_c_ends_a_wait(tmp_path):
     "setting",
     [
         under("horovod-gloo", "frozen", "gloo"),
-        under("horovod-gloo", "raises", "gloo"),
-        under("horovod-mpi", "frozen", "mpi"),
+        again("horovod-gloo", "raises", "gloo"),
+        again("horovod-mpi", "frozen", "mpi"),
         under("horovod-mpi", "raises", "mpi"),
         under("mpirun", "frozen", "mpi"),
-        under("mpirun", "raises", "mpi"),
+        again("mpirun", "raises", "mpi"),
         under("mpirun", "killed", "mpi"),
         under("mpirun", "finishes", "mpi"),
     ],
@@ -118,7 +118,9 @@ def test_the_launcher_ends_with_a_failure(tmp_path, setting):
 
 
 @pytest.mark.horovod
-@pytest.mark.parametrize("transport", ["gloo", pytest.param("mpi", marks=pytest.mark.mpi)])
+@pytest.mark.parametrize(
+    "transport", ["gloo", pytest.param("mpi", marks=[pytest.mark.mpi, pytest.mark.again])]
+)
 def test_a_lost_link_is_an_error(tmp_path, transport):
     testbed = ["ascwfbp", "testbed", "--hosts", "3", "--rate", "1gbit", "--launcher", transport]
     if (probe := run([*testbed, "--", "true"], tmp_path)).status != 0:

@@ -6,7 +6,7 @@ import re
 import sys
 
 import pytest
-from launching import RANKS, ROOT, command, run, under
+from launching import RANKS, ROOT, again, command, run, under
 
 EXAMPLE = ROOT / "examples" / "train.py"
 
@@ -21,7 +21,7 @@ def test_the_example_learns_and_prints_its_plan_once(tmp_path, setting):
         assert outcome.output.count(line) == 1, outcome.output
 
 
-@pytest.mark.parametrize("setting", [under("torchrun", "gloo"), under("mpirun", "mpi")])
+@pytest.mark.parametrize("setting", [under("torchrun", "gloo"), again("mpirun", "mpi")])
 def test_a_pinned_schedule_gives_the_same_bits_on_every_run(tmp_path, setting):
     launcher, transport = setting
     digests = []

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from launching import launches, under
+from launching import again, launches, under
 from ranks import situations, split_updates
 from ranks.jobs import cases_of, deferred, layers, one_by_one, sgd
 from torch import nn
@@ -24,7 +24,7 @@ def test_promise(launched, case):
 
 
 trained = launches(
-    "situations", under("torchrun", 2, "mode=overlap"), under("torchrun", 3, "mode=overlap+shard")
+    "situations", again("torchrun", 2, "mode=overlap"), under("torchrun", 3, "mode=overlap+shard")
 )
 
 

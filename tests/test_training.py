@@ -1,19 +1,19 @@
 """Real ranks end with the weights of one process that trains on all their batches."""
 
 import pytest
-from launching import launches, under
+from launching import again, launches, under
 from ranks import situations, strategies
 from ranks.jobs import cases_of
 
 launched = launches(
     "strategies",
-    under("horovod-gloo", 2),
+    again("horovod-gloo", 2),
     under("horovod-gloo", 3),
     under("horovod-mpi", 2, "transport=mpi"),
-    under("horovod-mpi", 3),
+    again("horovod-mpi", 3),
     under("torchrun", 2),
-    under("torchrun", 3),
-    under("mpirun", 2),
+    again("torchrun", 3),
+    again("mpirun", 2),
     under("mpirun", 3, "transport=mpi"),
 )
 
@@ -27,7 +27,7 @@ trained = launches(
     "situations",
     under("torchrun", 3),
     under("horovod-gloo", 2, "schedule=wfbp"),
-    under("horovod-mpi", 3, "transport=mpi"),
+    again("horovod-mpi", 3, "transport=mpi"),
 )
 
 
