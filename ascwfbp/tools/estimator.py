@@ -78,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
     print(json.dumps(report, indent=1) if args.json else _text(report))
     use = "Give jobs its path in ASCWFBP_ESTIMATOR" if args.output else "Later jobs use it"
     print(f"Wrote {visible(str(output))}. {use}.", file=sys.stderr)
-    if np.median(errors["shipped"]) < 0.7 * np.median(errors[trained.default]):
+    if np.median(errors["shipped"]) < 0.5 * np.median(errors[trained.default]):
         advice = "add --rounds, on an idle machine, or delete the new file"
         print(f"The shipped estimator did much better: {advice}.", file=sys.stderr)
     return 0

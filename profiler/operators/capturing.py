@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import statistics
 import time
@@ -174,12 +175,15 @@ def _time(target: Any, arguments: Any, device: torch.device) -> float | None:
 def _with_guesses(operators: list[Operator], machine: Machine) -> tuple[Operator, ...]:
     """An untimed call is taken to stream its bytes, and to compute as fast as its timed kin."""
 
+    @functools.cache
+    def per_flop(kind: str) -> float:
+        kin = [o for o in operators if o.measured and o.kind == kind and o.flops]
+        return statistics.median([o.seconds / o.flops for o in kin] or [machine.seconds_per_byte])
+
     def guess(operator: Operator) -> Operator:
-        kin = [o for o in operators if o.measured and o.kind == operator.kind and o.flops]
-        per_flop = statistics.median([o.seconds / o.flops for o in kin] or [0.0])
         moved = operator.bytes + sum(operand.bytes for operand in operator.reads)
         streaming = machine.launch_seconds + moved * machine.seconds_per_byte
-        computing = operator.flops * (per_flop or machine.seconds_per_byte)
+        computing = operator.flops * per_flop(operator.kind)
         return dataclasses.replace(operator, seconds=max(streaming, computing))
 
     return tuple(operator if operator.measured else guess(operator) for operator in operators)

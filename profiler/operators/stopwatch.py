@@ -58,7 +58,11 @@ def _pattern(dtype: torch.dtype, device: torch.device) -> torch.Tensor:
 
 def forms_of(values: Any) -> Any:
     """The same nest of values, with a form for each tensor and a number for each symbol."""
-    return map_aggregate(values, lambda v: Form.of(v) if torch.is_tensor(v) else example_of(v))
+    return map_aggregate(values, _form_of)
+
+
+def _form_of(value: Any) -> Any:
+    return Form.of(value) if torch.is_tensor(value) else example_of(value)
 
 
 def made_up(forms: Any) -> Any:

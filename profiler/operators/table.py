@@ -97,7 +97,7 @@ def _reads(graph: OperatorGraph) -> list[tuple[int, ...]]:
     above = [0] * len(positions)
     above_call, above_reduction, stages = above.copy(), above.copy(), above.copy()
     loads: dict[tuple[str, int], int] = {}
-    rows = []
+    rows: list[tuple[int, ...]] = []
     for reader, operator in enumerate(graph.operators):
         if operator.kind == "view":
             continue

@@ -43,8 +43,8 @@ def example_of(number: Any) -> Any:
 
 def graphs_for_inductor(model: torch.nn.Module, inputs: Sequence[Any]) -> list[fx.GraphModule]:
     """The forward and backward graphs of a model that returns its loss, as Inductor gets them."""
+    from functorch.compile import make_boxed_func
     from torch._functorch import config
-    from torch._functorch.aot_autograd import make_boxed_func
     from torch._inductor.compile_fx import compile_fx
 
     graphs: list[fx.GraphModule] = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -48,8 +49,8 @@ def train(samples: Sequence[Sample], setting: str, steps: int) -> tuple[Trained,
     errors = {name: np.zeros(len(samples)) for name in NAMES}
     with tqdm(total=(folds + 1) * steps, desc="Training", unit="step") as bar:
         for fold in range(folds):
-            seen = [samples[i] for i in np.flatnonzero(fold_of != fold)]
-            unseen = [samples[i] for i in np.flatnonzero(fold_of == fold)]
+            seen = list(compress(samples, fold_of != fold))
+            unseen = list(compress(samples, fold_of == fold))
             trial = Trained.of(setting, NAMES[0], fit(seen, steps, bar.update))
             for name in NAMES:
                 predicted = trial.estimator(name).predict([sample.region for sample in unseen])
