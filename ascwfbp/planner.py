@@ -140,8 +140,8 @@ class Planner:
             return None, 0.0
         self.fusing.start_profile()
         survey, began = yield from self._record(replace(self._options, schedule="single"), None)
-        lanes = self._options.lanes or MOST_LANES
-        fusion = self.fusing.choose(survey, lanes, self._main_entry().device)
+        device = self._main_entry().device
+        fusion = self.fusing.choose(survey, self._options.lanes or MOST_LANES, device)
         (seconds,) = self._mean_over_ranks([time.perf_counter() - began])
         if isinstance(survey, str):
             return None, seconds
@@ -151,8 +151,9 @@ class Planner:
                 order = fusion.reorder([gradient.name for gradient in survey.workload.gradients])
                 self._use(self._safe_schedule(order))
             yield  # The first step with new code and buffers is not typical.
-            if not (yield from self.fusing.try_out(lambda: self._latest(1)[0])):
-                self.say("the regions were slower than whole graphs, so each graph runs whole")
+            kept = yield from self.fusing.try_out(lambda: self._latest(1)[0], device)
+            if kept != "regions":
+                self.say(f"the model runs {kept}, which was faster in real steps")
         return survey.network, seconds
 
     def _fuse_alone(self) -> Iterator[None]:

@@ -55,6 +55,7 @@ class Fusion:
     whole_step_seconds: float  # With each graph as one region.
     search_seconds: float  # Timing the operators included.
     cached: bool  # Whether an earlier job made the choice, and the simulation.
+    kept: str = "regions"  # Or "whole" or "eager", if real steps were faster so.
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> Fusion:

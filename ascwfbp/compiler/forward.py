@@ -30,15 +30,16 @@ class Backend:
         self.names: dict[int, str] = {}  # The optimizer's, by each parameter's id.
         self.cuts: Sequence[Cut] = ()
         self.timing = False
-        self.paused = False  # Whether graphs run whole for now, though they have regions.
+        self.mode = "regions"  # Or, while that is faster or on trial, "whole" or "eager".
         self.failure = ""
 
     def __call__(self, module: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         self.graphs.append(CompiledGraph(self, module, inputs))
         return self.graphs[-1].forward
 
-    def run_whole(self, names: dict[int, str], timing: bool) -> None:
-        self.names, self.cuts, self.timing = names, (), timing
+    def start_profile(self, names: dict[int, str]) -> None:
+        """Forget the cuts, and time each backward whole."""
+        self.names, self.cuts, self.timing, self.mode = names, (), True, "regions"
         for graph in self.graphs:
             graph.program, graph.seconds = None, []
 
@@ -65,7 +66,7 @@ class CompiledForward:
         if torch.compiler.is_compiling() or torch_private.is_tracing():
             return self.__wrapped__(*args, **kwargs)
         self._notice_failure()
-        if self.eager:
+        if self.eager or self.backend.mode == "eager":
             return self.__wrapped__(*args, **kwargs)
         tripwire.settle(self.model.parameters())  # Compiled code would read past a pending update.
         try:

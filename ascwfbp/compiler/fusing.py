@@ -15,12 +15,13 @@ from ascwfbp.compiler.choice import Fusion
 from ascwfbp.compiler.interference import busy_share
 from ascwfbp.lanes import Lanes
 from ascwfbp.solver.fusion import Link
+from ascwfbp.tuning import LEAST_GAIN
 
 if TYPE_CHECKING:
     from ascwfbp.compiler.forward import CompiledForward
     from ascwfbp.survey import Survey
 
-TRIAL_PAIRS, SLOWER = 3, 1.01
+TRIAL_WINS = 3
 
 
 class Fusing:
@@ -50,7 +51,7 @@ class Fusing:
     def start_profile(self) -> None:
         self.result = None
         for model in self._own():
-            model.backend.run_whole(self._names, timing=True)
+            model.backend.start_profile(self._names)
 
     def choose(self, survey: Survey | str, lanes: int, device: torch.device) -> Fusion | None:
         """Rank 0 searches, and all compile its choice."""
@@ -75,29 +76,40 @@ class Fusing:
             self.result = fusion if self.active else None
         return self.result
 
-    def try_out(self, step_seconds: Callable[[], float]) -> Generator[None, None, bool]:
-        """Run whole graphs and regions in turn. Keep the regions unless they lose every time."""
-        if self.result is None or len(self.result.regions) == len(self.result.cuts):
-            return True
-        for _ in range(TRIAL_PAIRS):
-            seconds = []
-            for whole in (True, False):
-                for model in self._own():
-                    model.backend.paused = whole
-                yield
-                seconds.append(step_seconds())
-            if seconds[1] <= seconds[0] * SLOWER:
-                return True
-        self.result = None
-        for model in self._own():
-            model.backend.run_whole(self._names, timing=False)
-        return False
+    def try_out(
+        self, step_seconds: Callable[[], float], device: torch.device
+    ) -> Generator[None, None, str]:
+        """Take real steps against whole graphs and eager mode, in turns. Returns the winner."""
+        assert self.result is not None
+        rivals = ["whole"] if len(self.result.regions) > len(self.result.cuts) else []
+        if device.type == "cpu":  # On a GPU, eager mode may not fit in memory.
+            rivals.append("eager")
+        kept = "regions"
+        for rival in rivals:
+            wins = {rival: 0, kept: 0}
+            while max(wins.values()) < TRIAL_WINS:
+                seconds = {}
+                for mode in wins:
+                    self._run_as(mode)
+                    yield
+                    seconds[mode] = step_seconds()
+                wins[rival if seconds[rival] < seconds[kept] * (1 - LEAST_GAIN) else kept] += 1
+            kept = rival if wins[rival] > wins[kept] else kept
+        self._run_as(kept)
+        for model in self._own() if kept != "regions" else ():
+            model.backend.cuts = ()  # New shapes need none.
+        self.result = dataclasses.replace(self.result, kept=kept)
+        return kept
 
     def close(self) -> None:
         for model in self._own():
-            model.backend.timing = model.backend.paused = False
+            model.backend.timing = False
         for model in self._models:
             model.claims.pop(self, None)
+
+    def _run_as(self, mode: str) -> None:
+        for model in self._own():
+            model.backend.mode = mode
 
     def _own(self) -> list[CompiledForward]:
         """Of several optimizers on one model, that with most of its bytes chooses the regions."""

@@ -32,7 +32,7 @@ class CompiledGraph:
         self._forward = torch_private.compile_with(module, inputs, self._compile_pass)
 
     def forward(self, *inputs: Any) -> Any:
-        if self.program is None or self._backend.paused:
+        if self.program is None or self._backend.mode != "regions":
             return self._forward(*inputs)
         return self._forward(*gates.behind_gates(inputs, self.program.gradients))
 

@@ -53,6 +53,7 @@ def _search(result: Result) -> Row:
 
         row |= {
             "Regions": str(len(fusion["regions"])),
+            "Kept": fusion["kept"],
             "Recomputed": str(fusion["recomputed"]),
             "Groups": str(fusion["groups"]),
             "Search, s": f"{fusion['search_seconds']:.1f}",

@@ -72,7 +72,7 @@ def without_inductor(fails=lambda options: False):
 def cut_at_random(model, seed, moves=60):
     """Do as an optimizer would, with whatever candidate some random moves give."""
     backend, random, cuts = model.forward.backend, Random(seed), []
-    backend.run_whole({id(p): name for name, p in model.named_parameters()}, timing=False)
+    backend.start_profile({id(p): name for name, p in model.named_parameters()})
     for compiled in filter(lambda one: one.backward, backend.graphs):
         graph = compiled.backward.graph(compiled.names())
         candidate = graph.in_stages(graph.set_of([n.name]) for n in graph.nodes if n.gradients)

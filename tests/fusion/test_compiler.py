@@ -140,7 +140,7 @@ def test_the_regions_may_change_between_forward_and_backward():
     model, eager = pair(mlp)
     for change in (
         lambda: cut_at_random(model, 7),
-        lambda: model.forward.backend.run_whole({}, timing=False),
+        lambda: model.forward.backend.start_profile({}),
     ):
 
         def run(one, x, change=change):
@@ -262,3 +262,17 @@ def test_an_old_torch_is_refused():
 def test_the_optimizer_does_not_load_inductor():
     code = "import sys, ascwfbp.optimizer; sys.exit('torch._inductor.compile_fx' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
+
+
+def test_regions_that_would_need_a_new_guard_are_not_used(calls):
+    def specialise(module, inputs, **options):
+        bool(next(size for size in inputs if isinstance(size, torch.SymInt)) < 100)
+        return compile_pass(module, inputs, **options)
+
+    eager, compile_pass = mlp(), torch_private.compile_pass
+    model = ascwfbp.compile(copy.deepcopy(eager), dynamic=True)
+    assert_same_gradients(model, eager, 12)
+    with mock.patch.object(torch_private, "compile_pass", specialise):
+        cut_at_random(model, 0)
+    assert_same_gradients(model, eager, 200)
+    assert calls == ["forward", "backward"] * 2

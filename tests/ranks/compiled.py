@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import importlib
-import math
 import time
 import warnings
 from unittest import mock
@@ -20,7 +19,7 @@ from ascwfbp.compiler import choosing, fusing
 from ascwfbp.solver import Network
 from ranks.jobs import OneProcess, assert_same, batch, case, one_by_one, sgd, train
 
-STEPS = 20  # The regions are chosen after step 8, and their schedule after step 17.
+STEPS = 18  # The regions are chosen after step 8, and their schedule after step 15.
 search = importlib.import_module("ascwfbp.solver.fusion.search")
 
 
@@ -32,7 +31,7 @@ def slow_plans(seconds_per_byte=1e-5):
         mock.patch.object(survey, "measure_network", lambda *_: []),
         mock.patch.object(survey.network, "fit", lambda *_: network),
         mock.patch.object(survey, "CANDIDATE_SECONDS", 0.1),
-        mock.patch.object(fusing, "SLOWER", math.inf),
+        mock.patch.object(fusing, "TRIAL_WINS", 0),
         mock.patch.multiple(search, REGION_PRICE=1.0, MOST_REGIONS=3, PATIENCE=100),
     ):
         yield
@@ -186,16 +185,18 @@ def a_failure_on_one_rank_makes_all_eager(job):
 
 
 @case
-def regions_that_turn_out_slow_are_given_up(job):
+def real_steps_overrule_the_search(job):
     def loss_of(model, rank, step):
         backend = getattr(model.forward, "backend", None)
-        time.sleep(0.5 if backend and backend.cuts and not backend.paused else 0)
+        time.sleep(0.3 if backend and backend.cuts and backend.mode != fastest else 0)
         return loss(model, rank, step)
 
-    with slow_plans(), mock.patch.object(fusing, "SLOWER", 1.01), without_inductor() as calls:
-        optimizer = compare(job, models.mlp, loss_of, steps=21)[1]
-    assert "region" in calls and calls[-12:] == ["forward", "backward"] * 6
-    assert optimizer.fusion is None and optimizer.schedule.step_seconds < 0.5
+    for fastest, expected in (("whole", {"forward", "backward"}), ("eager", set())):
+        with slow_plans(), mock.patch.object(fusing, "TRIAL_WINS", 1), without_inductor() as calls:
+            model, optimizer = compare(job, models.mlp, loss_of, steps=14)
+            calls.clear()
+            loss(model, job.rank, 0).backward()
+        assert (optimizer.fusion.kept, set(calls)) == (fastest, expected)
 
 
 @case
