@@ -26,6 +26,8 @@ Dims = int | Sequence[int] | None
 
 
 def total(input: Node, dim: Dims = None, keepdim: bool = False) -> Node:
+    if not input.shape:
+        return pointwise(torch.mul, input, 1)
     node = operators.add_up(input, _dims(input, dim), keepdim)
     return collectives.all_reduce(node) if node.cut is not None and node.cut < 0 else node
 

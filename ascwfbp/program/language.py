@@ -12,7 +12,7 @@ import torch
 from ascwfbp.program import collectives, operators
 from ascwfbp.program.layouts import Layout, Local, ProgramError, Replicated, Sliced
 from ascwfbp.program.nodes import Node
-from ascwfbp.program.tensor import Tensor, node_of
+from ascwfbp.program.tensor import Tensor, Value, node_of
 
 
 def input(
@@ -23,7 +23,7 @@ def input(
     *,
     ranks: Iterable[int] | None = None,
     requires_grad: bool = False,
-) -> Tensor:
+) -> Value:
     """A tensor that each call passes by this name. `shape` is that of the whole tensor."""
     return _source("input", name, shape, layout, dtype, ranks, requires_grad)
 
@@ -34,34 +34,34 @@ def state(
     dtype: torch.dtype | None = None,
     *,
     ranks: Iterable[int] | None = None,
-) -> Tensor:
+) -> Value:
     """A Replicated tensor that starts at zero and stays in the runner, which may slice it."""
     return _source("state", name, shape, Replicated, dtype, ranks, False)
 
 
-def all_reduce(x: Tensor) -> Tensor:
+def all_reduce(x: Value) -> Value:
     """The sum of a Local tensor over its ranks, Replicated."""
     return Tensor(collectives.all_reduce(node_of(x)))
 
 
-def reduce_scatter(x: Tensor, dim: int = 0) -> Tensor:
+def reduce_scatter(x: Value, dim: int = 0) -> Value:
     """The sum of a Local tensor over its ranks, Sliced along `dim`."""
     return Tensor(collectives.reduce_scatter(node_of(x), dim))
 
 
-def all_gather(x: Tensor) -> Tensor:
+def all_gather(x: Value) -> Value:
     """A Sliced tensor, Replicated."""
     return Tensor(collectives.all_gather(node_of(x)))
 
 
-def send(x: Tensor, to: Iterable[int]) -> Tensor:
+def send(x: Value, to: Iterable[int]) -> Value:
     """The same tensor as these ranks receive it: the first from its group's first, and so on."""
     return Tensor(collectives.send(node_of(x), to))
 
 
 def _source(
     kind: str, name: Any, shape: Any, layout: Any, dtype: Any, ranks: Any, requires_grad: bool
-) -> Tensor:
+) -> Value:
     if not isinstance(name, str) or not name.isidentifier():
         raise ProgramError(f"The name {name!r} cannot be a keyword argument. Give one such as 'x'.")
     try:

@@ -79,6 +79,8 @@ def pointwise(
 
 
 def cast(x: Node, dtype: torch.dtype) -> Node:
+    if not isinstance(dtype, torch.dtype):
+        raise ProgramError(f"A program's to takes a dtype, not {dtype!r}. Give device= to tune.")
     return x if x.dtype == dtype else pointwise(to, x, dtype)
 
 

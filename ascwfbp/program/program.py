@@ -19,7 +19,7 @@ from ascwfbp.program.layouts import Local, ProgramError
 from ascwfbp.program.nodes import SOURCES, Graph, Node
 from ascwfbp.program.printing import show
 from ascwfbp.program.runner import Runner
-from ascwfbp.program.tensor import Tensor, node_of
+from ascwfbp.program.tensor import Value, node_of
 
 MOST_NODES = 2000
 _built = itertools.count()
@@ -32,26 +32,26 @@ class Program:
     of the original program, or with none to every place where it can.
     """
 
-    def __init__(self, *outputs: Tensor) -> None:
+    def __init__(self, *outputs: Value) -> None:
         if not outputs:
             raise ProgramError("A program needs an output. Give its results, or what it updates.")
         self._plain = self._graph = _capture(outputs)
         self._steps: schedules.Steps = ()
         self._seed = (torch.initial_seed() << 96) + (next(_built) << 64)
 
-    def split(self, *values: Tensor, dim: int | None = None) -> Program:
+    def split(self, *values: Value, dim: int | None = None) -> Program:
         """Turn all-reduces into a reduce-scatter along `dim` and an all-gather."""
         return self._then("split", schedules.split, values, dim)
 
-    def reorder(self, *values: Tensor) -> Program:
+    def reorder(self, *values: Value) -> Program:
         """Move all-gathers behind the operators and sends that follow, which then run on slices."""
         return self._then("reorder", schedules.reorder, values)
 
-    def fuse(self, *values: Tensor) -> Program:
+    def fuse(self, *values: Value) -> Program:
         """Make one kernel of each connected run of pointwise operators, dropouts and norms."""
         return self._then("fuse", schedules.fuse, values)
 
-    def overlap(self, *values: Tensor, chunks: int = 4) -> Program:
+    def overlap(self, *values: Value, chunks: int = 4) -> Program:
         """Run collectives and the work around them in chunks, which travel while others compute."""
         return self._then(f"overlap {chunks}", schedules.overlap, values, chunks)
 
@@ -92,7 +92,7 @@ class Program:
         return show(self._graph)
 
     def _then(
-        self, step: str, transform: Callable[..., Graph], values: tuple[Tensor, ...], *options: Any
+        self, step: str, transform: Callable[..., Graph], values: tuple[Value, ...], *options: Any
     ) -> Program:
         result = copy.copy(self)
         result._graph = transform(self._graph, list(map(node_of, values)), *options)
@@ -100,7 +100,7 @@ class Program:
         return result
 
 
-def _capture(outputs: tuple[Tensor, ...]) -> Graph:
+def _capture(outputs: tuple[Value, ...]) -> Graph:
     graph = Graph(tuple(map(node_of, outputs)))
     while True:  # An update may read inputs that no output does, and those may be updated too.
         updates = {old: old.origin.node for old in graph.sources if old.origin.node is not old}

@@ -120,7 +120,7 @@ class Runner:
             )
         tensors = {}
         for node, shape in self._sources:
-            value = self._state[node.name] if node.kind == "state" else inputs.get(node.name)
+            value: Any = self._state[node.name] if node.kind == "state" else inputs.get(node.name)
             number = isinstance(value, int | float if node.dtype.is_floating_point else int)
             if number and not shape and node.name not in self._updated:
                 value = torch.scalar_tensor(value, dtype=node.dtype, device=self._device)
@@ -169,7 +169,7 @@ class Runner:
         if wanted not in self._trainings:
             self._connection.require_same({"the inputs with gradients": str(sorted(wanted))})
             pair = differentiate(self._graph, wanted)
-            self._trainings[wanted] = pair and Training(pair, self._build)
+            self._trainings[wanted] = Training(pair, self._build) if pair else None
         return self._trainings[wanted]
 
     def _write_back(

@@ -12,10 +12,14 @@ import torch
 
 from ascwfbp.program import operators
 from ascwfbp.program.functions import OTHERS, POINTWISE
-from ascwfbp.program.layouts import Local, ProgramError, Replicated, Sliced
+from ascwfbp.program.layouts import Layout, Local, ProgramError, Replicated, Sliced
 from ascwfbp.program.nodes import Node
 
+Value = Any
+"""A `Tensor` in public signatures. torch's annotations would reject it, and mistype the results."""
+
 CONSTANTS = (bool, int, float, str, torch.dtype, type(None))
+FIXES: dict[Layout, str] = {Local: "all_reduce", Replicated: "a value of its own layout"}
 CASTS = {
     "float": torch.float32,
     "double": torch.float64,
@@ -100,9 +104,7 @@ class Tensor:
             raise ProgramError("A transpose cannot be updated in place. Update the tensor itself.")
         fits = new.shape == old.shape and torch.can_cast(new.dtype, old.dtype)
         if not fits or new.layout != old.layout:
-            fix = {Local: "all_reduce", Replicated: "a matching value"}.get(
-                new.layout, "all_gather"
-            )
+            fix = FIXES.get(new.layout, "all_gather")
             raise ProgramError(
                 f"An in-place update would turn {old.describe()} into {new.describe()}. "
                 f"Use {fix if fits else 'a value of that shape and dtype'} first."
@@ -123,14 +125,23 @@ def _apply(name: str, /, *args: Any, **kwargs: Any) -> Tensor:
 
         result = _build(name, make, args, kwargs)
     elif name in OTHERS:
-        try:
-            inspect.signature(OTHERS[name]).bind(*args, **kwargs)
-        except TypeError as error:
-            raise ProgramError(f"A program's {name} has fewer arguments: {error}.") from None
+        _check_arguments(name, args, kwargs)
         result = _build(name, OTHERS[name], args, kwargs)
     else:
         raise ProgramError(_unknown(name))
     return args[0]._become(result.node) if in_place else result
+
+
+def _check_arguments(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    signature = inspect.signature(OTHERS[name])
+    try:
+        given = signature.bind(*args, **kwargs).arguments
+    except TypeError as error:
+        takes = ", ".join(signature.parameters)
+        raise ProgramError(f"A program's {name} takes only {takes}: {error}.") from None
+    for key, value in given.items():
+        if value is not None and signature.parameters[key].annotation.startswith("Node"):
+            node_of(value)
 
 
 def _build(
@@ -151,7 +162,9 @@ def _build(
     def open_up(value: Any) -> Any:
         return value.node if isinstance(value, Tensor) else value
 
-    return Tensor(make(*map(open_up, args), **{key: open_up(v) for key, v in kwargs.items()}))
+    node = make(*map(open_up, args), **{key: open_up(value) for key, value in kwargs.items()})
+    # Where torch returns the very tensor, as a needless cast does, an update must reach it.
+    return next((v for v in given if isinstance(v, Tensor) and v.node is node), Tensor(node))
 
 
 def _unknown(name: str) -> str:

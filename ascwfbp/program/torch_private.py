@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import fx
 
 
 def trace(
-    function: Callable[..., Any], examples: Sequence[torch.Tensor], mode: str
+    function: Callable[..., Any],
+    examples: Sequence[torch.Tensor],
+    mode: Literal["real", "symbolic"],
 ) -> fx.GraphModule:
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -27,5 +29,5 @@ def inductor(module: fx.GraphModule, examples: Sequence[torch.Tensor]) -> Callab
     with torch.no_grad():
         traced = trace(module, examples, "symbolic")
         inputs = [node.meta["val"] for node in traced.graph.nodes if node.op == "placeholder"]
-        compiled: Callable[..., Any] = _inductor.compile(traced, inputs)  # type: ignore[assignment]
+        compiled: Callable[..., Any] = _inductor.compile(traced, inputs)
     return compiled

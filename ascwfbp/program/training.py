@@ -23,7 +23,8 @@ class Training:
         self._anchor = torch.empty(0, device="cpu", requires_grad=True)
 
     def __call__(self, seed: int, inputs: Mapping[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
-        return tuple(_Step.apply(self, seed, list(inputs), self._anchor, *inputs.values()))
+        step: Any = _Step
+        return tuple(step.apply(self, seed, list(inputs), self._anchor, *inputs.values()))
 
 
 class _Step(torch.autograd.Function):

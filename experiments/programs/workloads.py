@@ -39,8 +39,8 @@ def layer(tokens: int, dropout: float, training: bool = False) -> Contest:
 
     def plain() -> torch.Tensor:
         normal = F.layer_norm(x, (WIDTH,))
-        inner = F.gelu(torch.addmm(b1, _SumInBackward.apply(normal), w1))
-        return x + F.dropout(_SumInForward.apply(inner @ w2).add_(b2), dropout, inplace=True)
+        inner = F.gelu(torch.addmm(b1, _sum_in_backward(normal), w1))
+        return x + F.dropout(_sum_in_forward(inner @ w2).add_(b2), dropout, inplace=True)
 
     steps: dict[str, Step] = {OURS: lambda: run(x=x, w1=w1, b1=b1, w2=w2, b2=b2), "plain": plain}
 
@@ -71,6 +71,10 @@ class _SumInBackward(torch.autograd.Function):
     def backward(ctx: object, gradient: torch.Tensor) -> torch.Tensor:
         dist.all_reduce(gradient)
         return gradient
+
+
+_sum_in_forward: Callable[[torch.Tensor], torch.Tensor] = _SumInForward.apply
+_sum_in_backward: Callable[[torch.Tensor], torch.Tensor] = _SumInBackward.apply
 
 
 def optimizer(length: int, lamb: bool) -> Contest:

@@ -35,7 +35,9 @@ ILLEGAL = {
     "no group of ranks": lambda: of(WHOLE, ranks=[0, 0]),
     "torch.Tensor cannot be part": lambda: torch.ones(6) + of(WHOLE),
     "no operator 'cumsum'": lambda: torch.cumsum(of(WHOLE), 0),
-    "fewer arguments": lambda: of(WHOLE).sum(dtype=torch.int32),
+    "takes only input, dim, keepdim": lambda: of(WHOLE).sum(dtype=torch.int32),
+    "int cannot be part": lambda: of(WHOLE) @ 3,
+    "takes a dtype, not 'cpu'": lambda: of(WHOLE).to("cpu"),
     "no value until it runs": lambda: bool(of(WHOLE) > 0),
     "probability is 2": lambda: of(WHOLE).dropout(2),
     "Give lengths above 0": lambda: of(WHOLE, (4, 0)),
@@ -61,6 +63,12 @@ def test_layouts_are_inferred():
     assert of(COLUMNS).sum(0).layout == ROWS
     assert of(COLUMNS).norm().layout == WHOLE
     assert pg.send(of(ROWS, ranks=[0, 1]), [3, 2]).ranks == (3, 2)
+
+
+def test_only_what_torch_returns_unchanged_is_the_same_tensor():
+    x, scalar = of(WHOLE), of(WHOLE, ())
+    assert x.float() is x and F.dropout(x, training=False) is x
+    assert scalar.sum() is not scalar
 
 
 def test_a_transformation_says_why_it_does_not_apply():
