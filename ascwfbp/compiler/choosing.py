@@ -8,6 +8,7 @@ import math
 import statistics
 import sys
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -88,16 +89,18 @@ def _subjects(models: Sequence[CompiledForward], workload: Workload) -> list[_Su
     """In the order of backward. Of graphs for the same gradients, only the one that ran most."""
     ready = {gradient.name: gradient.ready_seconds for gradient in workload.gradients}
     timed = [graph for model in models for graph in model.backend.graphs if graph.seconds]
+    uses = Counter(name for graph in timed for name in graph.names().values())
     subjects, taken = [], set[str]()
     for graph in sorted(timed, key=lambda graph: -len(graph.seconds)):
         if (backward := graph.backward) is None:
             continue
         seconds, names = statistics.median(graph.seconds), graph.names()
         made = {i: name for i, name in names.items() if backward.outputs[i] and name not in taken}
-        # A parameter that an earlier graph uses too is not ready when this one ends.
+        # A parameter that another graph uses too may not be ready when this one ends.
         end = min((ready[name] for name in made.values()), default=0.0)
         end += seconds + workload.pack_seconds_per_byte * workload.bytes
-        solved = backward.graph({i: name for i, name in made.items() if ready[name] <= end})
+        final = {i: name for i, name in made.items() if uses[name] == 1 or ready[name] <= end}
+        solved = backward.graph(final)
         if solved.gradients:
             taken.update(solved.gradients_of(solved.everything))
             subjects.append((end, _Subject(backward, solved, backward.digest(names), seconds)))

@@ -62,7 +62,10 @@ class Step:
         if not own or not own <= self._sizes.keys():
             raise ValueError("the graph needs gradients, and each must be in the workload")
         ready = [g.ready_seconds for g in profiled.gradients if g.name in own]
-        self._start, self._end = max(min(ready) - whole_seconds, 0.0), max(ready)
+        self._start = max(min(ready) - whole_seconds, 0.0)
+        # A gradient far behind the rest got more outside this graph, and says nothing of its end.
+        handing_over = whole_seconds + profiled.pack_seconds_per_byte * profiled.bytes
+        self._end = min(max(ready), min(ready) + handing_over)
         self._others = [g for g in profiled.gradients if g.name not in own]
         self._bundles = _bundled(self._others)
 

@@ -70,13 +70,15 @@ def without_inductor(fails=lambda options: False):
 
 
 def cut_at_random(model, seed, moves=60):
-    """Do as an optimizer would, with whatever candidate some random moves give."""
+    """Do as an optimizer would, with a random candidate that recomputes something if it can."""
     backend, random, cuts = model.forward.backend, Random(seed), []
     backend.start_profile({id(p): name for name, p in model.named_parameters()})
     for compiled in filter(lambda one: one.backward, backend.graphs):
         graph = compiled.backward.graph(compiled.names())
         candidate = graph.in_stages(graph.set_of([n.name]) for n in graph.nodes if n.gradients)
-        for _ in range(moves):
+        for move in range(20 * moves):
+            if move >= moves and candidate.recomputed:
+                break
             changed = random.choice(MOVES)(graph, candidate, random)
             candidate = changed if len(changed.regions) > 2 else candidate
         cuts.append(Cut.of(compiled.backward.digest(compiled.names()), graph, candidate))
