@@ -43,7 +43,7 @@ def example_of(number: Any) -> Any:
 
 def graphs_for_inductor(model: torch.nn.Module, inputs: Sequence[Any]) -> list[fx.GraphModule]:
     """The forward and backward graphs of a model that returns its loss, as Inductor gets them."""
-    from functorch.compile import make_boxed_func
+    from functorch.compile import make_boxed_func  # type: ignore[import-untyped]
     from torch._functorch import config
     from torch._inductor.compile_fx import compile_fx
 
