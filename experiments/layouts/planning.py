@@ -17,7 +17,7 @@ from experiments.layouts.models import matmul
 
 ROOT = Path(__file__).resolve().parents[2]
 LARGE = "examples/layout_models.py:transformer_7b --devices 1024 --per-node 8 --memory 40GB"
-OPTIONS = ("", "--performance", "--performance --pipeline")
+OPTIONS = ("", "--performance --pipeline")
 DEVICES = (8, 64, 512, 4096)
 
 
