@@ -249,7 +249,7 @@ class Planner:
             raise ValueError("transport='nccl' needs CUDA gradients. On the CPU, leave it out.")
         for kind in sorted({device.type for device in devices}):
             of_kind = [device for device in devices if device.type == kind]
-            self._lanes.open(of_kind, count, self._options.transport)
+            self._lanes.open(of_kind, count, self._options.transport, self._options.shard)
 
     def _main_entry(self) -> Entry:
         return max(self._entries.values(), key=lambda entry: entry.template.nbytes)
@@ -258,7 +258,7 @@ class Planner:
         return " and ".join(sorted(set(self._lanes.transports.values())))
 
     def say(self, *lines: str) -> None:
-        for line in lines if self._lanes.rank == 0 else ():
+        for line in lines if self._lanes.speaks else ():
             print(f"ascwfbp: {line}", file=sys.stderr, flush=True)
 
 

@@ -16,10 +16,10 @@ class Reports:
         self.last: Observation | None = None  # Kept so that a closed optimizer can still report.
         self._number: int | None = None
 
-    def offer(self, planner: Planner, rank: int) -> None:
+    def offer(self, planner: Planner, speaks: bool) -> None:
         """When a plan has settled, and at the end."""
         self.last = planner.observe() or self.last
-        if rank != 0 or not report.is_asked():
+        if not (speaks and report.is_asked()):
             return
         if self.last is None:
             planner.say(f"no report was written. {NO_PROFILE}")

@@ -112,7 +112,7 @@ class Synchronizer:
         self.updater.step_ended(planner.recorder, self.parameters)
         if planner.report_due:
             planner.report_due = False
-            self._reports.offer(planner, self.lanes.rank)
+            self._reports.offer(planner, self.lanes.speaks)
         if planner.recorder is not None:
             planner.recorder.update_ended()
         planner.meter.update_ended()
@@ -181,7 +181,7 @@ class Synchronizer:
     def _before_closing(self) -> None:
         self.updater.flush()
         if self.planner is not None and self.lanes is not None:
-            self._reports.offer(self.planner, self.lanes.rank)
+            self._reports.offer(self.planner, self.lanes.speaks)
 
     def _drop_plan(self) -> None:
         if self.planner is not None:

@@ -71,6 +71,11 @@ class Lanes:
         self._owned.append(self._control)
         cleanup.set_failed(False)
 
+    @property
+    def speaks(self) -> bool:
+        """Whether this is the whole job's rank 0, which alone prints news and writes reports."""
+        return self._watch.rank == 0
+
     def open(
         self, devices: list[torch.device], count: int, transport: str | None, two_way: bool = False
     ) -> None:
