@@ -10,6 +10,7 @@ import torch
 from ascwfbp.agreement import require_same
 from ascwfbp.lanes import Lanes
 from ascwfbp.options import DEFAULT_TIMEOUT, check_timeout
+from ascwfbp.parallel import race
 from ascwfbp.parallel.groups import start_distributed
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.parallel.model import Parallel
@@ -75,6 +76,7 @@ def parallelize(
                 slot.adopt(value)
             return Parallel(model, planned, None)
         start_distributed(lanes, device)
+        planned = race.fastest(planned, model, (inputs, captured), lanes, device)
         seed = on_first_rank(lanes, new_seed)
         mesh = Mesh(planned.plan, lanes, device)
         runtime = Runtime(model, (inputs, captured), values, planned.plan, mesh, seed, schedule)

@@ -26,6 +26,7 @@ from parallel.parallel_models import MENAGERIE, NORMED, TASKS, Task, call, label
 from torch import nn
 
 import ascwfbp
+from ascwfbp.parallel import race
 from ascwfbp.solver import layout
 from ascwfbp.solver.layout.plan import REPLICATED, Choice
 
@@ -57,6 +58,27 @@ def chosen_plans(job):
     whole = 4 * sum(p.nbytes for p in WIDE.model().parameters())
     plan = assert_trains_alike(WIDE, None, profile=False, memory=whole / 3, pipeline=True)
     assert plan.memory_bytes <= whole / 3 and plan.seconds is None
+
+
+@case
+def a_rival_that_is_timed_faster_takes_over(job):
+    def last_wins(steps, *rest, real=race._time):
+        assert len(steps) >= 3 and all(seconds > 0 for seconds in real(steps, *rest))
+        return [2.0] * (len(steps) - 1) + [1.0]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(race, "_time", last_wins)
+        patch.setattr(race, "MOST_BEHIND", 1e9)
+        patch.setattr(race, "BUDGET_SECONDS", 0)
+        fresh, example = NORMED.model(job.rank), NORMED.data(0, 8)[0]
+        state = torch.get_rng_state()
+        model = ascwfbp.parallelize(fresh, example, timeout=60)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert "timed at 1000.0 ms against 2000.0" in model.plan.search
+    plain = NORMED.model()
+    assert_close(train(model, NORMED), train(plain, NORMED))
+    assert_same_weights(model, plain)
+    model.close()
 
 
 @case

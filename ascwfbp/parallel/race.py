@@ -1,0 +1,154 @@
+"""Times a small model's plan against the well-known ones, on copies of the model.
+
+The performance model leaves out the runtime's own costs, which matter where a step is short.
+"""
+
+from __future__ import annotations
+
+import copy
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from statistics import median
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from ascwfbp.lanes import Lanes
+from ascwfbp.parallel.mesh import Mesh
+from ascwfbp.parallel.planning import Planned
+from ascwfbp.parallel.runtime import Runtime
+from ascwfbp.parallel.starting import on_first_rank, send
+from ascwfbp.profiler.graph import Captured, Inputs, torch_private
+from ascwfbp.profiler.graph.inputs import default_keywords
+from ascwfbp.profiler.graph.slots import find_slots
+from ascwfbp.solver import layout
+from ascwfbp.solver.layout import Plan
+
+MOST_BYTES = 1 << 30  # For one process to train the model. Every rival is in memory at once.
+MOST_BEHIND = 4.0  # A rival that is predicted to be so much slower is not timed.
+UNTIMED_ROUNDS, ROUNDS = 2, 5  # They end before a synchronizer would pause to tune.
+BUDGET_SECONDS = 10.0
+TIE = 1.02
+WHAT = "Timing layouts"
+
+
+def fastest(
+    planned: Planned,
+    model: nn.Module,
+    example: tuple[Inputs, Captured],
+    lanes: Lanes,
+    device: torch.device,
+) -> Planned:
+    """A collective. The model, the example and the script's random numbers are left alone."""
+    texts = on_first_rank(lanes, lambda: [plan.to_json() for plan in _entrants(planned)])
+    if len(plans := list(map(Plan.from_json, texts))) < 2:
+        return planned
+    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+        inputs = _made_up(example[0], device, lanes.rank if planned.plan.split_batch else 0)
+        twin = _working_copy(model, inputs)
+        if b"no" in lanes.gather(b"no" if twin is None else b"yes", WHAT) or twin is None:
+            return planned
+        for slot in find_slots(twin):
+            send(lanes, slot.get().detach(), 0, WHAT)
+        racers = [_Racer(twin, inputs, example[1], Mesh(p, lanes, device), p) for p in plans]
+        seconds = _time([racer.step for racer in racers], lanes, device)
+    for racer in racers:
+        racer.runtime.gradients.close()
+    best = min(range(len(plans)), key=seconds.__getitem__)
+    if seconds[0] <= TIE * seconds[best]:
+        return planned
+    beaten = (
+        f"timed at {seconds[best] * 1e3:.1f} ms against {seconds[0] * 1e3:.1f} ms"
+    )
+    return replace(planned, plan=replace(plans[best], search=f"{plans[best].search}, {beaten}"))
+
+
+def _entrants(planned: Planned) -> list[Plan]:
+    """The search's plan first."""
+    graph, chosen, machine = planned.graph, planned.plan, planned.machine
+    devices, split = chosen.devices, chosen.split_batch
+    if machine is None or chosen.stages > 1:
+        return []
+    alone = layout.replicated_plan(graph, devices, split_batch=split)
+    if alone.memory_bytes > min(MOST_BYTES, (planned.memory or 2.0**80) / 5):
+        return []
+    rivals = [
+        alone,
+        layout.data_plan(graph, devices, split_batch=split),
+        layout.expert_plan(graph, devices, split_batch=split),
+        layout.plan_layout(graph, devices, per_node=planned.per_node, split_batch=split),
+    ]
+    plans = {(chosen.mesh, chosen.operators, chosen.parameters): chosen}
+    for rival in rivals:
+        plan = layout.predict(graph, rival, machine, planned.per_node)
+        if (plan.seconds or 0) <= MOST_BEHIND * (chosen.seconds or 0):
+            plans.setdefault((plan.mesh, plan.operators, plan.parameters), plan)
+    return list(plans.values())
+
+
+def _made_up(example: Inputs, device: torch.device, seed: int) -> Inputs:
+    """The ranks' examples may differ, or have no values. Zero is a valid index and label."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def like(x: torch.Tensor) -> torch.Tensor:
+        if not x.is_floating_point():
+            return torch.full_like(x, x.dtype == torch.bool, device=device)
+        values = torch.rand(x.shape, generator=generator, device="cpu")
+        return values.to(device, x.dtype).requires_grad_(x.requires_grad)
+
+    return example.holding(list(map(like, example.tensors)))
+
+
+def _working_copy(model: nn.Module, inputs: Inputs) -> nn.Module | None:
+    """None unless the model can be copied, and trains on these inputs."""
+    if any(slot.get().is_meta for slot in find_slots(model)):
+        return None
+    try:
+        twin = copy.deepcopy(model)
+        _loss(inputs.call(twin, default_keywords(twin))).backward()  # type: ignore[no-untyped-call]
+        grads = [p.grad for p in twin.parameters() if p.grad is not None]
+        sound = bool(grads) and all(grad.to_dense().isfinite().all() for grad in grads)
+    except Exception:
+        return None
+    twin.zero_grad()
+    return twin if sound else None
+
+
+def _loss(output: Any) -> torch.Tensor:
+    leaves = torch_private.flatten(output)[0]
+    terms = [x.float().mean() for x in leaves if torch.is_tensor(x) and x.requires_grad]
+    return torch.stack(terms).sum()
+
+
+class _Racer:
+    def __init__(
+        self, twin: nn.Module, inputs: Inputs, captured: Captured, mesh: Mesh, plan: Plan
+    ) -> None:
+        model, self._inputs = copy.deepcopy(twin), inputs
+        values = [(slot, slot.get().detach()) for slot in find_slots(model)]
+        self.runtime = Runtime(model, (inputs, captured), values, plan, mesh, 0, "optimal")
+        self._optimizer = torch.optim.AdamW(model.parameters(), lr=0.0)
+
+    def step(self) -> None:
+        self._optimizer.zero_grad()
+        _loss(self.runtime.forward(self._inputs)).backward()  # type: ignore[no-untyped-call]
+        self._optimizer.step()
+
+
+def _time(steps: list[Callable[[], None]], lanes: Lanes, device: torch.device) -> list[float]:
+    """Each one's median over interleaved rounds, on the slowest rank."""
+    times: list[list[float]] = [[] for _ in steps]
+    for done in range(UNTIMED_ROUNDS + ROUNDS):
+        if done > UNTIMED_ROUNDS and sum(map(sum, times)) > BUDGET_SECONDS:
+            break
+        for step, taken in zip(steps, times, strict=True):
+            began = time.perf_counter()
+            step()
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            mine = torch.tensor([time.perf_counter() - began], dtype=torch.float64, device="cpu")
+            taken.append(float(lanes.combine(mine, WHAT, dist.ReduceOp.MAX)))
+    return [median(taken[UNTIMED_ROUNDS:]) for taken in times]
