@@ -40,7 +40,7 @@ def layer(tokens: int, dropout: float, training: bool = False) -> Contest:
     def plain() -> torch.Tensor:
         normal = F.layer_norm(x, (WIDTH,))
         inner = F.gelu(torch.addmm(b1, _sum_in_backward(normal), w1))
-        return x + F.dropout(_sum_in_forward(inner @ w2).add_(b2), dropout, inplace=True)
+        return torch.add(x, F.dropout(_sum_in_forward(inner @ w2).add_(b2), dropout, inplace=True))
 
     steps: dict[str, Step] = {OURS: lambda: run(x=x, w1=w1, b1=b1, w2=w2, b2=b2), "plain": plain}
 

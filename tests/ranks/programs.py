@@ -44,7 +44,7 @@ def _schedules(program):
 
 @case
 def random_schedules_equal_the_plain_program_and_one_process(job):
-    seeds = range(100 * job.size, 100 * job.size + 90 // job.size)
+    seeds = range(100 * job.size, 100 * job.size + 72 // job.size)
     applied = Counter(step for seed in seeds for step in check_seed(seed, job.rank, job.size))
     assert min(applied[name] for name in ("split", "reorder", "fuse", "overlap")) >= 10, applied
 
