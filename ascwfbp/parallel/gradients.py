@@ -22,7 +22,7 @@ from ascwfbp.synchronizer import Synchronizer
 from ascwfbp.torch_private import after_backward
 from ascwfbp.updates import Updater
 
-SMALL_BYTES = 1 << 20
+SMALL_BYTES = 128 << 10  # Up to this, one group is not worth a pause to tune.
 
 
 class _Summing(Options):

@@ -10,8 +10,7 @@ import torch
 from ascwfbp.profiler.graph import CaptureError, capture
 from ascwfbp.solver.layout.graph import Graph
 from ascwfbp.tools.processes import CommandError
-from ascwfbp.tools.profile import _describe
-from ascwfbp.tools.profile_target import find_function
+from ascwfbp.tools.profile_target import find_function, where_and_why
 from ascwfbp.tools.terminal import visible
 
 
@@ -30,7 +29,7 @@ def read_graph(target: str, real_weights: bool) -> Graph:
     except (CommandError, CaptureError):
         raise
     except (Exception, SystemExit) as error:
-        raise CommandError(visible(f"{target} failed{_describe(error)}{advice}")) from None
+        raise CommandError(visible(f"{target} failed{where_and_why(error)}{advice}")) from None
     finally:
         sys.argv = arguments
 

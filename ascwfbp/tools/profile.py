@@ -8,13 +8,10 @@ import importlib
 import importlib.util
 import os
 import sys
-import sysconfig
-import traceback
 from pathlib import Path
 
 import torch
 
-import ascwfbp
 from ascwfbp import horovod_support, world
 from ascwfbp.lanes import TRANSPORTS, Lanes
 from ascwfbp.measuring import measure_network
@@ -24,7 +21,7 @@ from ascwfbp.profiler.model import time_model
 from ascwfbp.report.words import gradients, milliseconds, plain
 from ascwfbp.solver import MAX_LANES, Network, Workload, checks
 from ascwfbp.tools.processes import CommandError
-from ascwfbp.tools.profile_target import FORMS, find_function, interpret
+from ascwfbp.tools.profile_target import FORMS, find_function, interpret, where_and_why
 from ascwfbp.tools.terminal import count_text, size_text
 
 MOST_STEPS = 1000
@@ -127,7 +124,7 @@ def _model(args: argparse.Namespace, device: torch.device | None) -> Workload:
     except CommandError:
         raise
     except (Exception, SystemExit) as error:
-        raise CommandError(f"{plain(args.model)} failed{_describe(error)}") from None
+        raise CommandError(f"{plain(args.model)} failed{where_and_why(error)}") from None
     finally:
         sys.argv = arguments
     found = timing.workload
@@ -142,13 +139,3 @@ def _model(args: argparse.Namespace, device: torch.device | None) -> Workload:
         if names:
             print(f"{what}: {count_text(len(names), 'parameter')}, such as {plain(names[0])}")
     return found
-
-
-def _describe(error: BaseException) -> str:
-    """The error, and the last line of the user's own code that led to it."""
-    libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
-    ours = (os.path.dirname(ascwfbp.__file__), os.path.dirname(time_model.__code__.co_filename))
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith((*libraries, *ours))]
-    where = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
-    return f"{where}: {type(error).__name__}: {error}"

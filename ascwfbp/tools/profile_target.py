@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import importlib
+import os
 import runpy
 import sys
+import sysconfig
+import traceback
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+import ascwfbp
 from ascwfbp.profiler.model import Forward, tensors_in
 from ascwfbp.tools.processes import CommandError
 
@@ -98,3 +102,13 @@ def _scalar(output: object) -> torch.Tensor:
         )
     first, *others = (tensor.abs().mean() if tensor.ndim else tensor for tensor in tensors)
     return sum(others, first)
+
+
+def where_and_why(error: BaseException) -> str:
+    """The error, and the last line of the user's own code that led to it."""
+    libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
+    ours = (os.path.dirname(ascwfbp.__file__), os.path.dirname(tensors_in.__code__.co_filename))
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith((*libraries, *ours))]
+    where = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
+    return f"{where}: {type(error).__name__}: {error}"
