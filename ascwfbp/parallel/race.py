@@ -60,9 +60,7 @@ def fastest(
     best = min(range(len(plans)), key=seconds.__getitem__)
     if seconds[0] <= TIE * seconds[best]:
         return planned
-    beaten = (
-        f"timed at {seconds[best] * 1e3:.1f} ms against {seconds[0] * 1e3:.1f} ms"
-    )
+    beaten = f"timed at {seconds[best] * 1e3:.1f} ms against {seconds[0] * 1e3:.1f} ms"
     return replace(planned, plan=replace(plans[best], search=f"{plans[best].search}, {beaten}"))
 
 
