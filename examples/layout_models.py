@@ -24,8 +24,8 @@ class Block(nn.Module):
         )
         mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
-        change: torch.Tensor = self.down(functional.gelu(self.up(self.norm2(x))))
-        return x + change
+        result: torch.Tensor = x + self.down(functional.gelu(self.up(self.norm2(x))))
+        return result
 
 
 class Transformer(nn.Module):

@@ -9,12 +9,12 @@ from torch import nn
 import ascwfbp
 
 torch.manual_seed(0)  # Every rank draws the same batches.
-model = nn.Sequential(
+plain = nn.Sequential(
     nn.Linear(256, 2048), nn.GELU(), nn.Linear(2048, 2048), nn.GELU(), nn.Linear(2048, 10)
 )
 teacher = torch.randn(256, 10)
 
-model = ascwfbp.parallelize(model, torch.randn(64, 256))
+model = ascwfbp.parallelize(plain, torch.randn(64, 256))
 optimizer = torch.optim.AdamW(model.parameters())
 if ascwfbp.rank() == 0:
     print(model.report())

@@ -106,7 +106,7 @@ def _working_copy(model: nn.Module, inputs: Inputs) -> nn.Module | None:
         return None
     try:
         twin = copy.deepcopy(model)
-        _loss(inputs.call(twin, default_keywords(twin))).backward()  # type: ignore[no-untyped-call]
+        _loss(inputs.call(twin, default_keywords(twin))).backward()
         grads = [p.grad for p in twin.parameters() if p.grad is not None]
         sound = bool(grads) and all(grad.to_dense().isfinite().all() for grad in grads)
     except Exception:
@@ -132,7 +132,7 @@ class _Racer:
 
     def step(self) -> None:
         self._optimizer.zero_grad()
-        _loss(self.runtime.forward(self._inputs)).backward()  # type: ignore[no-untyped-call]
+        _loss(self.runtime.forward(self._inputs)).backward()
         self._optimizer.step()
 
 
