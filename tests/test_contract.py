@@ -22,7 +22,7 @@ beside_horovod = launches(
     "with_horovod",
     under("horovod-gloo", 3),
     again("horovod-mpi", 2),
-    under("horovod-mpi", 3, "transport=mpi"),
+    again("horovod-mpi", 3, "transport=mpi"),
 )
 
 

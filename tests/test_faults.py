@@ -102,11 +102,11 @@ def test_ctrl_c_ends_a_wait(tmp_path):
         under("horovod-gloo", "frozen", "gloo"),
         again("horovod-gloo", "raises", "gloo"),
         again("horovod-mpi", "frozen", "mpi"),
-        under("horovod-mpi", "raises", "mpi"),
+        again("horovod-mpi", "raises", "mpi"),
         under("mpirun", "frozen", "mpi"),
         again("mpirun", "raises", "mpi"),
         under("mpirun", "killed", "mpi"),
-        under("mpirun", "finishes", "mpi"),
+        again("mpirun", "finishes", "mpi"),
     ],
 )
 def test_the_launcher_ends_with_a_failure(tmp_path, setting):

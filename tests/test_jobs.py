@@ -11,7 +11,7 @@ from launching import RANKS, ROOT, again, command, run, under
 EXAMPLE = ROOT / "examples" / "train.py"
 
 
-@pytest.mark.parametrize("setting", [under("torchrun"), under("horovod-gloo")])
+@pytest.mark.parametrize("setting", [again("torchrun"), under("horovod-gloo")])
 def test_the_example_learns_and_prints_its_plan_once(tmp_path, setting):
     outcome = run(command(*setting, 2, EXAMPLE, "--steps", 20), tmp_path)
     assert outcome.status == 0, outcome.output
@@ -39,7 +39,9 @@ def test_ranks_that_cannot_find_each_other_do_not_train_alone(tmp_path):
 
 
 @pytest.mark.horovod
-@pytest.mark.parametrize("overlap", ["", "1"], ids=["plain", "overlap"])
+@pytest.mark.parametrize(
+    "overlap", ["", pytest.param("1", marks=pytest.mark.again)], ids=["plain", "overlap"]
+)
 def test_elastic_horovod_loses_and_gains_a_worker(tmp_path, overlap):
     hosts, discover = tmp_path / "hosts.txt", tmp_path / "discover.sh"
     hosts.write_text("localhost:2\n127.0.0.1:1\n")

@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from launching import command, run, under
+from launching import again, command, run, under
 
 from ascwfbp.cli import main
 from ascwfbp.solver import Network, Workload
@@ -117,7 +117,7 @@ def test_mistakes_get_a_message(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("setting", [under("torchrun", "gloo"), under("horovod-mpi", "mpi")])
+@pytest.mark.parametrize("setting", [under("torchrun", "gloo"), again("horovod-mpi", "mpi")])
 def test_the_network_under_a_launcher(setting, tmp_path):
     launcher, transport = setting
     options = ["--transport", transport, "--interface", "lo", "-o", "network.json"]

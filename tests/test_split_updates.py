@@ -14,7 +14,7 @@ launched = launches(
     "split_updates",
     under("horovod-gloo", 3, "mode=overlap"),
     under("torchrun", 2, "mode=shard"),
-    under("mpirun", 3, "mode=overlap+shard", "transport=mpi"),
+    again("mpirun", 3, "mode=overlap+shard", "transport=mpi"),
 )
 
 

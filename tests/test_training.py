@@ -26,7 +26,7 @@ def test_strategy(launched, case):
 trained = launches(
     "situations",
     under("torchrun", 3),
-    under("horovod-gloo", 2, "schedule=wfbp"),
+    again("horovod-gloo", 2, "schedule=wfbp"),
     again("horovod-mpi", 3, "transport=mpi"),
 )
 
