@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 
 import torch
-import torch.distributed as dist
 
 from ascwfbp.lanes import Lanes
 from ascwfbp.profiler import network
@@ -23,7 +22,6 @@ def measure_network(
         works = [lanes.all_reduce(i, buffers[i]) for _ in range(repeats) for i in range(used)]
         for work in works:
             lanes.wait(work, what)
-        seconds = torch.tensor([time.perf_counter() - began], device="cpu")
-        return float(lanes.combine(seconds, what, dist.ReduceOp.MAX))
+        return lanes.slowest(time.perf_counter() - began, what)
 
     return network.measure(trial, count, min(largest_bytes, 4 * network.LARGEST_BYTES // count))

@@ -163,6 +163,11 @@ class Lanes:
         self.wait(self._control.combine(values, op), what)
         return values
 
+    def slowest(self, seconds: float, what: str) -> float:
+        """The longest of the ranks' times. Also a barrier."""
+        mine = torch.tensor([seconds], dtype=torch.float64, device="cpu")
+        return float(self.combine(mine, what, dist.ReduceOp.MAX))
+
     def broadcast(self, message: bytes, root: int, what: str) -> bytes:
         """The root's message, on every rank."""
         length = torch.tensor([len(message) if self.rank == root else 0], device="cpu")

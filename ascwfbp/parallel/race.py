@@ -13,7 +13,6 @@ from statistics import median
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from ascwfbp.lanes import Lanes
@@ -147,6 +146,5 @@ def _time(steps: list[Callable[[], None]], lanes: Lanes, device: torch.device) -
             step()
             if device.type == "cuda":
                 torch.cuda.synchronize(device)
-            mine = torch.tensor([time.perf_counter() - began], dtype=torch.float64, device="cpu")
-            taken.append(float(lanes.combine(mine, WHAT, dist.ReduceOp.MAX)))
+            taken.append(lanes.slowest(time.perf_counter() - began, WHAT))
     return [median(taken[UNTIMED_ROUNDS:]) for taken in times]

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 
 import torch
-import torch.distributed as dist
 
 from ascwfbp.lanes import Lanes
 from ascwfbp.measuring import measure_network
@@ -66,8 +65,8 @@ def _device_speeds(lanes: Lanes, device: torch.device, dtype: torch.dtype) -> li
         _seconds(work, device)
         lanes.gather(b"", what)
         seconds = statistics.median(_seconds(work, device) for _ in range(REPEATS))
-        slowest = lanes.combine(torch.tensor([seconds], device="cpu"), what, dist.ReduceOp.MAX)
-        speeds.append(amount / float(slowest))
+        slowest = lanes.slowest(seconds, what)
+        speeds.append(amount / slowest)
     return speeds
 
 

@@ -6,7 +6,6 @@ import json
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from ascwfbp.agreement import require_same
 from ascwfbp.errors import CommunicationError
@@ -80,10 +79,7 @@ class Connection:
 
     def slowest(self, seconds: float) -> float:
         """Also a barrier."""
-        if self.lanes is None:
-            return seconds
-        mine = torch.tensor([seconds], dtype=torch.float64, device="cpu")
-        return float(self.lanes.combine(mine, "Timing a program", dist.ReduceOp.MAX))
+        return self.lanes.slowest(seconds, "Timing a program") if self.lanes else seconds
 
     def refuse(self, problem: str) -> ValueError:
         """This rank will not make a call. Unless all refuse it, the others must not wait for it."""
