@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import functools
 import os
-import socket
 import time
 import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
@@ -21,8 +19,8 @@ from ascwfbp.errors import name_ranks
 from ascwfbp.lanes import cleanup
 from ascwfbp.lanes.gloo import GlooLane
 from ascwfbp.lanes.halves import Runs
-from ascwfbp.lanes.interface import find_interface
 from ascwfbp.lanes.lane import Lane, Work, part_range
+from ascwfbp.lanes.meeting import SAME_ORDER, MeetingError, meet
 from ascwfbp.lanes.roll_call import BEAT_SECONDS, RollCall
 from ascwfbp.lanes.tracer import Tracer
 from ascwfbp.lanes.transports import TRANSPORTS, choose_transport
@@ -61,8 +59,7 @@ class Lanes:
         self._address: str
         cleanup.watch(self)
         if self._parent is None:
-            self.interface, self._address = find_interface(interface)
-            self._meet(world)
+            self._meet(world, interface)
         else:
             self.interface, self._address = self._parent.interface, self._parent._address
             self._store = self._parent._adopt(self, world.members)
@@ -264,33 +261,14 @@ class Lanes:
         self._meetings[members] += 1
         return self.store_for(f"{members}/{self._meetings[members]}")
 
-    def _meet(self, world: World) -> None:
-        """Start a store on rank 0, listening on the job's interface alone, and bring all to it."""
-        patience = timedelta(seconds=self.timeout)
-        store, message = None, b""
-        if self.rank == 0:
-            listener = socket.create_server((self._address, 0), backlog=4096)
-            port = listener.getsockname()[1]
-            store = dist.TCPStore(
-                self._address,
-                port,
-                is_master=True,
-                timeout=patience,
-                wait_for_workers=False,
-                master_listen_fd=listener.detach(),
-                use_libuv=torch.__version__ >= "2.13",  # Older ones may refuse a ready socket.
-            )
-            message = f"{self._address} {port}".encode()
-        fix = "Every rank must build its optimizers, and call broadcasts, in the same order."
+    def _meet(self, world: World, interface: str | None) -> None:
         try:
-            host, number = world.share(message, self.timeout).decode().split()
-        except TimeoutError:
-            self._fail("Connecting", f"Not every rank came within {self.timeout:g} s. {fix}")
-        store = store or self._connect(lambda: dist.TCPStore(host, int(number), timeout=patience))
-        self._store = store
-        roll_call = self._watch.roll_call = RollCall(store, self.rank, self.size)
+            self._store, self.interface, self._address = meet(world, self.timeout, interface)
+        except MeetingError as error:
+            self._fail("Connecting", str(error))
+        roll_call = self._watch.roll_call = RollCall(self._store, self.rank, self.size)
         if absent := self._connect(lambda: roll_call.assemble(self.timeout), extra=2):
-            self._fail("Connecting", f"No word from {name_ranks(absent)}. {fix}")
+            self._fail("Connecting", f"No word from {name_ranks(absent)}. {SAME_ORDER}")
 
     def _connect(self, call: Callable[[], T], extra: float = 0) -> T:
         try:
