@@ -26,9 +26,33 @@ def is_elastic() -> bool:
     return os.environ.get("HOROVOD_ELASTIC") == "1"
 
 
-def generation() -> object:
+class _Handles(dict[int, Any]):
+    """Horovod's table of running collectives, which also counts those of CUDA tensors."""
+
+    on_gpu = 0
+
+    def __setitem__(self, handle: int, tensors: Any) -> None:
+        first = tensors[0][0] if isinstance(tensors[0], list | tuple) else tensors[0]
+        self.on_gpu += getattr(first, "is_cuda", False)
+        super().__setitem__(handle, tensors)
+
+
+def generation() -> _Handles:
     """An object that every `hvd.init()` replaces."""
-    return loaded().mpi_ops._handle_map
+    operations = loaded().mpi_ops
+    if not isinstance(operations._handle_map, _Handles):
+        operations._handle_map = _Handles(operations._handle_map)
+    handles: _Handles = operations._handle_map
+    return handles
+
+
+def has_nccl() -> bool:
+    hvd = loaded()
+    return bool(hvd and hvd.is_initialized() and hvd.nccl_built())
+
+
+def nccl_launches() -> int:
+    return generation().on_gpu if has_nccl() else 0
 
 
 def let_rest(owner: object, rest: bool) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from ascwfbp.compiler import Fusion
-from ascwfbp.lanes import Lanes
 from ascwfbp.solver import Network, Schedule
 
 
@@ -18,9 +17,9 @@ def of_fusion(fusion: Fusion) -> str:
     )
 
 
-def of_network(lanes: Lanes, transport: str, network: Network) -> str:
+def of_network(interface: str, transport: str, network: Network) -> str:
     return (
-        f"{lanes.size} ranks on {lanes.interface} over {transport}: an all-reduce "
+        f"{network.ranks} ranks on {interface} over {transport}: an all-reduce "
         f"starts in {network.alone.seconds[0] * 1e3:.2f} ms and moves "
         f"{network.link.bytes[-1] / network.link.seconds[-1] / 1e6:.0f} MB/s"
     )

@@ -38,6 +38,7 @@ class Options:
     overlap: torch.nn.Module | None
     shard: bool
     world: World | None = None  # In place of the launcher's.
+    sends_early: bool = True  # False if the ranks' graphs differ by design. It matters on NCCL.
 
     def __post_init__(self) -> None:
         check_passes(self.passes)

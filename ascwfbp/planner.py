@@ -14,6 +14,7 @@ import torch
 
 from ascwfbp import news, tuning
 from ascwfbp.compiler.fusing import Fusing
+from ascwfbp.devices import is_gpu
 from ascwfbp.lanes import Lanes
 from ascwfbp.meter import Meter
 from ascwfbp.options import Options
@@ -58,6 +59,9 @@ class Planner:
             pinned = complete(options.schedule, self._entries, strict=first_layout)
             self.schedule = fit_options(pinned, options)
         else:
+            self._open_lanes(1)
+            if options.lanes is None and not lanes.concurrent:
+                self._options = replace(options, lanes=1)
             self.schedule = self._safe_schedule(order)
         self._open_lanes(lanes_needed(self.schedule))
         self.fusing = Fusing(
@@ -94,7 +98,7 @@ class Planner:
             workload=survey.workload,
             network=survey.network,
             hosts=survey.hosts,
-            interface=self._lanes.interface,
+            interface=self._route(),
             transport=self._transport(),
             rank_compute_seconds=survey.rank_compute_seconds,
             step_seconds=step_seconds,
@@ -110,6 +114,7 @@ class Planner:
 
     def close(self) -> None:
         self._course = iter(())  # It refers back to this object, which must not wait for the GC.
+        self._lanes.clock = None
         self.fusing.close()
 
     def _run(self, strategy: str) -> Iterator[None]:
@@ -167,10 +172,11 @@ class Planner:
     ) -> Generator[None, None, tuple[Survey | str, float]]:
         """Survey the next rounds. Returns when the pause began, too."""
         device = self._main_entry().device
-        recorder = self.recorder = Recorder(device, self._lanes.busy_clock)
+        recorder = self.recorder = Recorder(device)
+        self._lanes.clock = recorder.clock
         recorder.reduction_ended()
         yield from _rounds(PROFILE_ROUNDS)
-        began, self.recorder = time.perf_counter(), None
+        began, self.recorder, self._lanes.clock = time.perf_counter(), None, None
         self._open_lanes(options.lanes or MOST_LANES)
         return take_survey(self._lanes, options, recorder, self._sizes, device, network), began
 
@@ -187,7 +193,7 @@ class Planner:
         self._survey, self._trials = survey, []
         self._use(survey.candidates[0])
         self.meter.trace_next(self.schedule)
-        self.say(news.of_network(self._lanes, self._transport(), survey.network))
+        self.say(news.of_network(self._route(), self._transport(), survey.network))
         self.say(*news.of_plan(self._step + 1, self.schedule, self._sizes))
         return survey, fusing_seconds + self._mean_over_ranks([time.perf_counter() - began])[0]
 
@@ -245,7 +251,7 @@ class Planner:
 
     def _open_lanes(self, count: int) -> None:
         devices = {entry.device for entry in self._entries.values()} or {torch.device("cpu")}
-        if self._options.transport == "nccl" and all(d.type != "cuda" for d in devices):
+        if self._options.transport == "nccl" and not any(map(is_gpu, devices)):
             raise ValueError("transport='nccl' needs CUDA gradients. On the CPU, leave it out.")
         for kind in sorted({device.type for device in devices}):
             of_kind = [device for device in devices if device.type == kind]
@@ -253,6 +259,9 @@ class Planner:
 
     def _main_entry(self) -> Entry:
         return max(self._entries.values(), key=lambda entry: entry.template.nbytes)
+
+    def _route(self) -> str:
+        return self._lanes.route(self._main_entry().device)
 
     def _transport(self) -> str:
         return " and ".join(sorted(set(self._lanes.transports.values())))

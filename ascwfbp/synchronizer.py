@@ -7,13 +7,14 @@ from collections.abc import Callable
 
 import torch
 
-from ascwfbp import horovod_support
+from ascwfbp import devices, horovod_support
 from ascwfbp.agreement import require_same, warn_if_weights_differ
 from ascwfbp.arrivals import Arrivals
 from ascwfbp.backward_end import BackwardEnd
 from ascwfbp.errors import CommunicationError, MismatchError
 from ascwfbp.guard import NEEDS_REDUCED, Guard
 from ascwfbp.lanes import Lanes
+from ascwfbp.launch_order import LaunchOrder
 from ascwfbp.options import Options
 from ascwfbp.pinned import check_names
 from ascwfbp.planner import Planner
@@ -51,6 +52,7 @@ class Synchronizer:
         self._unhooked: list[torch.Tensor] = []
         self.planner: Planner | None = None
         self._reducer: Reducer | None = None
+        self._order: LaunchOrder | None = None
         self._sums: Sums | None = None
         self._rounds = 0
         self._passes_ended = 0
@@ -97,6 +99,8 @@ class Synchronizer:
         with self._arrivals.lock:
             started = self._arrivals.any()
             self._arrivals.set_passes(passes)
+            if self._order is not None:
+                self._order.set_passes(passes)
             if self._reducer is not None and not started:
                 self._reducer.expect(self._arrivals.expected)
 
@@ -132,6 +136,8 @@ class Synchronizer:
                 raise
             finally:
                 self._passes_ended = 0
+                if self._order is not None:
+                    self._order.round_ended()
                 if self._arrivals.end_round() and self._reducer is not None:
                     self._reducer.expect(self._arrivals.expected)
             self.reduced = True
@@ -164,18 +170,24 @@ class Synchronizer:
                 lanes.close()
                 raise
             self.lanes, lanes.before_closing = lanes, self._before_closing
+            on_gpu = any(parameter.is_cuda for parameter in self.parameters.values())
+            self._order = LaunchOrder(lanes, self.passes, on_gpu, self.options.sends_early)
             horovod_support.let_rest(self, True)
+            devices.backward_on_callers_thread(self, self.options.sync == "backward")
             self._watch()
         self._world = world
 
     def _disconnect(self) -> None:
         horovod_support.let_rest(self, False)
+        devices.backward_on_callers_thread(self, False)
+        if self._order is not None:
+            self._order.close()
         if self._sums is not None:
             self._sums.close()
         if self.lanes is not None:
             self.lanes.close()
         self._drop_plan()
-        self.lanes = self._world = self._sums = self.round = None
+        self.lanes = self._world = self._order = self._sums = self.round = None
         self._layout = {}
 
     def _before_closing(self) -> None:
@@ -207,18 +219,22 @@ class Synchronizer:
             planner.meter.gradient_ready()
             if planner.recorder is not None:
                 planner.recorder.gradient_ready(name)
+        if self._order is not None:
+            self._order.gradient_ready()
         self._pass_on_arrivals()
 
     def _pass_on_arrivals(self) -> None:
         self._guard = None
         complete = self._arrivals.read()
-        if self._reducer is not None:
-            self._reducer.ready(complete)
+        if self._reducer is not None and self._order is not None:
+            self._reducer.ready(complete, self._order.may_launch)
 
     def _on_pass(self) -> None:
         with self._arrivals.lock:
             self._pass_on_arrivals()
             self._passes_ended += 1
+            if self._order is not None and self._order.pass_ended() and self._reducer is not None:
+                self._reducer.issue_all_but_last()
             if self.options.sync == "backward" and self._passes_ended >= self.passes:
                 self.reduce()
             elif self.lanes is not None:
@@ -238,12 +254,18 @@ class Synchronizer:
             signals |= Signal.ALTERED
         if self._sums is not None:
             self._sums.share()
+        # In `join`, a thread serves each optimizer, and only the other ranks know whose turn it is.
+        follow = Signal.JOINED in signals and self._order is not None and self._order.has_rivals()
         result = Signal.NEW_LAYOUT
         if self._reducer is not None:
             mine = signals | Signal.NEW_LAYOUT if self._needs_new_plan() else signals
-            result, self.round = self._reducer.finish(self.step, mine, arrived)
+            result, self.round = self._reducer.finish(self.step, mine, arrived, follow)
         if Signal.NEW_LAYOUT in result and Signal.OUT_OF_STEP not in result:
-            result, self.round = self._lay_out(lanes).finish(self.step, signals, None)
+            training = torch.tensor([Signal.TRAINING in signals], dtype=torch.int32, device="cpu")
+            if not lanes.combine(training, "Comparing the ranks"):
+                self.round = None
+                return signals  # All have joined, and their threads would open lanes in any order.
+            result, self.round = self._lay_out(lanes).finish(self.step, signals, None, follow)
         self._raise_if_refused(lanes, result, altered)
         assert self.round is not None
         if self.round.delivered:

@@ -130,6 +130,26 @@ def nccl_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> A
     return backend(store, rank, size, options)
 
 
-def end_nccl_group(group: Any) -> None:
-    """Free the communicator without waiting for the other ranks."""
-    (getattr(group, "abort", None) or group._shutdown)()
+def end_nccl_group(group: Any, abort: bool) -> None:
+    """Free the communicator, at once or when its operations have ended. Either may block."""
+    (group.abort if abort else getattr(group, "shutdown", None) or group._shutdown)()
+
+
+def reduce_scatter(group: Any, part: torch.Tensor, whole: torch.Tensor) -> Any:
+    start = getattr(group, "reduce_scatter_single", None) or group._reduce_scatter_base
+    return start(part, whole, dist.ReduceScatterOptions())
+
+
+def all_gather(group: Any, whole: torch.Tensor, part: torch.Tensor) -> Any:
+    start = getattr(group, "all_gather_single", None) or group._allgather_base
+    return start(whole, part, dist.distributed_c10d.AllgatherOptions())
+
+
+def launches(backend: str) -> int:
+    """How many collectives the groups of torch.distributed have started on such a backend."""
+    total = 0
+    for group in list(dist.distributed_c10d._world.pg_map):
+        with contextlib.suppress(RuntimeError):  # It has none for GPUs, or one that keeps no count.
+            found = group._get_backend(torch.device("cuda"))
+            total += found._get_sequence_number_for_group() if backend in found.name() else 0
+    return total

@@ -77,7 +77,7 @@ def _run_once(trial: Trial, settings: Settings, variables: dict[str, str]) -> Ou
     gc.freeze()
     with horovod_running(variables) as hvd:
         if settings.device == "cuda":
-            torch.cuda.set_device(hvd.local_rank())
+            torch.cuda.set_device(hvd.local_rank() % torch.cuda.device_count())
         return _begin(build_job(trial.model, hvd.rank(), settings), trial, settings, hvd.barrier)
 
 

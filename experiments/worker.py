@@ -54,7 +54,7 @@ class Worker:
         self._settings = Settings(**settings)
         on_gpu = self._settings.device == "cuda"
         if on_gpu:
-            torch.cuda.set_device(self._local_rank)
+            torch.cuda.set_device(self._local_rank % torch.cuda.device_count())
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
             store=self._store

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import statistics
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from ascwfbp.devices import Clock, Mark, is_gpu
 from ascwfbp.solver import Gradient, Workload
 
 WARM_UP_STEPS = 2
@@ -39,9 +39,11 @@ def time_model(
     sparse = {p: names.pop(p) for p in list(names) if p.grad is not None and p.grad.is_sparse}
     everything = [*names, *sparse]
     optimizer = optimizer or torch.optim.SGD(everything, lr=0.0)
-    clock = _Clock(max(everything, key=torch.numel).device)
+    clock = Clock(max(everything, key=torch.numel).device)
+    if clock.device.type != "cpu" and not is_gpu(clock.device):
+        raise ValueError(f"the model is on {clock.device}, and only cpu and cuda can be timed")
 
-    ready: dict[str, Any] = {}
+    ready: dict[str, Mark] = {}
     hooks = [
         p.register_post_accumulate_grad_hook(lambda p: ready.__setitem__(names[p], clock.now()))
         for p in names
@@ -58,8 +60,8 @@ def time_model(
             optimizer.step()
             ends["update"] = clock.now()
             if step >= 0:
-                phases.append(clock.since(began, ends))
-                arrivals.append(clock.since(began, ready))
+                phases.append(_since(clock, began, ends))
+                arrivals.append(_since(clock, began, ready))
     finally:
         for hook in hooks:
             hook.remove()
@@ -85,34 +87,18 @@ def tensors_in(value: object) -> Iterator[torch.Tensor]:
             yield from tensors_in(item)
 
 
-class _Clock:
-    def __init__(self, device: torch.device) -> None:
-        if device.type not in ("cpu", "cuda"):
-            raise ValueError(f"the model is on {device}, and only cpu and cuda can be timed")
-        self.device = device
-
-    def now(self) -> Any:
-        if self.device.type == "cpu":
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self.device))
-        return event
-
-    def since(self, began: Any, marks: dict[str, Any]) -> dict[str, float]:
-        if self.device.type == "cpu":
-            return {name: mark - began for name, mark in marks.items()}
-        torch.cuda.synchronize(self.device)
-        return {name: began.elapsed_time(mark) / 1000 for name, mark in marks.items()}
+def _since(clock: Clock, began: Mark, marks: dict[str, Mark]) -> dict[str, float]:
+    return {name: clock.between(began, mark) for name, mark in marks.items()}
 
 
 class _Uses(TorchFunctionMode):
     """Module hooks would miss a parameter that its parent uses directly, as attention does."""
 
-    def __init__(self, names: dict[nn.Parameter, str], clock: _Clock) -> None:
+    def __init__(self, names: dict[nn.Parameter, str], clock: Clock) -> None:
         super().__init__()
         self._unseen = {id(p): name for p, name in names.items()}
         self._clock = clock
-        self.marks: dict[str, Any] = {}
+        self.marks: dict[str, Mark] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         new = {id(tensor) for tensor in tensors_in((args, kwargs))} & self._unseen.keys()
@@ -123,15 +109,13 @@ class _Uses(TorchFunctionMode):
         return result
 
 
-def _first_uses(
-    forward: Forward, names: dict[nn.Parameter, str], clock: _Clock
-) -> dict[str, float]:
+def _first_uses(forward: Forward, names: dict[nn.Parameter, str], clock: Clock) -> dict[str, float]:
     """As shares of forward, because watching every operation slows it down."""
     began = clock.now()
     with _Uses(names, clock) as uses:
         forward()
-    whole = clock.since(began, {"end": clock.now()})["end"]
-    return {name: seconds / whole for name, seconds in clock.since(began, uses.marks).items()}
+    whole = clock.between(began, clock.now())
+    return {name: seconds / whole for name, seconds in _since(clock, began, uses.marks).items()}
 
 
 def _medians(rows: list[dict[str, float]]) -> dict[str, float]:

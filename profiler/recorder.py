@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ascwfbp.devices import Clock, Mark, is_gpu
 from ascwfbp.solver import Gradient, Workload
 
 Array = NDArray[np.float64]
@@ -19,50 +18,48 @@ Array = NDArray[np.float64]
 class _Step:
     """One cycle. It begins when a reduction ends, a moment that all ranks share."""
 
-    began: Any
-    updated: Any = None
-    computed: Any = None
-    ready: dict[str, Any] = field(default_factory=dict)
-    needed: dict[str, Any] = field(default_factory=dict)
+    began: Mark
+    updated: Mark | None = None
+    computed: Mark | None = None
+    ready: dict[str, Mark] = field(default_factory=dict)
+    needed: dict[str, Mark] = field(default_factory=dict)
 
 
 class Recorder:
-    """On a GPU the marks are CUDA events, so recording never waits for the device."""
+    """Whoever waits for the network meanwhile pauses `clock`."""
 
-    def __init__(self, device: torch.device, clock: Callable[[], float]) -> None:
-        self._device, self._clock = device, clock
+    def __init__(self, device: torch.device) -> None:
+        self.clock = Clock(device)
         self._steps: list[_Step] = []
         self._pack_seconds: list[float] = []
 
     def reduction_ended(self) -> None:
-        self._steps.append(_Step(self._now()))
+        self._steps.append(_Step(self.clock.now()))
 
     def update_ended(self) -> None:
         if self._steps:
-            self._steps[-1].updated = self._now()
+            self._steps[-1].updated = self.clock.now()
 
     def gradient_ready(self, name: str) -> None:
         if self._steps:
-            self._steps[-1].ready[name] = self._now()
+            self._steps[-1].ready[name] = self.clock.now()
 
     def parameters_needed(self, names: list[str]) -> None:
         if self._steps:
-            needed, now = self._steps[-1].needed, self._now()
+            needed, now = self._steps[-1].needed, self.clock.now()
             for name in names:
                 needed.setdefault(name, now)
 
     def backward_ended(self) -> None:
         if self._steps:
-            self._steps[-1].computed = self._now()
+            self._steps[-1].computed = self.clock.now()
 
     def packed(self, seconds: float) -> None:
         self._pack_seconds.append(seconds)
 
     def times(self, names: list[str]) -> Array:
         """A row for each step: update's end, backward's end, packing, ready and needed times."""
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
-        packing = float(np.median(self._pack_seconds)) if self._device.type == "cpu" else 0.0
+        packing = 0.0 if is_gpu(self.clock.device) else float(np.median(self._pack_seconds))
         return np.array(
             [
                 [
@@ -77,19 +74,8 @@ class Recorder:
             ]
         )
 
-    def _now(self) -> Any:
-        if self._device.type != "cuda":
-            return self._clock()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record(torch.cuda.current_stream(self._device))
-        return event
-
-    def _since(self, step: _Step, mark: Any) -> float:
-        if mark is None:
-            return 0.0
-        if self._device.type == "cuda":
-            return float(step.began.elapsed_time(mark)) / 1000
-        return float(mark - step.began)
+    def _since(self, step: _Step, mark: Mark | None) -> float:
+        return 0.0 if mark is None else self.clock.between(step.began, mark)
 
 
 def summarise(times: Array, sizes: dict[str, int]) -> Workload:

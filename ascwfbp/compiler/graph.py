@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
+from ascwfbp import devices
 from ascwfbp.compiler import gates, torch_private
 from ascwfbp.compiler.backward import Backward
 from ascwfbp.compiler.regions import Program, compile_regions
@@ -82,5 +83,5 @@ class CompiledGraph:
 
     def _now(self) -> float:
         for device in self._devices:
-            torch.cuda.synchronize(device)
+            devices.synchronize(device)
         return time.perf_counter()

@@ -10,6 +10,7 @@ import os
 import sys
 import threading
 import weakref
+from concurrent import futures
 from typing import Protocol
 
 from ascwfbp.deadlines import poll
@@ -25,6 +26,7 @@ class Closable(Protocol):
 _open: weakref.WeakSet[Closable] = weakref.WeakSet()
 _busy: list[Lane] = []
 _lingering: list[object] = []
+_endings: dict[futures.Future[None], float] = {}
 _failed = False
 
 
@@ -62,6 +64,12 @@ def linger(value: object, seconds: float) -> None:
         timer.start()
 
 
+def finish_before_exit(ending: futures.Future[None], seconds: float) -> None:
+    """A thread that comes back from torch during the interpreter's exit would abort it."""
+    _endings[ending] = seconds
+    ending.add_done_callback(_endings.pop)
+
+
 def _at_exit() -> None:
     error = getattr(sys, "last_value", None)  # Python sets it when an exception ends the script.
     if error is not None or _failed:
@@ -78,6 +86,7 @@ def _at_exit() -> None:
     for lanes in list(_open):
         lanes.close(f"raised {type(error).__name__}: {error}"[:500] if error else "")
     retire([])
+    poll(lambda: not _endings, max(list(_endings.values()), default=0))
     poll(lambda: not _lingering, 1)
     _leak(_busy)
 
@@ -87,6 +96,7 @@ def _after_fork() -> None:
     _leak([list(_open), list(_busy)])
     _open.clear()
     _busy.clear()
+    _endings.clear()
 
 
 def _leak(value: object) -> None:

@@ -15,22 +15,34 @@ import torch.distributed as dist
 
 from ascwfbp import torch_private
 from ascwfbp.lanes import halves
-from ascwfbp.lanes.lane import LIBRARY_TIMEOUT, TorchWork, Work
+from ascwfbp.lanes.lane import LIBRARY_TIMEOUT, Work
 
 DIRECT_BYTES = 512 << 10
 DIRECT_RANKS = 16
 TWO_WAY_BYTES = 128 << 10
 
 
-class GlooWork(TorchWork):
-    def _finishes(self, seconds: float) -> bool:
+class GlooWork:
+    """An operation, and what is left to do here once it has finished."""
+
+    def __init__(self, work: Any, then: Callable[[], object]) -> None:
+        self._work = work
+        self._then: Callable[[], object] | None = then
+
+    def wait(self, seconds: float) -> bool:
         try:
             self._work.wait(timedelta(seconds=max(seconds, 1e-3)))  # Zero would mean forever.
         except RuntimeError:
             if not self._work.is_completed():
                 return False
             self._work.wait()  # Raises unless the operation finished just after the timeout.
+        then, self._then = self._then, None
+        if then is not None:
+            then()
         return True
+
+    def is_done(self) -> bool:
+        return bool(self._work.is_completed())
 
 
 class BothWays:

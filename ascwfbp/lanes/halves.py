@@ -1,7 +1,6 @@
-"""The two halves of an all-reduce, on a torch group. Each sends (N - 1) / N of the buffer.
+"""The two halves of an all-reduce, on a Gloo group. Each sends (N - 1) / N of the buffer.
 
-Gloo's own reduce-scatter is a whole all-reduce underneath, and neither it nor NCCL's takes parts
-of unequal length. So both halves are an all-to-all.
+Gloo's own reduce-scatter is a whole all-reduce underneath, so both halves are an all-to-all.
 """
 
 from __future__ import annotations
@@ -27,6 +26,13 @@ class Runs(NamedTuple):
         return group.alltoall_base(
             self.incoming, self.outgoing, self.received, self.sent, dist.AllToAllOptions()
         )
+
+    def as_bytes(self) -> Runs:
+        """NCCL takes only some types, even where it merely moves them."""
+        width = self.incoming.element_size()
+        outgoing, incoming = self.outgoing.view(torch.uint8), self.incoming.view(torch.uint8)
+        sent, received = ([n * width for n in lengths] for lengths in (self.sent, self.received))
+        return Runs(outgoing, sent, incoming, received)
 
     def by_direction(self, rank: int) -> tuple[Runs, Runs]:
         """What goes to the same or a higher rank, and what goes to a lower one."""

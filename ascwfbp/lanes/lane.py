@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 
@@ -17,8 +16,9 @@ LIBRARY_TIMEOUT = timedelta(days=14)
 
 
 def part_range(length: int, rank: int, size: int) -> range:
-    """The elements of a buffer that a rank owns."""
-    return range(length * rank // size, length * (rank + 1) // size)
+    """The elements of a buffer that a rank owns: equal parts, and the rest for the last rank."""
+    each = length // size
+    return range(rank * each, length if rank == size - 1 else (rank + 1) * each)
 
 
 class Work(Protocol):
@@ -27,27 +27,6 @@ class Work(Protocol):
 
     def is_done(self) -> bool:
         """Whether `wait` would return or raise at once. Any thread may ask."""
-
-
-class TorchWork:
-    """An operation of a torch group, and what is left to do here once it has finished."""
-
-    def __init__(self, work: Any, then: Callable[[], object] | None = None) -> None:
-        self._work, self._then = work, then
-
-    def wait(self, seconds: float) -> bool:
-        if not self._finishes(seconds):
-            return False
-        then, self._then = self._then, None
-        if then is not None:
-            then()
-        return True
-
-    def is_done(self) -> bool:
-        return bool(self._work.is_completed())
-
-    def _finishes(self, seconds: float) -> bool:
-        raise NotImplementedError
 
 
 class Lane(Protocol):

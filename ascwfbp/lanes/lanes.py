@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import time
@@ -14,9 +15,11 @@ from typing import Any, NoReturn, TypeVar, cast
 import torch
 import torch.distributed as dist
 
+from ascwfbp import horovod_support, torch_private
 from ascwfbp.deadlines import within
+from ascwfbp.devices import Clock
 from ascwfbp.errors import name_ranks
-from ascwfbp.lanes import cleanup
+from ascwfbp.lanes import cleanup, nccl_settings
 from ascwfbp.lanes.gloo import GlooLane
 from ascwfbp.lanes.halves import Runs
 from ascwfbp.lanes.lane import Lane, Work, part_range
@@ -41,7 +44,9 @@ class Lanes:
     def __init__(self, world: World, timeout: float, interface: str | None = None) -> None:
         self.rank, self.size, self.timeout = world.rank, world.size, timeout
         self.transports: dict[str, str] = {}
-        self.waited_seconds = 0.0
+        self.concurrent = True  # Whether the open lanes may safely run at once.
+        self.waits, self.waited_seconds = 0, 0.0
+        self.clock: Clock | None = None  # It stands still during waits.
         self.tracer: Tracer | None = None
         self.before_closing: Callable[[], None] | None = None  # May wait for what is in flight.
         self._error = world.error
@@ -59,6 +64,7 @@ class Lanes:
         self._address: str
         cleanup.watch(self)
         if self._parent is None:
+            nccl_settings.prepare(interface)
             self._meet(world, interface)
         else:
             self.interface, self._address = self._parent.interface, self._parent._address
@@ -74,26 +80,58 @@ class Lanes:
         return self._watch.rank == 0
 
     def open(
-        self, devices: list[torch.device], count: int, transport: str | None, two_way: bool = False
+        self,
+        devices: list[torch.device],
+        count: int,
+        transport: str | None,
+        two_way: bool = False,
+        exchanges: bool = False,
     ) -> None:
         """Make sure of `count` lanes for these devices, which are all of one type.
 
         `two_way` gives new Gloo lanes a second connection, for large halves and exchanges.
+        `exchanges` connects new NCCL lanes to every rank, and not only to their neighbours.
         """
         kind = devices[0].type
         lanes = self._lanes.setdefault(kind, [])
         if len(lanes) >= count:
             return
-        name, make = choose_transport(transport, devices, self._address, self.rank, self.gather)
-        self.transports[kind] = name
+        chosen = choose_transport(
+            transport, devices, self._address, self.rank, self._watch, self.gather
+        )
+        self.transports[kind] = chosen.name
+        self.concurrent &= chosen.concurrent
         while len(lanes) < count:
             store = self.store_for(f"{kind}/{len(lanes)}")
-            lane = self._connect(functools.partial(make, store))
+            lane = self._connect(functools.partial(chosen.connect, store, exchanges))
             lanes.append(lane)
             self._owned.append(lane)
             if two_way and isinstance(lane, GlooLane):
-                second = dist.PrefixStore("downward", store)
-                lane.downward = cast(GlooLane, self._connect(functools.partial(make, second)))
+                second = functools.partial(chosen.connect, dist.PrefixStore("down", store), True)
+                lane.downward = cast(GlooLane, self._connect(second))
+
+    def open_up_to(
+        self, device: torch.device, most: int, transport: str | None, two_way: bool = False
+    ) -> int:
+        """Open lanes that may exchange: `most`, or one if that is all that may safely run."""
+        self.open([device], 1, transport, two_way, exchanges=True)
+        count = most if self.concurrent else 1
+        self.open([device], count, transport, two_way, exchanges=True)
+        return count
+
+    def route(self, device: torch.device) -> str:
+        """The interface that a device's open lanes use, in words."""
+        on_nccl = self.transports.get(device.type) == "nccl"
+        return nccl_settings.interface_name() if on_nccl else self.interface
+
+    def is_kin(self, other: Lanes) -> bool:
+        """Whether both are the same job's lanes, or lanes among some of its ranks."""
+        return self._watch is other._watch
+
+    def foreign_launches(self) -> int:
+        """Grows with each NCCL launch in this process, other than by these lanes and their kin."""
+        theirs = torch_private.launches("nccl") + horovod_support.nccl_launches()
+        return theirs + self._watch.others_launches()
 
     def among(self, ranks: Sequence[int]) -> Lanes:
         """Lanes between these ranks, which count from 0 in the order given.
@@ -189,20 +227,18 @@ class Lanes:
         """Wait for an operation, or raise an error that says what it was and who is missing."""
         entered = time.perf_counter()
         try:
-            reason = self._watch.until_done(work, what)
+            with self.clock.paused() if self.clock else contextlib.nullcontext():
+                reason = self._watch.until_done(work, what)
         except BaseException as error:  # Ctrl-C: the other ranks cannot finish without this one.
             self.close(f"was interrupted by {type(error).__name__}")
             raise
         if reason:
             self._fail(what, reason)
         now = time.perf_counter()
+        self.waits += 1
         self.waited_seconds += now - entered
         if self.tracer is not None:
             self.tracer.waits.append((entered, now))
-
-    def busy_clock(self) -> float:
-        """A clock that stands still during waits."""
-        return time.perf_counter() - self.waited_seconds
 
     def note(self, key: tuple[str, int], work: Work) -> None:
         if self.tracer is not None:
@@ -238,6 +274,7 @@ class Lanes:
         self._failure = watch.failure or closed
         if broken:
             watch.failure = self._failure
+            watch.abort()
         self.end_trace(abandon=True)
         for child in list(self._children):
             child.close()

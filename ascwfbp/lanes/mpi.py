@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from mpi4py import MPI
 
+from ascwfbp.devices import Handover
 from ascwfbp.lanes.halves import Runs
 from ascwfbp.lanes.lane import Work, part_range
 
@@ -31,9 +32,7 @@ def world_rank() -> int:
 class MpiWork:
     def __init__(self, collective: Callable[[torch.Tensor], None], buffer: torch.Tensor) -> None:
         self.collective, self.buffer = collective, buffer
-        self.packed = (
-            torch.cuda.current_stream(buffer.device).record_event() if buffer.is_cuda else None
-        )
+        self.packed = Handover(buffer.device) if buffer.is_cuda else None
         self.finished = threading.Event()
         self.error: Exception | None = None
 
@@ -118,8 +117,7 @@ class MpiLane:
         if work.packed is None:
             work.collective(work.buffer)
             return
-        with torch.cuda.stream(torch.cuda.Stream(work.buffer.device)):  # MPI may not know CUDA.
-            work.packed.synchronize()
+        with work.packed.taken():  # MPI may not know CUDA.
             staged = work.buffer.cpu()
             work.collective(staged)
             work.buffer.copy_(staged)

@@ -4,47 +4,96 @@ from __future__ import annotations
 
 import json
 import os
-import socket
+import warnings
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from ascwfbp import devices
 from ascwfbp.errors import name_ranks
+from ascwfbp.lanes import nccl_settings
 from ascwfbp.lanes.gloo import GlooLane
 from ascwfbp.lanes.lane import Lane
 from ascwfbp.lanes.nccl import NcclLane
+from ascwfbp.lanes.watch import Watch
 
 TRANSPORTS = ("gloo", "mpi", "nccl")
 Gather = Callable[[bytes, str], list[bytes]]
 
 
+class Transport(NamedTuple):
+    """`connect(store, exchanges)` makes one lane through a fresh store."""
+
+    name: str
+    connect: Callable[[dist.Store, bool], Lane]
+    concurrent: bool = True  # Whether it is safe to run several lanes at once.
+
+
 def choose_transport(
-    wanted: str | None, devices: list[torch.device], address: str, rank: int, gather: Gather
-) -> tuple[str, Callable[[dist.Store], Lane]]:
-    """The transport's name, and a function that connects one lane through a fresh store."""
+    wanted: str | None,
+    used: list[torch.device],
+    address: str,
+    rank: int,
+    watch: Watch,
+    gather: Gather,
+) -> Transport:
     if wanted == "mpi":
         world_ranks = _mpi_ranks(gather)
         from ascwfbp.lanes.mpi import MpiLane
 
-        return "mpi", lambda store: MpiLane(world_ranks)
-    gpus = gather(_gpu_name(devices).encode(), "Choosing a transport")
-    if wanted != "gloo" and all(gpus) and len(set(gpus)) == len(gpus):
-        return "nccl", lambda store: NcclLane(store, rank, len(gpus), devices[0])
-    if wanted == "nccl" and devices[0].type == "cuda":
-        raise ValueError(
-            "transport='nccl' needs a torch built with NCCL, and one GPU for each rank that no "
-            "other rank uses. Select it with local_rank(), or use transport='gloo'."
-        )
-    return "gloo", lambda store: GlooLane(store, rank, len(gpus), address)
+        return Transport("mpi", lambda store, _: MpiLane(world_ranks))
+    may_be_nccl = wanted != "gloo" and devices.is_gpu(used[0])
+    mine = json.dumps(_offer(used) if may_be_nccl else None).encode()
+    offers = [json.loads(offer) for offer in gather(mine, "Choosing a transport")]
+    size = len(offers)
+    if may_be_nccl:
+        if not (obstacle := _obstacle([_Offer(*offer) for offer in offers])):
+            return Transport(
+                "nccl",
+                lambda store, exchanges: NcclLane(store, rank, size, used[0], watch, exchanges),
+                all(_Offer(*offer).orders_launches for offer in offers),
+            )
+        if wanted == "nccl":
+            raise ValueError(f"transport='nccl' cannot be used: {obstacle}, or use 'gloo'.")
+        if watch.rank == 0:
+            warnings.warn(
+                f"CUDA gradients travel over Gloo, which is slower than NCCL: {obstacle}, or pass "
+                "transport='gloo' to say that this is meant.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+    return Transport("gloo", lambda store, _: GlooLane(store, rank, size, address))
 
 
-def _gpu_name(devices: list[torch.device]) -> str:
-    """Identifies the one GPU that NCCL would use. Empty if NCCL cannot be used."""
-    if len(devices) != 1 or devices[0].type != "cuda" or not dist.is_nccl_available():
-        return ""
-    fallback = (socket.gethostname(), os.environ.get("CUDA_VISIBLE_DEVICES"), devices[0].index)
-    return str(getattr(torch.cuda.get_device_properties(devices[0]), "uuid", fallback))
+class _Offer(NamedTuple):
+    problem: str
+    gpu: str = ""
+    orders_launches: bool = False
+
+
+def _offer(used: list[torch.device]) -> _Offer:
+    if reason := nccl_settings.why_unusable():
+        return _Offer(f"{reason}. Install a CUDA build of today's torch")
+    if len(used) > 1:
+        return _Offer(f"its model is on {len(used)} GPUs. Start one rank for each GPU")
+    return _Offer("", devices.identity(used[0]), nccl_settings.orders_launches())
+
+
+def _obstacle(offers: list[_Offer]) -> str:
+    """Why NCCL cannot join these ranks, and the fix."""
+    for rank, offer in enumerate(offers):
+        if offer.problem:
+            return f"on rank {rank}, {offer.problem}"
+    owners: dict[str, int] = {}
+    for rank, offer in enumerate(offers):
+        if (first := owners.setdefault(offer.gpu, rank)) != rank:
+            return (
+                f"ranks {first} and {rank} share a GPU. Give each its own, with "
+                "torch.cuda.set_device(ascwfbp.local_rank() % torch.cuda.device_count())"
+            )
+    return ""
 
 
 def _mpi_ranks(gather: Gather) -> list[int]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ascwfbp import devices
 from ascwfbp.backward_end import BackwardEnd
 from ascwfbp.options import Options
 from ascwfbp.parallel.mesh import Mesh
@@ -48,6 +49,7 @@ class Gradients:
         self._synchronizers = [
             _synchronizer(mesh, ranks, groups[ranks], passes, schedule) for ranks in sorted(groups)
         ]
+        devices.backward_on_callers_thread(self, True)
 
     def watch(self, output: torch.Tensor, scale: float) -> torch.Tensor:
         """The output, such that a backward through it ends in `finish`."""
@@ -87,6 +89,7 @@ class Gradients:
         return total
 
     def close(self) -> None:
+        devices.backward_on_callers_thread(self, False)
         for synchronizer in self._synchronizers:
             synchronizer.close()
 
@@ -124,5 +127,6 @@ def _synchronizer(
         overlap=None,
         shard=False,
         world=mesh.lanes.world_among(ranks),
+        sends_early=ranks[0] // mesh.size == ranks[-1] // mesh.size,  # All in one stage.
     )
     return Synchronizer(options, lambda: leaves, Updater(torch.optim.Optimizer, None))

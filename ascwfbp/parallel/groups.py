@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from ascwfbp import devices
 from ascwfbp.lanes import Lanes
 from ascwfbp.parallel import torch_private
 from ascwfbp.parallel.mesh import Mesh
@@ -29,7 +30,7 @@ def start_distributed(lanes: Lanes, device: torch.device) -> None:
         return
     os.environ.setdefault("GLOO_SOCKET_IFNAME", lanes.interface)  # Else it goes by the host's name.
     dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo",
+        "cpu:gloo,cuda:nccl" if _is_on_nccl(lanes, device) else "gloo",
         store=lanes.store_for("torch.distributed"),
         rank=lanes.rank,
         world_size=lanes.size,
@@ -50,7 +51,19 @@ def stage_meshes(mesh: Mesh) -> list[DeviceMesh]:
 
 def pipeline_group(mesh: Mesh) -> Any:
     """A collective. The ranks that have this one's place in each stage."""
+    if devices.is_gpu(mesh.device) and not _is_on_nccl(mesh.lanes, mesh.device):
+        raise ValueError(
+            "A pipeline on GPUs needs NCCL, since Gloo cannot send CUDA tensors from stage to "
+            "stage. Give each rank a GPU of its own, or leave pipeline= out."
+        )
     return _pipelines(dist.group.WORLD, mesh.stages, mesh.lanes.timeout)
+
+
+def _is_on_nccl(lanes: Lanes, device: torch.device) -> bool:
+    """A collective. NCCL refuses ranks that share a GPU, so torch's groups follow the lanes."""
+    if devices.is_gpu(device):
+        lanes.open([device], 1, None, two_way=True, exchanges=True)
+    return lanes.transports.get(device.type) == "nccl"
 
 
 @functools.cache

@@ -43,5 +43,5 @@ class Mesh:
         """Lane 0 is open. Nothing is sent until all ranks are known to run the same program."""
         self.lockstep.settle()
         lanes = self.lanes.among(ranks)
-        lanes.open([self.device], 1, None, two_way=True)
+        lanes.open([self.device], 1, None, two_way=True, exchanges=True)
         return lanes

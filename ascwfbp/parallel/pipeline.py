@@ -56,7 +56,8 @@ class Pipeline:
             error = wrapped.__cause__ or wrapped  # torch wraps what a stage raises.
             reason = f"{type(error).__name__}: {error}"[:500]
             self._mesh.lanes.close(f"raised {reason}")
-            if type(error) is RuntimeError and "gloo" in reason.lower():
+            from_gloo = type(error) is RuntimeError and "gloo" in reason.lower()
+            if from_gloo or isinstance(error, torch.distributed.DistError):
                 raise CommunicationError(
                     f"Stage {self._mesh.stage} on rank {self._mesh.lanes.rank} lost a neighbouring "
                     f"stage, or waited past timeout={self._mesh.lanes.timeout:g} s. ({reason})"

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ascwfbp import devices
 from ascwfbp.lanes import Lanes
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.parallel.planning import Planned
@@ -45,7 +46,7 @@ def fastest(
     texts = on_first_rank(lanes, lambda: [plan.to_json() for plan in _entrants(planned)])
     if len(plans := list(map(Plan.from_json, texts))) < 2:
         return planned
-    with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+    with devices.forked_randomness(device), torch.enable_grad():
         inputs = _made_up(example[0], device, lanes.rank if planned.plan.split_batch else 0)
         twin = _working_copy(model, inputs)
         if b"no" in lanes.gather(b"no" if twin is None else b"yes", WHAT) or twin is None:
@@ -66,17 +67,17 @@ def fastest(
 def _entrants(planned: Planned) -> list[Plan]:
     """The search's plan first."""
     graph, chosen, machine = planned.graph, planned.plan, planned.machine
-    devices, split = chosen.devices, chosen.split_batch
+    count, split = chosen.devices, chosen.split_batch
     if machine is None or chosen.stages > 1:
         return []
-    alone = layout.replicated_plan(graph, devices, split_batch=split)
+    alone = layout.replicated_plan(graph, count, split_batch=split)
     if alone.memory_bytes > min(MOST_BYTES, (planned.memory or 2.0**80) / 5):
         return []
     rivals = [
         alone,
-        layout.data_plan(graph, devices, split_batch=split),
-        layout.expert_plan(graph, devices, split_batch=split),
-        layout.plan_layout(graph, devices, per_node=planned.per_node, split_batch=split),
+        layout.data_plan(graph, count, split_batch=split),
+        layout.expert_plan(graph, count, split_batch=split),
+        layout.plan_layout(graph, count, per_node=planned.per_node, split_batch=split),
     ]
     plans = {(chosen.mesh, chosen.operators, chosen.parameters): chosen}
     for rival in rivals:
@@ -144,7 +145,6 @@ def _time(steps: list[Callable[[], None]], lanes: Lanes, device: torch.device) -
         for step, taken in zip(steps, times, strict=True):
             began = time.perf_counter()
             step()
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
+            devices.synchronize(device)
             taken.append(lanes.slowest(time.perf_counter() - began, WHAT))
     return [median(taken[UNTIMED_ROUNDS:]) for taken in times]

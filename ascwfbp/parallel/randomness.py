@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from ascwfbp import devices
 from ascwfbp.profiler.graph.calls import Call
 
 _seeds_made = itertools.count()
@@ -19,9 +20,7 @@ class Randomness:
 
     def __init__(self, seed: int, device: torch.device) -> None:
         self._seeds = random.Random(seed)
-        self._generators = [torch.default_generator]
-        if device.type == "cuda":
-            self._generators.append(torch.cuda.default_generators[device.index])
+        self._generators = devices.generators(device)
 
     @contextlib.contextmanager
     def drawing(self) -> Iterator[Callable[[int], None]]:

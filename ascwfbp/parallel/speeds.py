@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import torch
 
+from ascwfbp.devices import synchronize
 from ascwfbp.lanes import Lanes
 from ascwfbp.measuring import measure_network
 from ascwfbp.profiler import network
@@ -38,8 +39,8 @@ def measure_machine(
     for ranks in filter(None, (across, within)):
         if lanes.rank in ranks:
             group = lanes.among(ranks)
-            group.open([device], LANES, None, two_way=True)  # The moves will use these too.
-            samples.append((measure_network(group, device, LANES, largest_bytes), group.size))
+            count = group.open_up_to(device, LANES, None, two_way=True)  # The moves use these too.
+            samples.append((measure_network(group, device, count, largest_bytes), group.size))
         lanes.gather(b"", "Measuring the network")
     speeds = _device_speeds(lanes, device, dtype)
     if lanes.rank != 0:
@@ -73,6 +74,5 @@ def _device_speeds(lanes: Lanes, device: torch.device, dtype: torch.dtype) -> li
 def _seconds(work: Callable[[], object], device: torch.device) -> float:
     began = time.perf_counter()
     work()
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    synchronize(device)
     return time.perf_counter() - began

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ascwfbp import devices
 from ascwfbp.agreement import require_same
 from ascwfbp.errors import CommunicationError
 from ascwfbp.lanes import TRANSPORTS, Lanes
@@ -49,6 +50,8 @@ class Connection:
         self._links: dict[tuple[int, ...], Link] = {}
         self.require_same({"device": device.type, "transport": str(transport)})
         self.link(tuple(range(self.size)))
+        if self.lanes is not None and devices.is_gpu(device):  # A program's backward waits.
+            devices.backward_on_callers_thread(self, True)
 
     def is_sound(self) -> bool:
         try:
@@ -62,9 +65,8 @@ class Connection:
         """The first call is a collective among these ranks."""
         if ranks not in self._links:
             lanes = self.lanes.among(ranks) if self.lanes and len(ranks) > 1 else None
-            if lanes is not None:
-                lanes.open([self.device], LANES, self._transport)
-            self._links[ranks] = Link(lanes, self.device)
+            count = lanes.open_up_to(self.device, LANES, self._transport) if lanes else 1
+            self._links[ranks] = Link(lanes, count, self.device)
         return self._links[ranks]
 
     def require_same(self, facts: dict[str, str]) -> None:

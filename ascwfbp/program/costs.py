@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ascwfbp import devices
 from ascwfbp.program.layouts import Sliced
 from ascwfbp.program.nodes import COLLECTIVES, Graph, Node
 from ascwfbp.program.schedules import Steps
@@ -32,16 +33,11 @@ class Machine:
 
 def measure_machine(network: Network, ranks: int, device: torch.device) -> Machine:
     square = torch.ones(
-        (2048, 2048) if device.type == "cuda" else (384, 384), device=device
+        (2048, 2048) if devices.is_gpu(device) else (384, 384), device=device
     ).float()
     run = torch.ones(1 << 21, dtype=torch.float32, device=device)
     per_flop = _fastest(lambda: square @ square, device) / (2 * len(square) ** 3)
     return Machine(network, ranks, per_flop, _fastest(lambda: run + run, device) / (2 * run.nbytes))
-
-
-def settle(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
 
 
 def _fastest(work: Callable[[], object], device: torch.device) -> float:
@@ -49,7 +45,7 @@ def _fastest(work: Callable[[], object], device: torch.device) -> float:
     for _ in range(5):
         began = time.perf_counter()
         work()
-        settle(device)
+        devices.synchronize(device)
         times.append(time.perf_counter() - began)
     return min(times)
 

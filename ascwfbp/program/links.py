@@ -20,8 +20,8 @@ def done() -> None:
 class Link:
     """Every rank of the group makes the same calls. A group of one needs no lanes."""
 
-    def __init__(self, lanes: Lanes | None, device: torch.device) -> None:
-        self._lanes, self._turn = lanes, 0
+    def __init__(self, lanes: Lanes | None, count: int, device: torch.device) -> None:
+        self._lanes, self._count, self._turn = lanes, count, 0
         self._rank, self._size = (lanes.rank, lanes.size) if lanes else (0, 1)
         self._gloo = lanes is not None and lanes.transports[device.type] == "gloo"
 
@@ -136,4 +136,4 @@ class Link:
 
     def _next_lane(self) -> int:
         self._turn += 1
-        return self._turn % LANES
+        return self._turn % self._count

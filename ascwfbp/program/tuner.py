@@ -11,7 +11,7 @@ from statistics import median
 
 import torch
 
-from ascwfbp import cache
+from ascwfbp import cache, devices
 from ascwfbp.measuring import measure_network
 from ascwfbp.profiler import network
 from ascwfbp.program import costs
@@ -67,8 +67,8 @@ def choose(timings: Mapping[str, float]) -> str:
 
 def _setting(connection: Connection) -> list[object]:
     device, lanes = connection.device, connection.lanes
-    model = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    route = [lanes.interface, lanes.transports[device.type]] if lanes else []
+    model = devices.model_name(device)
+    route = [lanes.route(device), lanes.transports[device.type]] if lanes else []
     return [socket.gethostname(), model, torch.get_num_threads(), torch.__version__, *route]
 
 
@@ -80,7 +80,7 @@ def _shortlist(graphs: Mapping[Steps, Graph], connection: Connection) -> list[st
     largest = max(math.prod(node.shape) * node.dtype.itemsize for node in sent)
     largest = min(largest, network.LARGEST_BYTES)
     if largest > measured.get("bytes", 0):
-        samples = measure_network(lanes, connection.device, 2, largest)
+        samples = measure_network(lanes, connection.device, 2 if lanes.concurrent else 1, largest)
         measured["bytes"] = largest
         if lanes.rank == 0:
             fitted = network.fit(samples, lanes.size)
@@ -104,7 +104,7 @@ def _race(racers: Mapping[str, Executable], connection: Connection) -> dict[str,
         began = time.perf_counter()
         for seed in range(repeats):
             racer.function(seed, *tensors)
-        costs.settle(connection.device)
+        devices.synchronize(connection.device)
         return connection.slowest(time.perf_counter() - began) / repeats
 
     first = min(trial(racer, 1) for racer in racers.values())

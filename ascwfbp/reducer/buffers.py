@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from ascwfbp import torch_private
+from ascwfbp.devices import Streams, is_gpu
 from ascwfbp.reducer.layout import Entry
 from ascwfbp.solver import Schedule
 
@@ -65,7 +66,9 @@ class Buffers:
 
     def __init__(self, entries: list[Entry], schedule: Schedule, flag_count: int) -> None:
         self.entries, self.sharded = entries, schedule.sharded
-        self.flags_apart = schedule.overlaps or schedule.sharded
+        self.splits_update = schedule.overlaps or schedule.sharded
+        # Writing and reading flags on a GPU would stop the host twice.
+        self.flags_apart = self.splits_update or any(is_gpu(entry.device) for entry in entries)
         lengths: dict[Key, int] = {}
 
         def reserve(key: Key, length: int) -> Span:
@@ -83,6 +86,7 @@ class Buffers:
         self._blocks = {
             key: torch.zeros(length, dtype=key[0], device=key[1]) for key, length in lengths.items()
         }
+        self.streams = Streams(self._blocks.values())
         self.flags = self._regions([flag_span])[0]
         self.views = [
             self._blocks[key].as_strided(entry.template.shape, entry.template.stride(), start)

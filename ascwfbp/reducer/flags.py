@@ -1,4 +1,4 @@
-"""The agreement that closes a round. It rides at the end of the last transfer.
+"""The agreement that closes a round. On the CPU it can ride at the end of the last transfer.
 
 Each flag is 0 or 1 and is read back as "any rank set it", which survives a sum in any type.
 """
@@ -21,6 +21,7 @@ class Signal(enum.IntFlag):
     JOINED = enum.auto()  # A rank has run out of data, and sends zeros.
     CLOSURE = enum.auto()
     WHOLE = enum.auto()  # A script wants the sums in `.grad`, and so all ranks wait for them.
+    LAUNCHING = enum.auto()  # A rank launches its transfers whatever the flags say.
     OUT_OF_STEP = enum.auto()  # Set on reading, when the step numbers differ.
 
 
@@ -40,7 +41,7 @@ def write_flags(target: torch.Tensor, signals: Signal, step: int, used: list[boo
 
 def read_flags(source: torch.Tensor) -> tuple[Signal, list[bool]]:
     """The signals of all ranks together, and which gradients any rank had."""
-    flags = source.ne(0).cpu().numpy()
+    flags = source.ne(0).numpy()
     word = int.from_bytes(np.packbits(flags[:HEADER], bitorder="little").tobytes(), "little")
     signals = Signal(word & (1 << SIGNAL_BITS) - 1)
     steps = word >> SIGNAL_BITS

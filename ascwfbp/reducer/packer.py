@@ -61,6 +61,7 @@ class Packer:
     @torch.no_grad()
     def pack(self, batch: Batch, grads: Grads) -> bool:
         """Write zeros for a missing gradient. False if one does not fit its entry."""
+        self.buffers.streams.use(grads)
         fits = (self._plain and self._pack_plain(batch, grads)) or self._pack_each(batch, grads)
         if self._wire.compression is None and self._wire.before != 1:
             for region in batch.regions:
@@ -78,6 +79,7 @@ class Packer:
     @torch.no_grad()
     def deliver(self, grads: Grads, used: list[bool]) -> None:
         """Set `.grad` to the sum for each gradient that any rank had. The rest stay None."""
+        self.buffers.streams.use()
         targets, totals = [], []
         for index, (grad, total) in enumerate(zip(grads, self.buffers.views, strict=True)):
             if grad is not None and self._plain:

@@ -5,7 +5,7 @@ is each rank's own guess, and what leaves early is provisional: the last transfe
 `finish` and carries flags that say which gradients were used, and whether any changed after it
 left. Those go again in a correction. So a wrong guess costs time, never the result.
 
-Where a schedule overlaps or is sharded, the flags are a message of their own.
+On a GPU, and where a schedule overlaps or is sharded, the flags are a message of their own.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ from collections.abc import Callable, Collection
 
 import torch
 
+from ascwfbp.devices import is_gpu
 from ascwfbp.lanes import Lanes
 from ascwfbp.reducer.buffers import Batch, as_message
 from ascwfbp.reducer.flags import HEADER, Signal, read_flags, write_flags
@@ -46,7 +47,7 @@ class Reducer:
             for number, group in enumerate(self._packer.buffers.groups)
             for index in group.batch.indices
         }
-        self.on_gpu = any(entry.device.type == "cuda" for entry in self._entries)
+        self.on_gpu = any(is_gpu(entry.device) for entry in self._entries)
         self._awaited: list[int] = []
         self.expect(self.group_of)
 
@@ -58,56 +59,76 @@ class Reducer:
                 self._awaited[self.group_of[name]] += 1
         self._reset()
 
-    def ready(self, names: list[str]) -> None:
+    def ready(self, names: list[str], issue: bool = True) -> None:
         """Expected gradients are complete: issue the groups that waited for them. Never blocks."""
-        if self.on_gpu:
-            self._streams.add(torch.cuda.current_stream())
-        missing = self._missing
+        buffers, missing = self._packer.buffers, self._missing
+        buffers.streams.note()  # Backward may make each gradient on another stream.
         for number in map(self.group_of.get, names):
             if number is not None:
                 missing[number] -= 1
-        stop = len(missing) - 1
-        if self._packer.buffers.flags_apart and names and max(missing) <= 0:
+        stop = len(missing) - 1 if issue else 0
+        if buffers.splits_update and names and max(missing) <= 0:
             # Backward is over. The flags, which every update waits for, overtake what is deferred.
             stop = min(stop, self.group_of.get(names[-1], stop) + 1)
         while missing[self._issued] <= 0 and self._issued < stop:
             self._pack_next()
             self._issue_next()
 
+    def issue_all_but_last(self) -> None:
+        """Whether or not their gradients have come."""
+        while self._issued < len(self._missing) - 1:
+            self._pack_next()
+            self._issue_next()
+
     def finish(
-        self, step: int, signals: Signal, arrived: Callable[[], None] | None = None
+        self,
+        step: int,
+        signals: Signal,
+        arrived: Callable[[], None] | None = None,
+        follow: bool = False,
     ) -> tuple[Signal, Round]:
         """Close the round, and return the signals of all ranks. `arrived` marks the wait's end.
 
         A signal in REFUSED leaves each `.grad` untouched. Otherwise it holds the sum if the round
         says `delivered`, as it does unless the schedule splits the update and nobody wants WHOLE.
+
+        A rank that is to `follow` issues nothing until the flags, which must be apart, show that
+        another does. If all follow, nothing is sent.
         """
         try:
+            apart = self._packer.buffers.flags_apart
+            follow = follow and apart and not self._issued
             while self._packed < len(self._missing):
                 self._pack_next()
-                if self._packed < len(self._missing) and not self._packer.buffers.flags_apart:
+                if self._packed < len(self._missing) and not apart:
                     self._issue_next()
             sent, buffers = self._round, self._packer.buffers
-            sent.what = what = f"Step {step}"
+            sent.what = f"Step {step}"
+            agreement = f"{sent.what}, the agreement that ends it,"
             grads = grads_of(self._parameters)
             stale = changed(self._sent, self._versions, grads)
-            self._write_flags(step, signals, grads, stale)
-            flags = self._lanes.sum_now(buffers.flags) if buffers.flags_apart else None
+            self._write_flags(step, signals if follow else signals | Signal.LAUNCHING, grads, stale)
+            flags = self._lanes.sum_now(buffers.flags) if apart else None
+            if follow and flags is not None:
+                self._lanes.wait(flags, agreement)
+                if Signal.LAUNCHING not in (signals := read_flags(buffers.flags)[0]):
+                    sent.delivered = True
+                    return signals, sent
             while self._issued < self._packed:
                 self._issue_next()
-            if flags is None or buffers.sharded:
+            if not buffers.splits_update or buffers.sharded:
                 sent.collect_all()
             if flags is not None:
-                self._lanes.wait(flags, f"{what}, the agreement that ends it,")
+                self._lanes.wait(flags, agreement)
             if arrived is not None:
                 arrived()
             signals, used = read_flags(buffers.flags)
-            sent.delivered = flags is None or Signal.WHOLE in signals
+            sent.delivered = not buffers.splits_update or Signal.WHOLE in signals
             if signals & (REFUSED | Signal.STALE) or sent.delivered:
                 sent.collect_all()
             if not signals & REFUSED:
                 self._complete(sent, grads, used, stale if Signal.STALE in signals else None)
-            return signals, sent
+            return signals & ~Signal.LAUNCHING, sent
         finally:
             self._reset()
 
@@ -131,7 +152,6 @@ class Reducer:
         self._sent: Grads = []
         self._versions: list[int] = []
         self._round = Round(self._lanes, self._packer)
-        self._streams: set[torch.cuda.Stream] = set()
         self._fits = True
 
     def _pack_next(self) -> None:
@@ -148,8 +168,6 @@ class Reducer:
 
     def _pack(self, batch: Batch) -> Grads:
         began = time.perf_counter()
-        for stream in self._streams:  # Backward may have made the gradients on other streams.
-            torch.cuda.current_stream(stream.device).wait_stream(stream)
         grads = grads_of(self._parameters[batch.indices.start : batch.indices.stop])
         self._fits &= self._packer.pack(batch, grads)
         self.pack_seconds += time.perf_counter() - began
@@ -157,7 +175,7 @@ class Reducer:
 
     def _issue_next(self) -> None:
         self._issued += 1
-        urgent = self._issued == len(self._missing) or self._round.buffers.flags_apart
+        urgent = self._issued == len(self._missing) or self._round.buffers.splits_update
         self._round.issue(awaited=urgent)
 
     def _write_flags(self, step: int, signals: Signal, grads: Grads, stale: list[int]) -> None:

@@ -26,6 +26,7 @@ class Round:
         lanes, number = self.lanes, len(self._in_flight)
         group = self.buffers.groups[number]
         self._in_flight.append([])
+        self.buffers.streams.use()
         for message in group.messages:
             if self.buffers.sharded:
                 work, result = lanes.reduce_scatter(group.lane, message), lanes.own_part(message)
@@ -40,6 +41,7 @@ class Round:
     def collect(self, number: int) -> None:
         """Wait for a group's sums: in a sharded schedule, for this rank's part of them."""
         waiting = self._in_flight[number]
+        self.buffers.streams.use()
         while waiting:
             result, work = waiting[0]
             self.lanes.wait(work, self.describe(number))

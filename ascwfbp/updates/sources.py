@@ -16,6 +16,7 @@ class SummedGradients:
 
     def apply(self, unit: Unit) -> None:
         """`.grad` is the script's by now, so it holds the sum only for this moment."""
+        self._sent.buffers.streams.use()
         pairs, total = unit.used(self._sent.used), self._sent.packer.total
         theirs = [parameter.grad for _, parameter in pairs]
         try:
@@ -49,5 +50,6 @@ class GatheredWeights:
         self._works[number] = []
 
     def apply(self, unit: Unit) -> None:
+        self._sent.buffers.streams.use()
         pairs, views = unit.used(self._sent.used), self._sent.buffers.views
         torch_private.copy_all([p for _, p in pairs], [views[index] for index, _ in pairs])

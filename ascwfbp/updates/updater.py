@@ -111,6 +111,7 @@ class Updater:
     ) -> None:
         buffers, state = sent.buffers, optimizer.state
         self._whole_state = None
+        buffers.streams.use()
         if self._shards is None or self._shards.buffers is not buffers:
             shards = Shards(sent.lanes, buffers)
             if self._shards is not None:

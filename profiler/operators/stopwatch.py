@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
+from ascwfbp import devices
 from ascwfbp.profiler.operators.records import Machine
 from ascwfbp.profiler.operators.torch_private import example_of, for_real
 
@@ -72,7 +73,7 @@ def made_up(forms: Any) -> Any:
 @contextlib.contextmanager
 def undisturbed(device: torch.device) -> Iterator[None]:
     """Run real operators, and put the random number generators back afterwards."""
-    with for_real(), torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with for_real(), devices.forked_randomness(device):
         yield
 
 
@@ -80,16 +81,12 @@ def seconds_of(call: Callable[[], object], device: torch.device, samples: int = 
     """The median time of a call, after one to warm up. Slow calls get fewer samples."""
 
     def sample(calls: int) -> float:
-        wait()
+        devices.synchronize(device)
         start = time.perf_counter()
         for _ in range(calls):
             call()
-        wait()
+        devices.synchronize(device)
         return (time.perf_counter() - start) / calls
-
-    def wait() -> None:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
 
     warm_up = sample(1)
     if warm_up > 1:

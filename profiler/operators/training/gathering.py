@@ -14,6 +14,7 @@ import torch
 from torch import fx
 from tqdm import tqdm
 
+from ascwfbp import devices
 from ascwfbp.profiler.operators import stopwatch, torch_private
 from ascwfbp.profiler.operators.capturing import Timings, capture, outline
 from ascwfbp.profiler.operators.records import Region
@@ -85,8 +86,8 @@ def _load(path: Path, device: torch.device) -> Gathered:
 
 
 def setting_of(device: torch.device) -> str:
-    if device.type == "cuda":
-        hardware = torch.cuda.get_device_name(device)
+    if devices.is_gpu(device):
+        hardware = devices.model_name(device)
     else:
         vectors = torch.backends.cpu.get_cpu_capability()
         hardware = f"{platform.machine()} CPU, {vectors}, threads={torch.get_num_threads()}"
