@@ -1,13 +1,60 @@
 """The edits that `install-horovod` makes to Horovod's source, as (file, old text, new text)."""
 
-_STANDARD = "set(CMAKE_CXX_STANDARD 14)"
-_NEW_STANDARD = 'set(CMAKE_CXX_STANDARD 17)\nset(CMAKE_CXX_FLAGS_RELWITHDEBINFO "-O2 -DNDEBUG")'
+from __future__ import annotations
 
-# torch's headers need C++17. Debug information only slows the build.
-BUILD = [
-    ("CMakeLists.txt", _STANDARD, _NEW_STANDARD),
-    ("horovod/torch/CMakeLists.txt", _STANDARD, _NEW_STANDARD),
+Edit = tuple[str, str, str]
+
+_STANDARD = "set(CMAKE_CXX_STANDARD 14)"
+_NO_DEBUG = 'set(CMAKE_CXX_FLAGS_RELWITHDEBINFO "-O2 -DNDEBUG")'  # It only slows the build.
+
+WITHOUT_CUDA_ADVICE = (
+    "ascwfbp.Optimizer and ascwfbp.broadcast_parameters take CUDA tensors without it. "
+    "Give Horovod's own functions a copy, as in hvd.allreduce(tensor.cpu())."
+)
+
+_KERNELS = "horovod/common/ops/cuda/CMakeLists.txt"
+WITH_CUDA = [
+    # The toolkit that was chosen, and not another that is on PATH.
+    ("cmake/build_utils.py", "in ['nvcc', cuda_nvcc]:", "in [cuda_nvcc]:"),
+    # The kernels are listed once for each C++ ABI, and torch uses one.
+    (_KERNELS, "_kernels cuda_kernels.cu)", "_kernels EXCLUDE_FROM_ALL cuda_kernels.cu)"),
+    # Every driver has this name. The other comes with its development files.
+    ("horovod/torch/cuda_util.cc", 'dlopen("libcuda.so"', 'dlopen("libcuda.so.1"'),
 ]
+
+_UNSUPPORTED = "    if not hasattr(mpi_lib, function):\n"
+_REFUSAL = (
+    f"This Horovod was built for CPU tensors only. {WITHOUT_CUDA_ADVICE} "
+    "Or install the CUDA toolkit and run `ascwfbp install-horovod` again."
+)
+# Horovod has no switch for this: it builds for CUDA whenever torch has CUDA and sees some nvcc.
+WITHOUT_CUDA = [
+    (
+        "cmake/Modules/FindPytorch.cmake",
+        'string(TOUPPER "${Pytorch_CUDA}" Pytorch_CUDA)',
+        "set(Pytorch_CUDA FALSE)",
+    ),
+    ("CMakeLists.txt", "include(CheckLanguage)\n", "if(FALSE)\n"),
+    ("CMakeLists.txt", "\nmacro(ADD_CUDA)", "endif()\n\nmacro(ADD_CUDA)"),
+    (
+        "horovod/torch/mpi_ops.py",
+        _UNSUPPORTED,
+        f"    if tensor.is_cuda and not hasattr(mpi_lib, function) and not torch.version.hip:\n"
+        f"        raise ValueError({_REFUSAL!r})\n{_UNSUPPORTED}",
+    ),
+]
+
+# Without its extension, `horovod.torch` imports, and merely lacks `init` and the other names.
+_NO_EXTENSION = """if not _MPI_LIB_AVAILABLE:
+    def __getattr__(name):
+        raise AttributeError(
+            f"horovod.torch has no {name!r}, because its compiled extension is missing. "
+            "Run `ascwfbp install-horovod`."
+        )
+
+"""
+_LAST = "# Please run this function in a subprocess\n"
+MESSAGES = [("horovod/torch/__init__.py", _LAST, _NO_EXTENSION + _LAST)]
 
 _WAIT = """  void RemoveJoinTensor();
 
@@ -50,4 +97,11 @@ REST = [
     ("horovod/common/operations.cc", 'extern "C" {\n', _SWITCH),
 ]
 
-EDITS = BUILD + REST
+
+def edits(standard: int, cuda: bool) -> list[Edit]:
+    """For a torch whose headers need this C++ standard. The bundled Gloo needs no more than 17."""
+    build = [
+        (name, _STANDARD, f"set(CMAKE_CXX_STANDARD {number})\n{_NO_DEBUG}")
+        for name, number in (("CMakeLists.txt", 17), ("horovod/torch/CMakeLists.txt", standard))
+    ]
+    return build + (WITH_CUDA if cuda else WITHOUT_CUDA) + MESSAGES + REST

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
+import errno
 import hashlib
-import importlib.metadata
 import os
-import platform
 import re
 import shutil
 import subprocess
@@ -14,15 +14,15 @@ import sys
 import sysconfig
 import tarfile
 import tempfile
+import textwrap
 import time
 from pathlib import Path
 
-import psutil
-
-from ascwfbp.tools.horovod_edits import EDITS
+from ascwfbp.tools.build_failures import DISK_FIX, explain
+from ascwfbp.tools.horovod_edits import Edit
+from ascwfbp.tools.horovod_recipe import VERSION, Recipe, choose_recipe, gpu_operations, way_round
 from ascwfbp.tools.processes import CommandError, end_tree
 
-VERSION = "0.28.1"
 SOURCE_SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 BUILD_PACKAGES = ("cloudpickle", "psutil", "pyyaml", "cffi", "packaging", "wheel", "setuptools")
 DEADLINE_SECONDS = 3600
@@ -30,44 +30,67 @@ DEADLINE_SECONDS = 3600
 # `import horovod.torch` succeeds without the extension, so the check reduces a tensor.
 CHECK = """
 import sys, torch, horovod.torch as hvd
-assert hvd.gloo_built(), "built without Gloo"
-assert hvd.mpi_built() or sys.argv[1] == "gloo", "built without MPI"
+if not hasattr(hvd, "init"):
+    sys.exit("horovod.torch imports, but its compiled extension is missing.")
+parts = ("Gloo", "MPI", "CUDA", "NCCL")
+built = [name for name in parts if getattr(hvd, name.lower() + "_built")()]
+if missing := [name for name in sys.argv[1:] if name not in built]:
+    sys.exit(f"It was built without {' and '.join(missing)}.")
 hvd.init()
-assert hvd.allreduce(torch.full((3,), 2.0)).tolist() == [2.0] * 3
+if hvd.allreduce(torch.full((3,), 2.0)).tolist() != [2.0] * 3:
+    sys.exit("Its all-reduce gave a wrong result.")
+print("\\nbuilt with", *built)
 """
+
+
+class BrokenError(Exception):
+    """Says why the installed Horovod will not do."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--without-mpi", action="store_true", help="build with Gloo alone")
+    parser.add_argument("--without-cuda", action="store_true", help="build for CPU tensors alone")
     parser.add_argument("--force", action="store_true", help="build again, ignoring the cache")
 
 
 def run(args: argparse.Namespace) -> int:
-    install(mpi=not args.without_mpi, force=args.force)
+    recipe = choose_recipe(mpi=not args.without_mpi, cuda=not args.without_cuda)
+    try:
+        parts = install(recipe, args.force)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise CommandError(f"{error}\n{DISK_FIX}") from error
+    print(f"Horovod is installed and works. It has {', '.join(parts)}.")
+    if recipe.torch_cuda and "CUDA" not in parts:
+        print(f"It takes no CUDA tensors, because {recipe.why_no_toolkit}.")
+        print(way_round(recipe.torch_cuda))
     return 0
 
 
-def install(mpi: bool, force: bool = False) -> None:
-    """Install a working Horovod into this interpreter, from the cache when possible."""
-    if not force and _why_broken(mpi) is None:
-        print(f"Horovod {importlib.metadata.version('horovod')} is installed and works.")
-        return
-    cache = _cache_folder(mpi)
+def install(recipe: Recipe, force: bool = False) -> list[str]:
+    """Install a working Horovod, from the cache when possible. Returns what it was built with."""
+    # An installed Horovod does not tell which GPU operations it has, but the cache does.
+    if not force and not gpu_operations():
+        with contextlib.suppress(BrokenError):
+            return _check(recipe)
+    cache = recipe.folder()
     if force or not any(cache.glob("*.whl")):
-        if missing := missing_tools(mpi):
+        if missing := missing_tools(recipe.mpi):
             raise CommandError("Horovod cannot be built here. Missing:\n  " + "\n  ".join(missing))
         cache.mkdir(parents=True, exist_ok=True)
-        _build(cache, mpi)
+        _build(cache, recipe)
     wheel = next(cache.glob("*.whl"))
     log = cache / "install.log"
     _pip("Installing the wheel", ["install", "--force-reinstall", "--no-deps", str(wheel)], log)
     _pip("Installing its dependencies", ["install", *BUILD_PACKAGES], log)
-    if (reason := _why_broken(mpi)) is not None:
+    try:
+        return _check(recipe)
+    except BrokenError as reason:
         raise CommandError(
             f"Horovod was installed from {wheel} but does not work:\n{reason}\n"
             "Run `ascwfbp install-horovod --force` to build it again."
-        )
-    print(f"Horovod {VERSION} is installed and works, with Gloo{' and MPI' if mpi else ''}.")
+        ) from reason
 
 
 def missing_tools(mpi: bool) -> list[str]:
@@ -89,33 +112,19 @@ def missing_tools(mpi: bool) -> list[str]:
     return missing
 
 
-def _why_broken(mpi: bool) -> str | None:
-    command = [sys.executable, "-c", CHECK, "mpi" if mpi else "gloo"]
+def _check(recipe: Recipe) -> list[str]:
+    needs = {"Gloo": True, "MPI": recipe.mpi, "CUDA": recipe.toolkit is not None}
+    command = [sys.executable, "-c", CHECK, *(name for name in needs if needs[name])]
     try:
         done = subprocess.run(command, capture_output=True, text=True, timeout=180, check=False)
-    except subprocess.TimeoutExpired:
-        return "an all-reduce on one rank did not finish in 180 s"
-    return None if done.returncode == 0 else done.stderr.strip()[-2000:]
+    except subprocess.TimeoutExpired as error:
+        raise BrokenError("An all-reduce on one rank did not finish in 180 s.") from error
+    if done.returncode != 0:
+        raise BrokenError(done.stderr.strip()[-2000:] or f"It ended with {done.returncode}.")
+    return str(re.findall(r"^built with (.*)", done.stdout, re.MULTILINE)[-1]).split()
 
 
-def _cache_folder(mpi: bool) -> Path:
-    """One folder for each combination of things that the binary depends on."""
-    options = sorted(item for item in os.environ.items() if item[0].startswith("HOROVOD_"))
-    compiler = shutil.which("mpicxx") if mpi else None
-    detail = repr((EDITS, options, compiler and os.path.realpath(compiler))).encode()
-    parts = (
-        f"horovod-{VERSION}",
-        f"torch-{importlib.metadata.version('torch')}",
-        sys.implementation.cache_tag,
-        platform.machine(),
-        "mpi" if mpi else "gloo",
-        hashlib.sha256(detail).hexdigest()[:8],
-    )
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return root / "ascwfbp" / "-".join(parts)
-
-
-def _build(cache: Path, mpi: bool) -> None:
+def _build(cache: Path, recipe: Recipe) -> None:
     log = cache / "build.log"
     _pip("Installing build tools", ["install", *BUILD_PACKAGES], log)
     # Not inside the cache: Horovod's CMake files read the source path as a regular expression,
@@ -125,9 +134,13 @@ def _build(cache: Path, mpi: bool) -> None:
         fetch = ["download", *plain, "--no-binary", "horovod", "-d", scratch, f"horovod=={VERSION}"]
         _pip("Downloading the source", fetch, log)
         source = _unpack(next(Path(scratch).glob("*.tar.gz")))
-        _patch(source)
+        _patch(source, recipe.edits())
         build = ["wheel", "-v", *plain, "-w", scratch, str(source)]
-        _pip("Compiling (a few minutes)", build, log, _build_environment(mpi))
+        kind = (
+            f"with the CUDA toolkit in {recipe.toolkit.home}" if recipe.toolkit else "without CUDA"
+        )
+        print(f"Horovod will be built {kind}, which takes a few minutes.", file=sys.stderr)
+        _pip("Compiling", build, log, recipe.environment())
         wheel = next(Path(scratch).glob("*.whl"))
         partial = cache / f"{os.getpid()}.partial"
         shutil.copyfile(wheel, partial)
@@ -147,25 +160,12 @@ def _unpack(archive: Path) -> Path:
     return archive.parent / f"horovod-{VERSION}"
 
 
-def _patch(source: Path) -> None:
-    for name, old, new in EDITS:
-        path = source / name
-        path.write_text(path.read_text(encoding="utf-8").replace(old, new), encoding="utf-8")
-
-
-def _build_environment(mpi: bool) -> dict[str, str]:
-    return {
-        "MAKEFLAGS": f"-j{min(psutil.cpu_count() or 1, 8)}",
-        "CMAKE_POLICY_VERSION_MINIMUM": "3.5",  # CMake 4 refuses the bundled libraries otherwise.
-        **os.environ,
-        # From gcc 13 on, the standard headers no longer bring <cstdint> with them.
-        "CXXFLAGS": f"{os.environ.get('CXXFLAGS', '')} -include cstdint",
-        "HOROVOD_WITH_PYTORCH": "1",
-        "HOROVOD_WITH_GLOO": "1",
-        "HOROVOD_WITH_MPI" if mpi else "HOROVOD_WITHOUT_MPI": "1",
-        "HOROVOD_WITHOUT_TENSORFLOW": "1",
-        "HOROVOD_WITHOUT_MXNET": "1",
-    }
+def _patch(source: Path, edits: list[Edit]) -> None:
+    for name, old, new in edits:
+        text = (source / name).read_text(encoding="utf-8")
+        if old not in text:
+            raise CommandError(f"Horovod's {name} lacks the text to be edited: {old!r}")
+        (source / name).write_text(text.replace(old, new), encoding="utf-8")
 
 
 def _pip(title: str, arguments: list[str], log: Path, env: dict[str, str] | None = None) -> None:
@@ -188,6 +188,7 @@ def _pip(title: str, arguments: list[str], log: Path, env: dict[str, str] | None
     finally:
         end_tree(pip)
     if pip.returncode != 0:
-        lines = log.read_text(errors="replace").splitlines()
-        errors = [line[:300] for line in lines if "error" in line.lower()] or lines[-10:]
-        raise CommandError(f"{title} failed. From {log}:\n" + "\n".join(errors[:10]))
+        cause, fix = explain(log.read_text(errors="replace"))
+        if shutil.disk_usage(log.parent).free < 2**20:  # The log had no room to say so.
+            cause, fix = f"There is no space left in {log.parent}.", DISK_FIX
+        raise CommandError(f"{title} failed:\n{textwrap.indent(cause, '  ')}\n{fix}\nLog: {log}")
