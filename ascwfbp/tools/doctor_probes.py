@@ -73,11 +73,20 @@ def check_horovod(interface: str | None) -> Finding:
     hvd.init()
     if hvd.allreduce(torch.full((3,), 2.0)).tolist() != [2.0] * 3:
         return Finding(FAILED, "Horovod's all-reduce gave a wrong result.", HOROVOD_FIX)
-    built = [name for name in ("Gloo", "MPI", "NCCL") if getattr(hvd, f"{name.lower()}_built")()]
-    fact = f"Horovod {horovod.__version__} ran an all-reduce. It has {' and '.join(built)}."
+    parts = ("Gloo", "MPI", "CUDA", "NCCL")
+    built = [name for name in parts if getattr(hvd, f"{name.lower()}_built")()]
+    fact = f"Horovod {horovod.__version__} ran an all-reduce. It has {', '.join(built)}."
+    cpu_only = torch.version.cuda is not None and "CUDA" not in built
+    if cpu_only:
+        fact += " It takes no CUDA tensors."
     if shutil.which("horovodrun") is None:
         fix = f"Activate the environment, or add {Path(sys.executable).parent} to PATH."
         return Finding(WARNING, f"{fact} But horovodrun is not on PATH.", fix)
+    if cpu_only:
+        from ascwfbp.tools.horovod_recipe import way_round
+
+        state = WARNING if torch.cuda.is_available() else OK
+        return Finding(state, fact, way_round(str(torch.version.cuda)))
     return Finding(OK, fact)
 
 
