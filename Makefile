@@ -1,10 +1,14 @@
 PYTHON ?= python3
-TORCH ?= torch==2.13.0
+TORCH ?= torch
+VENVS ?= .venvs
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -q --numprocesses 2 --dist loadfile --durations 15
+WORKERS ?= 2
+PYTEST_OPTIONS := -q --numprocesses $(WORKERS) --dist loadfile --durations 15
+PYTEST := $(BIN)/pytest $(PYTEST_OPTIONS)
+CONTRACT := contract training split_updates subsets tuning options torch_private versions
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-all lint bench soak horovod
+.PHONY: demo test test-all test-versions lint bench soak horovod
 
 demo: .venv/installed  ## Train a small model on two local ranks, and show the plan.
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2 examples/train.py
@@ -14,6 +18,17 @@ test: horovod  ## Tests that need something which could not be installed are ski
 
 test-all: horovod  ## Also repeats cases under the other launchers and numbers of ranks.
 	$(PYTEST)
+
+test-versions: test-torch-2.4 test-torch-2.11 test-torch-2.13
+
+test-torch-2.4: TESTS ?= $(CONTRACT:%=tests/test_%.py)
+
+# Installs on every run, which takes seconds once it is done, so that checkouts can share VENVS.
+test-torch-%:  ## `make test` on one release of torch, in an environment of its own.
+	test -x $(VENVS)/$*/bin/pip || $(PYTHON) -m venv $(VENVS)/$*
+	$(VENVS)/$*/bin/pip install --quiet "torch==$*.*" -e ".[dev]"
+	bash .ci/install-peers $(VENVS)/$*
+	PATH="$(abspath $(VENVS))/$*/bin:$$PATH" pytest $(PYTEST_OPTIONS) -m "not again" $(TESTS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from ascwfbp.tools.processes import CommandError
+from ascwfbp.versions import OldTorchError
 
 COMMANDS = {
     "plan": "plan a schedule for a model's layers and a network, and compare the strategies",
@@ -36,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         sys.stdout = None  # The reader has gone, so the flush at exit would fail too.
         return 141
-    except (CommandError, ValueError, OSError) as error:
+    except (CommandError, OldTorchError, ValueError, OSError) as error:
         print(f"ascwfbp {args.tool}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

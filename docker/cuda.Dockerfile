@@ -8,6 +8,7 @@ RUN apt-get update -qq \
     && python3 -m venv /opt/venv
 ENV PATH=/opt/venv/bin:${PATH}
 
+ARG TORCH=torch
 WORKDIR /opt/ascwfbp
 COPY . .
 RUN HOROVOD_GPU_OPERATIONS=NCCL PIP_NO_CACHE_DIR=1 docker/install.sh --system --models \

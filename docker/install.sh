@@ -17,7 +17,7 @@ if [[ " $* " == *" --system "* ]]; then
     DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
         cmake g++ make libopenmpi-dev openmpi-bin iproute2 openssh-client openssh-server
 fi
-python -m pip install --quiet "${TORCH:-torch==2.13.0}" ${TORCH_INDEX:+--extra-index-url "$TORCH_INDEX"}
+python -m pip install --quiet "${TORCH:-torch}" ${TORCH_INDEX:+--index-url "$TORCH_INDEX"}
 python -m pip install --quiet -e ".[mpi]"
 python -m ascwfbp install-horovod
 if [[ " $* " == *" --models "* ]]; then

@@ -4,6 +4,7 @@ import shutil
 import tempfile
 
 import pytest
+from old_torch import pytest_pycollect_makemodule  # noqa: F401
 
 # Set before any test copies the environment. The folder goes when the run ends.
 CACHE = tempfile.TemporaryDirectory(prefix="ascwfbp-cache-")

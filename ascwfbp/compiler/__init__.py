@@ -8,11 +8,12 @@ from typing import TypeVar
 import torch
 
 from ascwfbp.compiler.choice import Fusion, Settings
+from ascwfbp.versions import require_torch
 
 __all__ = ["Fusion", "compile"]
 
 M = TypeVar("M", bound=torch.nn.Module)
-LEAST_TORCH = "2.13"
+LEAST_TORCH = "2.11"
 
 
 def compile(
@@ -29,14 +30,10 @@ def compile(
         estimator: What predicts a region's time: "gnn", "traffic", "sum", or a file of weights.
         dynamic: As in `torch.compile`.
     """
+    require_torch("ascwfbp.compile", LEAST_TORCH)
     if not isinstance(model, torch.nn.Module) or isinstance(model, torch.jit.ScriptModule):
         raise TypeError(f"Expected an unscripted nn.Module, but got {type(model).__name__}.")
     settings = Settings(search_seconds, os.fspath(estimator) if estimator else None, dynamic)
-    if torch.__version__ < f"{LEAST_TORCH}.0.dev0":
-        raise RuntimeError(
-            f"ascwfbp.compile needs torch {LEAST_TORCH} or later, and this is {torch.__version__}. "
-            "Upgrade torch, or use torch.compile on the model's blocks."
-        )
     from ascwfbp.compiler.forward import install  # Loading torch's compiler takes seconds.
 
     install(model, settings)

@@ -57,9 +57,7 @@ class CompiledForward:
         self.backend = Backend()
         self.eager = False
         self.claims: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
-        self._compiled = torch.compile(  # type: ignore[call-overload]
-            plain, backend=self.backend, dynamic=settings.dynamic, isolate_recompiles=True
-        )
+        self._compiled = torch_private.compile_apart(plain, self.backend, settings.dynamic)
         registry.add(self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo import config as dynamo_config
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.exc import TorchDynamoException
@@ -26,9 +28,30 @@ without_autocast = torch._C._DisableAutocast
 is_tracing = torch._C._is_tracing
 running_node = torch._C._current_autograd_node
 
+_sharing_a_limit = 0
+
 
 def is_compiled(model: torch.nn.Module) -> bool:
     return isinstance(model, OptimizedModule) or model._compiled_call_impl is not None
+
+
+def compile_apart(
+    function: Callable[..., Any], backend: Any, dynamic: bool | None
+) -> Callable[..., Any]:
+    """torch.compile, where models of one class do not use up each other's recompilations."""
+    global _sharing_a_limit
+    options: dict[str, Any] = {"backend": backend, "dynamic": dynamic}
+    if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
+        return torch.compile(function, isolate_recompiles=True, **options)
+    # torch 2.11 has one limit for all who run the same code, so each model adds its share to it.
+    compiled = torch.compile(function, **options)
+    _sharing_a_limit += 1
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with dynamo_config.patch(recompile_limit=dynamo_config.recompile_limit * _sharing_a_limit):
+            return compiled(*args, **kwargs)
+
+    return call
 
 
 def compile_with(module: fx.GraphModule, inputs: Sequence[Any], compile_pass: Any) -> Any:

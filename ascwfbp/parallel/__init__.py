@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ascwfbp.agreement import require_same
 from ascwfbp.lanes import Lanes
 from ascwfbp.options import DEFAULT_TIMEOUT, check_timeout
-from ascwfbp.parallel import race
-from ascwfbp.parallel.groups import start_distributed
 from ascwfbp.parallel.mesh import Mesh
-from ascwfbp.parallel.model import Parallel
 from ascwfbp.parallel.planning import Given, Request, find_plan
 from ascwfbp.parallel.randomness import new_seed
-from ascwfbp.parallel.runtime import Runtime
 from ascwfbp.parallel.starting import Init, default_init, on_first_rank, starting_values
-from ascwfbp.profiler.graph import Inputs, capture, device_of
+from ascwfbp.profiler.graph import LEAST_TORCH, Inputs, capture, device_of
 from ascwfbp.profiler.graph.slots import Slot, find_slots
 from ascwfbp.solver import check_strategy
+from ascwfbp.versions import require_torch
 from ascwfbp.world import find_world
+
+if TYPE_CHECKING:
+    from ascwfbp.parallel.model import Parallel
 
 __all__ = ["Parallel", "parallelize"]
 
@@ -54,6 +54,13 @@ def parallelize(
         init: Fills the own tensors of one module, for a model that is built on the meta device.
         schedule, interface, timeout: As for `ascwfbp.Optimizer`.
     """
+    require_torch("ascwfbp.parallelize", LEAST_TORCH)
+    # These import names that an older torch lacks.
+    from ascwfbp.parallel import race
+    from ascwfbp.parallel.groups import start_distributed
+    from ascwfbp.parallel.model import Parallel
+    from ascwfbp.parallel.runtime import Runtime
+
     request = Request(plan, memory, pipeline, split_batch, profile)
     check_strategy(schedule)
     check_timeout(timeout)
@@ -86,6 +93,15 @@ def parallelize(
         raise
     _taken.add(model)
     return Parallel(model, planned, runtime)
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Parallel":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require_torch("ascwfbp.parallelize", LEAST_TORCH)
+    from ascwfbp.parallel.model import Parallel
+
+    return Parallel
 
 
 def _describe(slots: list[Slot], inputs: Inputs) -> dict[str, str]:

@@ -31,4 +31,6 @@ def share_contents(wrapper: torch.nn.Module, model: torch.nn.Module) -> None:
 
 
 def set_timeout(group: Any, seconds: float) -> None:
-    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+    """It is public from torch 2.14 on, where the private name warns."""
+    setter = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+    setter(timedelta(seconds=seconds), group)

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from ascwfbp import cache
+from ascwfbp.compiler import LEAST_TORCH
 from ascwfbp.profiler.operators.estimators import NAMES
 from ascwfbp.profiler.operators.trained import SHIPPED, Trained, own_path
 from ascwfbp.profiler.operators.training import fitting, gathering
@@ -30,6 +31,7 @@ from ascwfbp.profiler.operators.training.scoring import (
 from ascwfbp.solver import checks
 from ascwfbp.tools.processes import CommandError
 from ascwfbp.tools.terminal import visible
+from ascwfbp.versions import require_torch
 
 MOST_ROUNDS, MOST_REGIONS, MOST_STEPS = 100, 200, 100_000
 
@@ -48,6 +50,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    require_torch("Training the estimator", LEAST_TORCH)
     checks.whole(args.rounds, "--rounds", low=1, high=MOST_ROUNDS)
     checks.whole(args.regions, "--regions", low=2, high=MOST_REGIONS)
     checks.whole(args.steps, "--steps", low=1, high=MOST_STEPS)

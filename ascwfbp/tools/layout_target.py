@@ -7,14 +7,16 @@ import sys
 
 import torch
 
-from ascwfbp.profiler.graph import CaptureError, capture
+from ascwfbp.profiler.graph import LEAST_TORCH, CaptureError, capture
 from ascwfbp.solver.layout.graph import Graph
 from ascwfbp.tools.processes import CommandError
 from ascwfbp.tools.profile_target import find_function, where_and_why
 from ascwfbp.tools.terminal import visible
+from ascwfbp.versions import require_torch
 
 
 def read_graph(target: str, real_weights: bool) -> Graph:
+    require_torch("Planning a layout", LEAST_TORCH)
     arguments, sys.argv = sys.argv, [target]  # The user's code may parse them.
     advice = ""
     try:

@@ -16,10 +16,11 @@ from ascwfbp.profiler.graph.rewriting import rewrite
 from ascwfbp.profiler.graph.slots import find_slots
 from ascwfbp.profiler.graph.tracing import CaptureError, Result, export
 from ascwfbp.solver.layout.graph import CONSTANT, INPUT, PARAMETER, Graph
+from ascwfbp.versions import require_torch
 
 __all__ = ["CaptureError", "Captured", "Inputs", "capture", "device_of"]
 
-OLDEST_TORCH = "2.8"
+LEAST_TORCH = "2.11"
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +39,7 @@ def capture(model: torch.nn.Module, example_inputs: Any, parts: int = 1) -> Capt
     Only shapes and types are read, so all may be on the meta device. The graph's batch is `parts`
     times that of the inputs. Raises CaptureError, a ValueError.
     """
-    if torch.__version__ < OLDEST_TORCH:
-        raise CaptureError(f"Layouts need torch {OLDEST_TORCH} or later, not {torch.__version__}.")
+    require_torch("Capturing a model for a layout", LEAST_TORCH)
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"The model is a {type(model).__name__}. Give a torch.nn.Module.")
     inputs = example_inputs if isinstance(example_inputs, Inputs) else Inputs.read(example_inputs)

@@ -90,22 +90,18 @@ def cut_at_random(model, seed, moves=60):
 
 def inductor_calls_and_gradients(model, backward):
     """The events of a backward pass in order: "call" for compiled code, or a gradient's name."""
+    from torch._inductor.output_code import CompiledFxGraph
 
-    def mark(name):
-        with torch.profiler.record_function(f"gradient {name}"):
-            pass
+    events, run = [], CompiledFxGraph.__call__
 
-    pairs = model.named_parameters()
-    hooks = [p.register_post_accumulate_grad_hook(lambda _, n=n: mark(n)) for n, p in pairs]
-    with torch.autograd.profiler.profile() as profile:
+    def call(graph, inputs):
+        events.append("call")
+        return run(graph, inputs)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(CompiledFxGraph, "__call__", call))
+        for name, parameter in model.named_parameters():
+            hook = parameter.register_post_accumulate_grad_hook(lambda _, n=name: events.append(n))
+            stack.callback(hook.remove)
         backward()
-    for hook in hooks:
-        hook.remove()
-    names = [
-        event.name for event in sorted(profile.function_events, key=lambda e: e.time_range.start)
-    ]
-    return [
-        "call" if "CompiledFxGraph" in name else name.removeprefix("gradient ")
-        for name in names
-        if "CompiledFxGraph" in name or name.startswith("gradient ")
-    ]
+    return events

@@ -251,12 +251,11 @@ def test_bad_arguments_are_refused(make, options, message):
         ascwfbp.compile(make(), **options)
 
 
-def test_an_old_torch_is_refused():
-    with (
-        mock.patch.object(torch, "__version__", torch.torch_version.TorchVersion("2.4.1")),
-        pytest.raises(RuntimeError, match=r"needs torch 2\.13 or later, and this is 2\.4\.1"),
-    ):
-        ascwfbp.compile(mlp())
+def test_many_models_of_one_class_are_all_compiled(calls):
+    count = torch._dynamo.config.recompile_limit + 2
+    for model in [ascwfbp.compile(nn.Linear(8, 8)) for _ in range(count)]:
+        model(torch.ones(2, 8))
+    assert calls.count("forward") == count
 
 
 def test_the_optimizer_does_not_load_inductor():
