@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import multiprocessing
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.multiprocessing.spawn import _wrap
 from torch.optim import optimizer as torch_optimizer
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -110,6 +112,12 @@ def outside_compiler(function: F) -> F:
 
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
+
+
+def spawn_index() -> int | None:
+    """The number that `torch.multiprocessing.spawn` gave this process, if it started it."""
+    process = vars(multiprocessing.current_process())
+    return int(process["_args"][1]) if process.get("_target") is _wrap else None
 
 
 def gloo_group(store: dist.Store, rank: int, size: int, address: str, timeout: timedelta) -> Any:
