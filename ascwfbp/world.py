@@ -2,46 +2,36 @@
 
 from __future__ import annotations
 
-import functools
+import array
 import importlib
 import os
 import socket
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from ascwfbp import horovod_support, torch_private
-from ascwfbp.deadlines import poll, within
+from ascwfbp import horovod_support, launchers, rendezvous, torch_private
+from ascwfbp.deadlines import poll
 from ascwfbp.errors import CommunicationError
-
-MESSAGE_BYTES = 128
-RENDEZVOUS_SECONDS = 600
-MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS")
-LOCAL_RANKS = (
-    "LOCAL_RANK",
-    "OMPI_COMM_WORLD_LOCAL_RANK",
-    "MPI_LOCALRANKID",
-    "MV2_COMM_WORLD_LOCAL_RANK",
-    "SLURM_LOCALID",
-)
+from ascwfbp.launchers import MPICH_FIX, Launch
 
 
 @dataclass(frozen=True)
 class World:
-    """The ranks that train together, and the one message that it takes to connect them.
+    """The ranks that train together, and how they talk until their lanes are open.
 
-    `share(message, seconds)` returns rank 0's message on every rank, or raises TimeoutError. Ranks
-    that are `members` of open lanes, their `parent`, need no message.
+    `gather(line, seconds)` returns every rank's line of text on every rank. It raises TimeoutError
+    if some do not come, and ConnectionError if they cannot. Ranks that are `members` of open lanes,
+    their `parent`, need no messages.
     """
 
     rank: int
     size: int
-    share: Callable[[bytes, float], bytes] = lambda message, seconds: message
+    gather: Callable[[str, float], list[str]] = lambda line, seconds: [line]
     is_current: Callable[[], bool] = lambda: True
     error: type[CommunicationError] = CommunicationError
     parent: Any = None
@@ -60,60 +50,96 @@ def size() -> int:
 
 def local_rank() -> int:
     """This process's number on its host, from 0: the usual choice of GPU."""
-    world, hvd = find_world(), horovod_support.loaded()
-    if hvd and hvd.is_initialized() and hvd.size() == world.size:
+    world = find_world()
+    if (hvd := _running_horovod()) and world.size > 1:
         return int(hvd.local_rank())
-    for name in LOCAL_RANKS:
-        if name in os.environ:
-            return int(os.environ[name])
+    for found in (launchers.local_rank_of(world.rank, world.size), torch_private.spawn_index()):
+        if found is not None:
+            return found
     if world.size == 1:
         return 0
-    raise RuntimeError(f"The launcher set none of {', '.join(LOCAL_RANKS)}. Set LOCAL_RANK.")
+    raise RuntimeError(
+        f"This is rank {world.rank} of {world.size}, and no launcher that numbers it so gives its "
+        "number on this host. Set LOCAL_RANK in each rank. If RANK and WORLD_SIZE are set, they "
+        "must be this rank's too."
+    )
 
 
 def find_world(process_set: Any = None) -> World:
     """Join the job that the launcher started. Never returns a lone rank if there are more."""
-    hvd = horovod_support.loaded()
-    if _launched("HOROVOD_SIZE") or (hvd and _launched(*MPI_SIZES) and not _has_ranks()):
-        hvd = _start_horovod()
-    if hvd and hvd.is_initialized():
-        if hvd.size() > 1 or horovod_support.is_elastic():
-            return _horovod_world(hvd, process_set or hvd.global_process_set)
-        if _launched("WORLD_SIZE") and not dist.is_initialized():
-            raise RuntimeError(
-                f"The launcher started {os.environ['WORLD_SIZE']} ranks, but hvd.size() is 1, so "
-                "each would train alone. Launch with horovodrun, or remove hvd.init()."
-            )
+    launch = launchers.find_launch()
+    if launch and _needs_horovod(launch):
+        _start_horovod()
+    hvd = _running_horovod()
+    if hvd and (hvd.size() > 1 or horovod_support.is_elastic()):
+        _require_agreement(hvd.rank(), hvd.size())
+        return _horovod_world(hvd, process_set or hvd.global_process_set)
     if dist.is_initialized():
-        return _store_world(torch_private.default_store(), dist.get_rank(), dist.get_world_size())
-    if _launched("WORLD_SIZE"):
-        return _store_world(*_rendezvous())
-    if _launched(*MPI_SIZES) or _mpi_size() > 1:
-        return _mpi_world()
-    return World(rank=0, size=1)
+        world = _store_world(dist.get_rank(), dist.get_world_size(), torch_private.default_store())
+    elif hvd and launch and launch.several:
+        raise RuntimeError(
+            f"The launcher started several ranks ({launch}), but hvd.size() is 1, so each would "
+            f"train alone, or on the same data. {_horovod_fix(hvd)}"
+        )
+    elif launch and launch.size == 1:  # Asked for, so it holds even if MPI has started.
+        world = World(0, 1, is_current=lambda: not _disagreement(0, 1))
+    elif launch and not launch.over_mpi:
+        world = _store_world(*_numbers(launch))
+    elif _mpi_size() > 1 or (launch and _start_mpi(launch)):
+        world = _mpi_world()
+    else:
+        world = World(0, 1, is_current=lambda: _mpi_size() < 2 and not _disagreement(0, 1))
+    _require_agreement(world.rank, world.size)
+    return world
 
 
-def _launched(*names: str) -> bool:
-    return any(os.environ.get(name, "1") not in ("", "0", "1") for name in names)
+def _running_horovod() -> Any:
+    hvd = horovod_support.loaded()
+    return hvd if hvd and hvd.is_initialized() else None
 
 
-def _has_ranks() -> bool:
-    return dist.is_initialized() or _mpi_size() > 1
+def _disagreement(rank: int, size: int) -> str:
+    """A script takes its share of the data from Horovod or torch, and may start either late."""
+    if horovod_support.is_elastic():
+        return ""
+    if (hvd := _running_horovod()) and (hvd.rank(), hvd.size()) != (rank, size):
+        return f"in Horovod rank {hvd.rank()} of {hvd.size()}. {_horovod_fix(hvd)}"
+    if dist.is_initialized() and (dist.get_rank(), dist.get_world_size()) != (rank, size):
+        return (
+            f"in torch.distributed rank {dist.get_rank()} of {dist.get_world_size()}. Give "
+            f"init_process_group rank={rank} and world_size={size}, or leave it out."
+        )
+    return ""
 
 
-def _mpi_size() -> int:
-    mpi = sys.modules.get("mpi4py.MPI")
-    return mpi.COMM_WORLD.size if mpi and mpi.Is_initialized() and not mpi.Is_finalized() else 0
+def _require_agreement(rank: int, size: int) -> None:
+    if other := _disagreement(rank, size):
+        raise RuntimeError(
+            f"Ranks would get the wrong data: this is rank {rank} of {size}, but {other}"
+        )
 
 
-def _start_horovod() -> Any:
+def _horovod_fix(hvd: Any) -> str:
+    cause = "" if hvd.mpi_built() else "This Horovod was built without MPI. "
+    return f"{cause}Launch with horovodrun, or remove hvd.init() and use ascwfbp.rank() and size()."
+
+
+def _needs_horovod(launch: Launch) -> bool:
+    if launch.launcher is launchers.HOROVOD:
+        return launch.size is not None
+    hvd = horovod_support.loaded()
+    if not (hvd and launch.over_mpi) or dist.is_initialized() or _mpi_size() > 1:
+        return False
+    return bool(hvd.mpi_built()) and os.environ.get("HOROVOD_CONTROLLER", "").lower() != "gloo"
+
+
+def _start_horovod() -> None:
     importlib.import_module("horovod.torch")
     hvd = horovod_support.loaded()
     if hvd is None:
         raise RuntimeError("Horovod's torch extension is missing. Run `ascwfbp install-horovod`.")
     if not hvd.is_initialized():
         hvd.init()
-    return hvd
 
 
 def _horovod_world(hvd: Any, process_set: Any) -> World:
@@ -121,68 +147,89 @@ def _horovod_world(hvd: Any, process_set: Any) -> World:
         raise ValueError("process_set is not registered. Pass it to hvd.init or add_process_set.")
     if not process_set.included():
         return World(rank=0, size=1)
-    generation = horovod_support.generation()
+    generation, place = horovod_support.generation(), (hvd.rank(), hvd.size())
 
-    def share(message: bytes, seconds: float) -> bytes:
-        data = torch.tensor(list(message.ljust(MESSAGE_BYTES)), dtype=torch.uint8, device="cpu")
-        handle = hvd.broadcast_async_(data, process_set.ranks[0], "ascwfbp.address", process_set)
-        if not poll(lambda: hvd.poll(handle), seconds):
-            raise TimeoutError
-        return bytes(hvd.synchronize(handle).tolist()).rstrip()
+    def gather(line: str, seconds: float) -> list[str]:
+        data = torch.tensor(list(f"{line}\n".encode()), dtype=torch.uint8, device="cpu")
+        handle = hvd.allgather_async(data, "ascwfbp.meeting", process_set)
+        _await(lambda: hvd.poll(handle), seconds)
+        return bytes(hvd.synchronize(handle).tolist()).decode().splitlines()
 
     return World(
         rank=process_set.rank(),
         size=process_set.size(),
-        share=share,
-        is_current=lambda: horovod_support.generation() is generation,
+        gather=gather,
+        is_current=lambda: horovod_support.generation() is generation and not _disagreement(*place),
         error=horovod_support.recoverable_error(),
     )
 
 
-@functools.cache
-def _rendezvous() -> tuple[dist.Store, int, int]:
-    """Reach torchrun's store. No default group is made, so the script may still make its own."""
-    found: tuple[dist.Store, int, int] = next(
-        dist.rendezvous("env://", timeout=timedelta(seconds=RENDEZVOUS_SECONDS))
+def _numbers(launch: Launch) -> tuple[int, int]:
+    if launch.rank is None or launch.size is None or launch.rank >= launch.size:
+        rank, size = launch.launcher.rank, launch.launcher.size
+        raise RuntimeError(
+            f"The launcher started several ranks ({launch}), but did not say which of how many this"
+            f" is. Set {size}, and {rank} from 0 to {size} - 1. To train alone, unset them."
+        )
+    return launch.rank, launch.size
+
+
+def _store_world(rank: int, size: int, store: dist.Store | None = None) -> World:
+    def gather(line: str, seconds: float) -> list[str]:
+        reached = store or rendezvous.reach_store(rank, seconds)
+        return rendezvous.gather(reached, rank, size, line, seconds)
+
+    return World(rank, size, gather, lambda: not _disagreement(rank, size))
+
+
+def _mpi_size() -> int:
+    mpi = sys.modules.get("mpi4py.MPI")
+    return mpi.COMM_WORLD.size if mpi and mpi.Is_initialized() and not mpi.Is_finalized() else 0
+
+
+def _start_mpi(launch: Launch) -> bool:
+    """Whether MPI sees other ranks. If a rank 0 wrongly finds none, those others raise."""
+    try:
+        from mpi4py import MPI
+    except ModuleNotFoundError:
+        problem = "mpi4py is not installed. Run `pip install mpi4py`."
+    except (ImportError, RuntimeError) as error:
+        problem = f"mpi4py cannot be loaded ({error}). {MPICH_FIX}"
+    else:
+        if _mpi_size() > 1:
+            return True
+        problem = "MPI is not running. Call MPI.Init_thread() first, and MPI.Finalize() last."
+        if _mpi_size() == 1:
+            problem = (
+                f"{MPI.get_vendor()[0]}, which mpi4py loads, sees no other on "
+                f"{socket.gethostname()}. Use its own launcher, or load the launcher's MPI. "
+                + MPICH_FIX
+            )
+    if not launch.several:
+        return False
+    alone = "" if launch.launcher.nested in os.environ else " To train alone, set WORLD_SIZE=1."
+    raise RuntimeError(
+        f"The launcher started several ranks ({launch}), but {problem} To do without MPI, set "
+        f"RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT in each rank.{alone}"
     )
-    return found
-
-
-def _store_world(store: dist.Store, rank: int, size: int) -> World:
-    def share(message: bytes, seconds: float) -> bytes:
-        # Counted in the store, not in this process, which may have replaced one that died.
-        prefix = f"ascwfbp/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-        number = within(seconds, lambda: store.add(f"{prefix}/count/{rank}", 1))
-        key = f"{prefix}/{number}"
-        if rank == 0:
-            store.set(key, message.decode())
-        if not within(seconds + 1, lambda: poll(lambda: store.check([key]), seconds)):
-            raise TimeoutError
-        return bytes(store.get(key))
-
-    return World(rank, size, share)
 
 
 def _mpi_world() -> World:
-    started = ", ".join(f"{name}={os.environ[name]}" for name in MPI_SIZES if name in os.environ)
-    try:
-        from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
-        raise RuntimeError(
-            f"The launcher started several ranks ({started}), but mpi4py cannot be loaded: {error}."
-            " Install mpi4py, or call hvd.init() or torch.distributed.init_process_group() first."
-        ) from error
-    if _mpi_size() < 2:
-        raise RuntimeError(
-            f"The launcher started several ranks ({started}), but MPI sees no other on "
-            f"{socket.gethostname()}. Use the mpirun of the MPI that mpi4py loads, or call "
-            "torch.distributed.init_process_group() first."
-        )
+    from mpi4py import MPI
 
-    def share(message: bytes, seconds: float) -> bytes:
-        data = bytearray(message.ljust(MESSAGE_BYTES))
-        if not poll(MPI.COMM_WORLD.Ibcast(data).Test, seconds):
-            raise TimeoutError
-        return bytes(data).rstrip()
+    everyone = MPI.COMM_WORLD
+    rank, size = everyone.rank, everyone.size
 
-    return World(MPI.COMM_WORLD.rank, MPI.COMM_WORLD.size, share)
+    def gather(line: str, seconds: float) -> list[str]:
+        mine, lengths = f"{line}\n".encode(), array.array("i", [0] * size)
+        _await(everyone.Iallgather(array.array("i", [len(mine)]), lengths).Test, seconds)
+        data = bytearray(sum(lengths))
+        _await(everyone.Iallgatherv(mine, (data, list(lengths))).Test, seconds)
+        return data.decode().splitlines()
+
+    return World(rank, size, gather, lambda: not _disagreement(rank, size))
+
+
+def _await(done: Callable[[], object], seconds: float) -> None:
+    if not poll(done, seconds):
+        raise TimeoutError(f"Not every rank came within {seconds:g} s")

@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 import psutil
 
+from ascwfbp.launchers import MPICH_FIX
+
 OK, ABSENT, WARNING, FAILED = "ok", "absent", "warning", "FAILED"
 LANE_SECONDS = 30
 
@@ -22,7 +24,7 @@ TORCH_FIX = "Run `pip install --force-reinstall 'torch>=2.4'`, then `ascwfbp ins
 HOROVOD_FIX = "Run `ascwfbp install-horovod --force`, which builds it for this torch."
 MPI_FIX = (
     "Put the mpirun of the MPI that mpi4py loads first on PATH, or build mpi4py for yours: "
-    "`pip install --force-reinstall --no-cache-dir --no-binary mpi4py mpi4py`."
+    "`pip install --force-reinstall --no-cache-dir --no-binary mpi4py mpi4py`. " + MPICH_FIX
 )
 NCCL_FIX = (
     "Run this with NCCL_DEBUG=INFO for the reason. Meanwhile, transport='gloo' needs no NCCL."
@@ -131,19 +133,24 @@ def check_nccl(interface: str | None) -> Finding:
 
 
 def check_interface(interface: str | None) -> Finding:
-    from ascwfbp.lanes.interface import HINTS, LOOPBACK, find_interface
+    from ascwfbp.lanes import interface as host
 
-    name, address = find_interface(interface)
-    links = psutil.net_if_stats()
+    allowed = host.allowed_addresses(interface)
+    if not allowed:
+        return Finding(FAILED, "No interface is up and has an address.", "Run `ip link set lo up`.")
+    masters = host.look_up(os.environ.get("MASTER_ADDR", ""))
+    address = next(iter(host.by_preference(allowed, masters) or allowed))
+    name, links = allowed[address], psutil.net_if_stats()
     speed = links[name].speed if name in links else 0
-    fact = f"A job would use {name} ({address}{f', {speed} Mbit/s' if speed > 0 else ''})."
+    details = f"{address}, {speed} Mbit/s" if speed > 0 else address
+    fact = f"A job on several hosts would first try {name} ({details})."
     if name in links and not links[name].isup:
         return Finding(FAILED, f"{fact} But it is down.", f"Bring it up. {INTERFACE_FIX}")
-    for hint in HINTS[:2]:  # NCCL's own variable holds patterns, not names.
+    for hint in host.NAMING_VARIABLES:
         if strange := [n for n in os.environ.get(hint, "").split(",") if n and n not in links]:
             fix = f"Unset it, or set it to one of {', '.join(links)}."
             return Finding(FAILED, f"{hint} names {strange[0]}, which this host lacks.", fix)
-    if address == LOOPBACK:
+    if host.is_loopback(address):
         return Finding(WARNING, f"{fact} No other host can reach it.", INTERFACE_FIX)
     # Virtual interfaces claim speeds that mean nothing.
     real = [n for n in links if links[n].isup and Path("/sys/class/net", n, "device").exists()]
