@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _start(part: str, result: Path, interface: str) -> subprocess.Popen[bytes]:
     hidden = tuple(f"HOROVOD_{name}" for name in HOROVOD_RANK)
-    if "PMIX_RANK" in os.environ or "PMI_RANK" in os.environ:
+    if any(name in os.environ for name in ("PMIX_RANK", "PMI_RANK", "PMI_ID")):
         hidden += MPI_RANK
     # The interface's choice depends on the launcher's variables, and it joins nothing.
     kept = {k: v for k, v in os.environ.items() if part == "interface" or not k.startswith(hidden)}
