@@ -13,6 +13,7 @@ os.environ["ASCWFBP_CACHE"] = CACHE.name
 AVAILABLE = {
     "horovod": importlib.util.find_spec("horovod") is not None,
     "mpi": importlib.util.find_spec("mpi4py") is not None and shutil.which("mpirun") is not None,
+    "mpich": bool(importlib.util.find_spec("mpi4py") and shutil.which("mpiexec.mpich")),
 }
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import sysconfig
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,6 +55,19 @@ def command(launcher, ranks, script, *arguments):
         "torchrun": [*torchrun, *python[1:]],
         "mpirun": ["mpirun", "--bind-to", "none", "-np", str(ranks), *python],
     }[launcher]
+
+
+def mpich_variables(folder):
+    """Makes mpi4py load Debian's MPICH, whose library has another name than mpi4py asks for."""
+    library = Path("/usr/lib", sysconfig.get_config_var("MULTIARCH"), "libmpich.so.12")
+    (folder / "libmpi.so.12").symlink_to(library)
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")]))
+    return {"MPI4PY_MPIABI": "mpich", "LD_LIBRARY_PATH": path}
+
+
+def facts_in(folder, name):
+    """One of the facts that ranks/averaging.py writes, for each rank that ended right."""
+    return [json.loads(path.read_text())[name] for path in sorted(folder.glob("rank.*.json"))]
 
 
 @dataclass
