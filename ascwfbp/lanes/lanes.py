@@ -42,7 +42,7 @@ class Lanes:
     """
 
     def __init__(self, world: World, timeout: float, interface: str | None = None) -> None:
-        self.rank, self.size, self.timeout = world.rank, world.size, timeout
+        self.rank, self.size = world.rank, world.size
         self.transports: dict[str, str] = {}
         self.concurrent = True  # Whether the open lanes may safely run at once.
         self.waits, self.waited_seconds = 0, 0.0
@@ -73,6 +73,14 @@ class Lanes:
         self._control = self._connect(lambda: GlooLane(store, self.rank, self.size, self._address))
         self._owned.append(self._control)
         cleanup.set_failed(False)
+
+    @property
+    def timeout(self) -> float:
+        return self._watch.timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        self._watch.timeout = seconds
 
     @property
     def speaks(self) -> bool:

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ascwfbp import devices, horovod_support, torch_private
+from ascwfbp.versions import torch_is_at_least
 
 LEAST_TORCH = "2.6"  # Before it, a failed operation counts as finished, and nothing raises.
 ORDER, ORDERING_NCCL = "NCCL_LAUNCH_ORDER_IMPLICIT", (2, 26)
@@ -31,7 +32,7 @@ _lock = threading.Lock()
 def why_unusable() -> str:
     if not dist.is_nccl_available():
         return f"torch {torch.__version__} was built without NCCL"
-    if torch.__version__ < f"{LEAST_TORCH}.0.dev0":
+    if not torch_is_at_least(LEAST_TORCH):
         return (
             f"torch {torch.__version__} does not report NCCL's failures, as {LEAST_TORCH} and "
             "later do"

@@ -1,1 +1,1 @@
-"""The commands behind `ascwfbp`. None of them imports torch in its own process."""
+"""The commands behind `ascwfbp`. Each is imported only when it is run, as torch loads slowly."""

@@ -17,9 +17,12 @@ from pathlib import Path
 from ascwfbp.solver import checks
 from ascwfbp.tools import doctor_probes
 from ascwfbp.tools.doctor_probes import FAILED, PROBES, Finding
+from ascwfbp.tools.gpu import command as gpu
+from ascwfbp.tools.gpu.catalog import CHECKS as GPU_CHECKS
 from ascwfbp.tools.processes import CommandError, end_tree
 from ascwfbp.tools.terminal import visible
 
+SECONDS = 90
 # Under a launcher, these would make a probe join the job's other ranks.
 HOROVOD_RANK = ("RANK", "SIZE", "LOCAL_", "CROSS_", "CONTROLLER", "GLOO_RENDEZVOUS", "ELASTIC")
 MPI_RANK = ("OMPI_", "PMIX_", "PMI_")
@@ -27,16 +30,48 @@ MPI_RANK = ("OMPI_", "PMIX_", "PMI_")
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("parts", nargs="*", metavar="PART", help=f"of {', '.join(PROBES)} (default: all)")
+    add(
+        "parts",
+        nargs="*",
+        metavar="PART",
+        help=f"of {', '.join(PROBES)} (default: all). With --gpu, of {', '.join(GPU_CHECKS)}",
+    )
     add("--interface", help="check this one, and not the one that a job would choose")
-    add("--timeout", type=float, default=90, help="seconds for the checks (default: 90)")
+    add("--gpu", action="store_true", help="train on two local ranks over NCCL, in every mode")
+    add("-o", "--output", metavar="FILE", help=f"for the result of --gpu (default: {gpu.OUTPUT})")
+    add(
+        "--timeout",
+        type=float,
+        help=f"seconds for the checks (default: {SECONDS}, or {gpu.SECONDS} with --gpu)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.timeout is None:
+        args.timeout = gpu.SECONDS if args.gpu else SECONDS
     checks.amount(args.timeout, "--timeout", high=3600)
-    if unknown := [part for part in args.parts if part.lower() not in PROBES]:
-        raise CommandError(f"there is no check {unknown[0]!r}. Choose from {', '.join(PROBES)}.")
-    parts = list(dict.fromkeys(part.lower() for part in args.parts or PROBES))
+    known = list(GPU_CHECKS if args.gpu else PROBES)
+    if unknown := [part for part in args.parts if part.lower() not in known]:
+        raise CommandError(f"there is no check {unknown[0]!r}. Choose from {', '.join(known)}.")
+    parts = list(dict.fromkeys(part.lower() for part in args.parts or known))
+    return _check_gpu(parts, args) if args.gpu else _check_installation(parts, args)
+
+
+def _check_gpu(parts: list[str], args: argparse.Namespace) -> int:
+    def show(state: str, name: str, fact: str) -> None:
+        _show(f"{state:8}{name:13}", fact)
+
+    if args.interface is not None:
+        raise CommandError("--gpu runs its ranks on loopback. Leave --interface out.")
+    output = Path(args.output or gpu.OUTPUT)
+    passed = gpu.examine(parts, output, args.timeout, show)
+    print(f"{'Passed' if passed else 'Not passed'}. Wrote {visible(str(output))}")
+    return int(not passed)
+
+
+def _check_installation(parts: list[str], args: argparse.Namespace) -> int:
+    if args.output is not None:
+        raise CommandError("only --gpu writes a result. Add it, or leave --output out.")
     deadline, failed = time.monotonic() + args.timeout, False
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -85,9 +85,10 @@ def check_horovod(interface: str | None) -> Finding:
         fix = f"Activate the environment, or add {Path(sys.executable).parent} to PATH."
         return Finding(WARNING, f"{fact} But horovodrun is not on PATH.", fix)
     if cpu_only:
+        from ascwfbp.devices import gpu_count
         from ascwfbp.tools.horovod_recipe import way_round
 
-        state = WARNING if torch.cuda.is_available() else OK
+        state = WARNING if gpu_count() else OK
         return Finding(state, fact, way_round(str(torch.version.cuda)))
     return Finding(OK, fact)
 
@@ -120,16 +121,20 @@ def check_mpi(interface: str | None) -> Finding:
 def check_nccl(interface: str | None) -> Finding:
     import torch
 
+    from ascwfbp import devices
+    from ascwfbp.lanes.nccl_settings import why_unusable
+
     cuda_torch = "Install a CUDA build of torch that suits the driver which nvidia-smi shows."
-    if not torch.cuda.is_available():
+    if not devices.gpu_count():
         if shutil.which("nvidia-smi") is None:
             return Finding(ABSENT, "There is no GPU, so gradients travel over Gloo or MPI.")
         fact = f"There is an NVIDIA driver, but torch {torch.__version__} sees no GPU."
         return Finding(WARNING, fact, f"Check CUDA_VISIBLE_DEVICES. {cuda_torch}")
-    if not torch.distributed.is_nccl_available():
-        return Finding(WARNING, "This torch has no NCCL, so Gloo carries gradients.", cuda_torch)
+    if reason := why_unusable():
+        return Finding(WARNING, f"{reason}, so Gloo carries gradients.", cuda_torch)
     _all_reduce("cuda:0", "nccl")
-    return Finding(OK, f"NCCL ran an all-reduce on {torch.cuda.get_device_name(0)}.")
+    name = devices.model_name(torch.device("cuda:0"))
+    return Finding(OK, f"NCCL ran an all-reduce on {name}. `ascwfbp doctor --gpu` checks training.")
 
 
 def check_interface(interface: str | None) -> Finding:

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ascwfbp import cache
+from ascwfbp import cache, devices
 from ascwfbp.compiler import LEAST_TORCH
 from ascwfbp.profiler.operators.estimators import NAMES
 from ascwfbp.profiler.operators.trained import SHIPPED, Trained, own_path
@@ -88,9 +88,9 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _device(name: str | None) -> torch.device:
-    if name == "cuda" and not torch.cuda.is_available():
+    if name == "cuda" and not devices.gpu_count():
         raise CommandError("there is no GPU here: use --device cpu")
-    return torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    return torch.device(name or ("cuda" if devices.gpu_count() else "cpu"))
 
 
 def _output(given: str | None) -> Path:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from ascwfbp import horovod_support, world
+from ascwfbp import devices, horovod_support, world
 from ascwfbp.lanes import TRANSPORTS, Lanes
 from ascwfbp.launchers import find_launch
 from ascwfbp.measuring import measure_network
@@ -65,7 +65,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _device(name: str) -> torch.device:
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    gpus = [f"cuda:{index}" for index in range(devices.gpu_count())]
     known = ["cpu", *(["cuda", *gpus] if gpus else [])]
     if name not in known:
         raise CommandError(f"there is no device {name!r} here. Use one of: {', '.join(known)}.")
@@ -76,16 +76,19 @@ def _network(args: argparse.Namespace, device: torch.device | None) -> Network |
     """The network, on rank 0."""
     try:
         ranks = _join()
-        if torch.cuda.is_available() and device in (None, torch.device("cuda")):
-            device = torch.device("cuda", world.local_rank() % torch.cuda.device_count())
+        if devices.gpu_count() and device in (None, torch.device("cuda")):
+            device = devices.device_of_rank(world.local_rank())
         device = device or torch.device("cpu")
         if args.transport == "nccl" and device.type != "cuda":
             raise CommandError("--transport nccl needs a GPU. On the CPU, leave it out.")
         lanes = Lanes(ranks, args.timeout, args.interface)
         with contextlib.closing(lanes):
             horovod_support.let_rest(lanes, True)  # As it does beside the optimizer.
-            lanes.open([device], args.lanes, args.transport)
-            samples = measure_network(lanes, device, args.lanes, network.LARGEST_BYTES)
+            devices.select(device)
+            lanes.open([device], 1, args.transport)
+            count = args.lanes if lanes.concurrent else 1
+            lanes.open([device], count, args.transport)
+            samples = measure_network(lanes, device, count, network.LARGEST_BYTES)
             horovod_support.let_rest(lanes, False)
     except RuntimeError as error:
         raise CommandError(str(error)) from None
@@ -93,8 +96,8 @@ def _network(args: argparse.Namespace, device: torch.device | None) -> Network |
         return None
     found = network.fit(samples, ranks.size)
     print(
-        f"{ranks.size} ranks on {lanes.interface} over {lanes.transports[device.type]}: a small "
-        f"all-reduce takes {milliseconds(found.alone.seconds[0])}, and large ones move "
+        f"{ranks.size} ranks on {lanes.route(device)} over {lanes.transports[device.type]}: a "
+        f"small all-reduce takes {milliseconds(found.alone.seconds[0])}, and large ones move "
         f"{size_text(round(found.link.bytes[-1] / found.link.seconds[-1]))}/s"
     )
     return found

@@ -9,11 +9,12 @@ from types import SimpleNamespace
 
 import sim_streams as streams
 import torch
+from torch._subclasses.fake_tensor import is_fake
 from torch.utils import _python_dispatch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 GPUS = int(os.environ["SIMULATED_GPUS"])
-aten = torch.ops.aten
+aten, FAKE = torch.ops.aten, torch._C._TorchDispatchModeKey.FAKE
 COPIES = (aten.copy_, aten._to_copy, aten._foreach_copy_)
 TAKE_CPU_INDICES = (aten.index, aten.index_put_, aten._index_put_impl_)
 READ_ON_HOST = (aten._local_scalar_dense, aten.nonzero, aten.equal, aten.allclose)
@@ -57,7 +58,9 @@ class Gpu(_python_dispatch.TorchDispatchMode):
         inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         places = {tensor.device for tensor in inputs if tensor.is_cuda}
         target = kwargs.get("device") or next(iter(places), torch.device("cpu"))
-        if types and any(kind is not torch.Tensor for kind in types):
+        if torch._C._get_dispatch_mode(FAKE) or any(map(is_fake, inputs)):
+            return op(*args, **kwargs)
+        if any(kind is not torch.Tensor for kind in types):
             return NotImplemented
         renames = op.is_view or torch.Tag.inplace_view in op.tags
         if renames or not (places or target.type == "cuda"):

@@ -14,18 +14,18 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ascwfbp.solver.files import write_atomically
+from ascwfbp.solver.files import write_whole
 from ascwfbp.tools.doctor_probes import ABSENT, FAILED
 from ascwfbp.tools.gpu.catalog import CHECKS, FAULTS
 from ascwfbp.tools.processes import CommandError, end_tree
 
 KIND, VERSION = "gpu doctor", 1
-SECONDS = 280.0
+OUTPUT, SECONDS = "gpu-doctor.json", 280
 CHECK_SHARE = 0.4  # Of all the time, for one check. Compiling is the slowest.
 RANK = [sys.executable, "-m", "ascwfbp.tools.gpu.rank"]
 # NCCL refuses two ranks on one GPU only if they are also on one host, and takes our word for that.
 AS_TWO_HOSTS = {"NCCL_IB_DISABLE": "1", "NCCL_NVLS_ENABLE": "0", "NCCL_SOCKET_IFNAME": "lo"}
-LAUNCHERS = ("HOROVOD_", "OMPI_", "PMI", "SLURM_", "PALS_", "TORCHELASTIC_", "MV2_")
+OTHER_JOBS = ("HOROVOD_", "OMPI_", "TORCHELASTIC_", "ASCWFBP_")
 
 Result = dict[str, Any]
 Show = Callable[[str, str, str], None]
@@ -39,7 +39,7 @@ def examine(names: Sequence[str], output: Path, seconds: float, show: Show) -> b
 
     def save() -> None:
         found["seconds"] = round(time.monotonic() - began, 1)
-        write_atomically(output, json.dumps(found, indent=2) + "\n")
+        write_whole(output, f"{json.dumps(found, indent=2)}\n".encode())
 
     save()
     with tempfile.TemporaryDirectory() as folder:
@@ -131,12 +131,11 @@ class _Jobs:
     def _environments(self, ranks: int) -> Iterator[dict[str, str]]:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        shared = {name: text for name, text in os.environ.items() if not name.startswith(LAUNCHERS)}
+        shared = {k: v for k, v in os.environ.items() if not k.startswith(OTHER_JOBS)}
         shared = {"NCCL_DEBUG": "WARN", "OMP_NUM_THREADS": "1", **shared}
         shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
         shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}
         shared["ASCWFBP_CACHE"] = str(self._folder / "cache")
-        shared.pop("ASCWFBP_REPORT", None)
         for rank in range(ranks):
             own = {**AS_TWO_HOSTS, "NCCL_HOSTID": f"rank{rank}"} if self.share_gpu else {}
             yield {**shared, **own, "RANK": str(rank), "LOCAL_RANK": str(rank)}

@@ -13,7 +13,7 @@ import torch.distributed as dist
 import ascwfbp
 from ascwfbp import devices
 from ascwfbp.lanes import nccl_settings
-from ascwfbp.solver.files import write_atomically
+from ascwfbp.solver.files import write_whole
 from ascwfbp.tools.doctor_probes import ABSENT, FAILED, OK
 from ascwfbp.tools.gpu import faults, speed, weights
 from ascwfbp.tools.gpu.training import Check, Result
@@ -53,7 +53,7 @@ def main(folder: str, *names: str) -> None:
         except Exception as error:
             traceback.print_exc()
             result = {"state": FAILED, "fact": f"On rank {rank}, {type(error).__name__}: {error}"}
-        write_atomically(Path(folder, f"{name}.{rank}.json"), json.dumps(result))
+        write_whole(Path(folder, f"{name}.{rank}.json"), json.dumps(result).encode())
         if result["state"] == FAILED or name in faults.CHECKS:
             raise SystemExit(1)
     if dist.is_initialized():

@@ -18,7 +18,7 @@ from ascwfbp.solver import layout
 from ascwfbp.tools.doctor_probes import ABSENT, FAILED, OK
 from ascwfbp.tools.gpu import training
 from ascwfbp.tools.gpu.training import STEPS, TIMEOUT, Check, Job, Result, against_one_process
-from ascwfbp.versions import TorchTooOld
+from ascwfbp.versions import OldTorchError
 from ascwfbp.world import find_world
 
 TUNING_STEPS = 32
@@ -204,7 +204,7 @@ def _if_torch_has_it(check: Check) -> Check:
     def attempt(device: torch.device) -> Result:
         try:
             return check(device)
-        except TorchTooOld as error:
+        except OldTorchError as error:
             return {"state": ABSENT, "fact": str(error)}
 
     return attempt
