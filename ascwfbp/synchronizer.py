@@ -61,6 +61,7 @@ class Synchronizer:
         self._arrivals = Arrivals(options.passes, self._on_trigger)
         self._backward_end = BackwardEnd(self._on_pass)
         self._guard: Guard | None = None
+        self._streams = devices.Streams(())
         if isinstance(options.schedule, Schedule):
             check_names(options.schedule, self.parameters)
         # A new elastic worker builds its optimizer while the others wait for it elsewhere.
@@ -211,6 +212,7 @@ class Synchronizer:
         active = {name: p for name, p in pairs if p.requires_grad or name in self._layout}
         self._unhooked = [p for name, p in pairs if name not in active]
         self._arrivals.watch(active)
+        self._streams = devices.Streams(active.values())
 
     def _on_trigger(self, name: str) -> None:
         self._backward_end.watch()
@@ -239,6 +241,8 @@ class Synchronizer:
                 self.reduce()
             elif self.lanes is not None:
                 audit = self._rounds < 2 or self._rounds % AUDIT_EVERY == 0
+                if audit:  # It reads the gradients of earlier passes too.
+                    self._streams.use(parameter.grad for parameter in self.parameters.values())
                 self._guard = Guard(self.parameters, audit)
 
     def _close_round(self, lanes: Lanes, signals: Signal) -> Signal:

@@ -104,12 +104,11 @@ def run(arguments, folder, seconds=120, **environment):
 class Results:
     """One launch that runs many cases. See ranks/run_cases.py."""
 
-    def __init__(self, folder, launcher, ranks, module, *options):
+    def __init__(self, folder, launcher, ranks, module, *options, **environment):
         self.folder, self.ranks = folder, ranks
         script = RANKS / "run_cases.py"
-        self.outcome = run(
-            command(launcher, ranks, script, launcher, module, *options), folder, 400
-        )
+        arguments = command(launcher, ranks, script, launcher, module, *options)
+        self.outcome = run(arguments, folder, 400, **environment)
 
     def check(self, case):
         for rank in range(self.ranks):
@@ -120,12 +119,13 @@ class Results:
         assert self.outcome.status == 0, self.outcome.output[-6000:]
 
 
-def launches(module, *settings):
+def launches(module, *settings, environment=dict):
     """A fixture that runs a module's cases once for each `under(launcher, ranks, *options)`."""
 
     @pytest.fixture(scope="module", params=settings)
     def results(request, tmp_path_factory):
         launcher, ranks, *options = request.param
-        return Results(tmp_path_factory.mktemp("ranks"), launcher, ranks, module, *options)
+        folder = tmp_path_factory.mktemp("ranks")
+        return Results(folder, launcher, ranks, module, *options, **environment())
 
     return results

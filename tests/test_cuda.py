@@ -1,4 +1,4 @@
-"""What one GPU can show: two ranks over Gloo or MPI, and NCCL with one rank."""
+"""The tests that need a real GPU. One is enough."""
 
 import contextlib
 
@@ -8,6 +8,7 @@ from launching import launches, under
 from ranks import on_gpu
 from ranks.jobs import cases_of, layers, one_by_one, sgd
 
+from ascwfbp.cli import main
 from ascwfbp.lanes import Lanes
 from ascwfbp.reducer import Reducer, Signal, Wire, agree_on_layout
 from ascwfbp.world import World
@@ -48,7 +49,8 @@ def test_the_lower_layers_with_one_rank(device, transport):
             reducer.ready(list(parameters))
             assert reducer.finish(step, Signal.TRAINING)[0] == Signal.TRAINING
             torch.testing.assert_close([p.grad for p in model.parameters()], halves)
-        for half in (lanes.reduce_scatter, lanes.all_gather):
-            values = torch.arange(5.0, device=device)
-            lanes.wait(half(0, values), "One half")
-            assert values.tolist() == [0, 1, 2, 3, 4]
+
+
+@needs_gpu
+def test_the_gpu_doctor_passes(tmp_path):
+    assert main(["doctor", "--gpu", "--output", str(tmp_path / "result.json")]) == 0

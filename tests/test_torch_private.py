@@ -1,10 +1,13 @@
 """Fails when torch moves a private name. Those that make groups are used by every real job."""
 
+import pytest
 import torch
+import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 from ascwfbp import torch_private
 from ascwfbp.backward_end import BackwardEnd
+from ascwfbp.lanes import nccl_settings
 
 
 def test_version_counts_writes():
@@ -69,3 +72,19 @@ def test_a_noted_step_satisfies_a_scheduler(recwarn):
     torch_private.note_step(optimizer)
     scheduler.step()
     assert not recwarn
+
+
+@pytest.mark.skipif(bool(nccl_settings.why_unusable()), reason="needs a torch with NCCL")
+def test_nccl_has_the_names_that_only_a_gpu_would_reach():
+    group, options = dist.ProcessGroupNCCL, dist.ProcessGroupNCCL.Options()
+    for names in (
+        ["abort"],
+        ["shutdown", "_shutdown"],
+        ["reduce_scatter_single", "_reduce_scatter_base"],
+        ["all_gather_single", "_allgather_base"],
+        ["alltoall_base"],
+        ["_get_sequence_number_for_group"],
+    ):
+        assert any(hasattr(group, name) for name in names), names
+    assert hasattr(options, "_timeout") and hasattr(options, "is_high_priority_stream")
+    assert hasattr(dist.Work, "get_future_result")

@@ -127,7 +127,9 @@ def assert_same(ours, reference, tolerance=1e-9, gradients=True):
 
 def batch(rank, step, *shape):
     generator = torch.Generator().manual_seed(1000 * step + rank)
-    return torch.randn(shape or (5, 8), generator=generator)
+    return torch.randn(shape or (5, 8), generator=generator, device="cpu").to(
+        torch.get_default_device()
+    )
 
 
 def layers(count=4):

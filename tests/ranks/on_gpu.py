@@ -41,5 +41,5 @@ def the_profile_is_used(job):
 def nccl_refuses_a_shared_gpu(job):
     model = layers().to(DEVICE)
     optimizer = job.wrap(sgd(model.parameters()), model, transport="nccl")
-    with pytest.raises(ValueError, match="one GPU for each rank"):
+    with pytest.raises(ValueError, match="share a GPU"):
         optimizer.step()

@@ -12,6 +12,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import ascwfbp
+from ascwfbp import devices
 from ranks.jobs import Job, cases_of
 
 launcher, module, *pairs = sys.argv[1:]
@@ -24,6 +25,10 @@ if launcher.startswith("horovod"):
         importlib.import_module("mpi4py.MPI")  # Lets MPI outlive hvd.shutdown().
     hvd.init()
 torch.set_default_dtype(torch.float64)
+if options.pop("device", None) == "cuda":
+    device = devices.device_of_rank(ascwfbp.local_rank())
+    devices.select(device)
+    torch.set_default_device(device)
 assert ascwfbp.size() > 1
 
 for name, case in cases_of(importlib.import_module(f"ranks.{module}")).items():
@@ -38,4 +43,6 @@ for name, case in cases_of(importlib.import_module(f"ranks.{module}")).items():
     except BaseException:
         error = traceback.format_exc()
     job.close()
+    if simulation := sys.modules.get("sim_nccl"):
+        Path(f"{name}.{ascwfbp.rank()}.record").write_text(json.dumps(simulation.take_record()))
     Path(f"{name}.{ascwfbp.rank()}.json").write_text(json.dumps(error))

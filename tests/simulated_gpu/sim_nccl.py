@@ -20,6 +20,14 @@ groups = []
 Gloo = dist.ProcessGroupGloo
 
 
+def take_record():
+    """What has happened since the last call."""
+    record = {"launches": launches[:], "problems": streams.problems[:], "gpus": [*streams.touched]}
+    launches.clear()
+    streams.problems.clear()
+    return record
+
+
 class Work:
     def __init__(self, group, tensors):
         self.group, self.tensors = group, tensors

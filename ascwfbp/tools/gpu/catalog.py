@@ -1,4 +1,4 @@
-"""The checks, in the order in which they run. A lost rank ends its job, so faults have their own."""
+"""The checks, in the order in which they run. A lost rank ends a job, so each fault has its own."""
 
 CHECKS = {
     "collectives": "each collective on two NCCL lanes",

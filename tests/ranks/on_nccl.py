@@ -1,0 +1,194 @@
+"""Ranks with a simulated GPU each. After every case, the test compares their NCCL launches."""
+
+import contextlib
+import os
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import ascwfbp
+from ascwfbp import devices
+from ascwfbp.lanes import Lanes, nccl_settings
+from ascwfbp.launch_order import LaunchOrder
+from ascwfbp.reducer.packer import Packer
+from ascwfbp.solver import buckets
+from ascwfbp.world import find_world
+from ranks.jobs import OneProcess, batch, case, layers, like_one_process, loss, sgd, train
+
+STEPS = range(5)
+
+
+def scripts_all_reduce(job, tensor):
+    if not isinstance(job, OneProcess):
+        if not dist.is_initialized():
+            dist.init_process_group("nccl")
+        dist.all_reduce(tensor.detach().clone())
+
+
+def skipping(model, rank, step, between=lambda values: values):
+    """Rank 1 leaves out another layer in each step, so its groups are complete at other times."""
+    values = batch(rank, step)
+    for number, layer in enumerate(model):
+        values = between(values if rank == 1 and number == 3 - step % 3 else layer(values))
+    return values.square().mean()
+
+
+def logs_its_loss(job):
+    model = layers()
+    optimizer = job.wrap(sgd(model.parameters()), model)
+    for step in STEPS:
+        optimizer.zero_grad()
+        job.backward(lambda rank: skipping(model, rank, step))  # noqa: B023
+        scripts_all_reduce(job, torch.ones(1))
+        optimizer.step()
+    return model
+
+
+skipped_layers_beside_a_loss_all_reduce = like_one_process(logs_its_loss)
+
+
+@like_one_process
+def skipped_layers_beside_collectives_in_backward(job):
+    def like_sync_batch_norm(values):
+        values = values.view_as(values)
+        values.register_hook(lambda grad: scripts_all_reduce(job, grad))
+        return values
+
+    model = layers()
+    optimizer = job.wrap(sgd(model.parameters()), model)
+    return train(job, model, optimizer, lambda *at: skipping(*at, like_sync_batch_norm), STEPS)
+
+
+@like_one_process
+def two_optimizers_reached_in_different_orders_then_join(job):
+    def crossing(rank, step):
+        first, second = (model[:2], model[2:])[:: 1 - 2 * rank]
+        return second(first(batch(rank, step))).square().mean() if step < 5 - 2 * rank else None
+
+    model = layers()
+    optimizers = [job.wrap(sgd(part.parameters()), part) for part in (model[:2], model[2:])]
+    for step in range(5 - 2 * job.rank):
+        model.zero_grad()
+        job.backward(lambda rank: crossing(rank, step))  # noqa: B023
+        for optimizer in optimizers:
+            optimizer.step()
+    if not isinstance(job, OneProcess):
+        ascwfbp.join()
+    model.zero_grad()
+    return model
+
+
+@case
+def groups_still_leave_during_backward(job):
+    model, launches = layers(), sys.modules["sim_nccl"].launches
+    optimizer = job.wrap(sgd(model.parameters()), model)
+    train(job, model, optimizer, steps=range(3))
+    before, during = len(launches), []
+    model[0][0].weight.register_hook(lambda _: during.append(len(launches) - before))
+    train(job, model, optimizer, steps=[3])
+    assert during[0] >= 6 and len(launches) - before == 8
+
+
+def on_two_streams(job):
+    """One group takes gradients from two streams that have no order between them."""
+    model, main = layers(), torch.cuda.current_stream()
+    sizes = [(name, parameter.nbytes) for name, parameter in model.named_parameters()][::-1]
+    schedule = buckets(sizes, 3 * 576, 1)
+    optimizer = job.wrap(sgd(model.parameters()), model, schedule=schedule)
+    streams = [torch.cuda.Stream(), torch.cuda.Stream()]
+    for step in STEPS:
+        for stream in streams:
+            stream.wait_stream(main)
+        optimizer.zero_grad()
+        for stream, part in zip(streams, (model[2:], model[:2]), strict=True):
+            with torch.cuda.stream(stream):
+                job.backward(lambda rank: loss(part, rank, step))  # noqa: B023
+        for stream in streams:
+            main.wait_stream(stream)
+        optimizer.step()
+    return model
+
+
+gradients_from_two_streams = like_one_process(on_two_streams)
+
+
+@like_one_process
+def each_step_on_a_new_stream(job):
+    model = layers()
+    optimizer = job.wrap(sgd(model.parameters()), model)
+    last = torch.cuda.current_stream()
+    for step in STEPS:
+        stream, before = torch.cuda.Stream(), last
+        stream.wait_stream(before)
+        with torch.cuda.stream(last := stream):
+            train(job, model, optimizer, steps=[step])
+        torch.cuda.synchronize()
+    return model
+
+
+@case
+def the_scripts_nccl_settings_are_left_alone(job):
+    with mock.patch.dict(os.environ, TORCH_NCCL_ASYNC_ERROR_HANDLING="1"):
+        model = layers()
+        train(job, model, job.wrap(sgd(model.parameters()), model), steps=range(2))
+        assert not sys.modules["sim_nccl"].groups[-1].kills
+        assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "1"
+        assert "TORCH_NCCL_ENABLE_MONITORING" not in os.environ
+    assert os.environ[nccl_settings.ORDER] == "1"
+
+
+@case
+def an_nccl_that_cannot_order_lanes_gets_one(job):
+    device, counts = torch.get_default_device(), []
+    for version in ("2.26.2", "2.26.2" if job.rank == 0 else "2.21.5"):
+        lanes = Lanes(find_world(), 30)
+        with contextlib.closing(lanes), mock.patch.dict(os.environ, SIMULATED_NCCL=version):
+            counts.append(lanes.open_up_to(device, 3, None))
+    assert counts == [3, 1]
+
+
+@case
+def ranks_that_share_a_gpu_use_gloo_and_say_so(job):
+    model = layers()
+    with mock.patch.object(devices, "identity", return_value="the same"):
+        with pytest.raises(ValueError, match="ranks 0 and 1 share a GPU"):
+            job.wrap(sgd(model.parameters()), model, transport="nccl").step()
+        job.close()
+        speaks = pytest.warns(RuntimeWarning, match="travel over Gloo")
+        with speaks if job.rank == 0 else contextlib.nullcontext():
+            train(job, model, job.wrap(sgd(model.parameters()), model), steps=range(2))
+
+
+@case
+def a_model_on_two_gpus_is_refused_by_nccl(job):
+    model = nn.Sequential(nn.Linear(2, 2, device="cuda:0"), nn.Linear(2, 2, device="cuda:1"))
+    optimizer = job.wrap(sgd(model.parameters()), model, transport="nccl")
+    with pytest.raises(ValueError, match="its model is on 2 GPUs"):
+        optimizer.step()
+    sys.modules["sim_streams"].touched.discard(1 - job.rank)
+
+
+# The tests expect these to fail.
+
+
+@case
+def broken_launch_order(job):
+    with mock.patch.object(LaunchOrder, "matters", False):
+        logs_its_loss(job)
+
+
+@case
+def broken_stream_order(job):
+    with mock.patch.object(devices.Streams, "note"):
+        on_two_streams(job)
+
+
+@case
+def broken_placement(job):
+    model = layers()
+    with mock.patch.object(Packer, "scale_sum", lambda _, sums: sums.mul_(sums.cpu())):
+        train(job, model, job.wrap(sgd(model.parameters()), model), steps=STEPS)

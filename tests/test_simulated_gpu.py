@@ -1,0 +1,83 @@
+"""Our CUDA branches, on GPUs that are simulated. They check our logic, and nothing of a GPU."""
+
+import json
+
+import pytest
+from launching import again, launches, under
+from ranks import on_gpu, on_nccl, situations
+from ranks.jobs import cases_of
+from simulating import needs_simulation, simulated
+
+pytestmark = needs_simulation
+
+# The simulation has no sparse tensors, and no Inductor.
+SITUATIONS = [name for name in cases_of(situations) if "sparse" not in name and name != "compiled"]
+STREAMS = ["gradients_from_two_streams", "each_step_on_a_new_stream"]
+
+
+def records(results, case):
+    return [json.loads((results.folder / f"{case}.{rank}.record").read_text()) for rank in (0, 1)]
+
+
+def check(results, case, gpus=(0, 1)):
+    results.check(case)
+    first, second = records(results, case)
+    assert first["problems"] == second["problems"] == []
+    assert first["launches"] == second["launches"]
+    assert (first["gpus"], second["gpus"]) == tuple([gpu] for gpu in gpus)
+
+
+over_nccl = launches("on_nccl", under("torchrun", 2, "device=cuda"), environment=simulated)
+
+
+@pytest.mark.parametrize("case", [name for name in cases_of(on_nccl) if "broken" not in name])
+def test_over_nccl(over_nccl, case):
+    check(over_nccl, case)
+
+
+def test_launches_in_different_orders_are_seen(over_nccl):
+    first, second = (record["launches"] for record in records(over_nccl, "broken_launch_order"))
+    assert first != second and sorted(first) == sorted(second)
+
+
+@pytest.mark.parametrize(
+    ("case", "problem"),
+    [("broken_stream_order", "on streams with no order"), ("broken_placement", "mixes devices")],
+)
+def test_a_broken_rule_is_seen(over_nccl, case, problem):
+    assert all(problem in record["problems"][0] for record in records(over_nccl, case))
+
+
+only = f"only={','.join(STREAMS)}"
+otherwise = launches(
+    "on_nccl",
+    under("mpirun", 2, "device=cuda", "transport=mpi", only),
+    under("torchrun", 2, "device=cuda", "mode=shard", only),
+    environment=simulated,
+)
+
+
+@pytest.mark.parametrize("case", STREAMS)
+def test_streams_over_mpi_and_when_sharded(otherwise, case):
+    check(otherwise, case)
+
+
+sharing = launches("on_gpu", again("torchrun", 2), environment=lambda: simulated(gpus=1))
+
+
+@pytest.mark.parametrize("case", cases_of(on_gpu))
+def test_two_ranks_on_one_gpu(sharing, case):
+    check(sharing, case, gpus=(0, 0))
+
+
+setting = again("torchrun", 2, "device=cuda", f"only={','.join(SITUATIONS)}")
+trained = launches(
+    "situations",
+    pytest.param(*setting.values, marks=setting.marks, id="all"),
+    environment=simulated,
+)
+
+
+@pytest.mark.parametrize("case", SITUATIONS)
+def test_situation(trained, case):
+    check(trained, case)
