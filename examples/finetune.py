@@ -30,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--model", default=MODEL, help="a name on the Hugging Face Hub, or a folder (%(default)s)")
     add("--text", type=Path, metavar="FILE", help="a UTF-8 file (Python's language reference)")
-    add("--steps", type=int, default=40, help="tuning takes about 30 (%(default)s)")
+    add("--steps", type=int, default=35, help="tuning takes about 30 (%(default)s)")
     add("--batch", type=int, default=8, help="sequences a step, over all ranks (%(default)s)")
     add("--length", type=int, default=32, help="tokens in a sequence (%(default)s)")
     add("--lr", type=float, default=1e-4, help="AdamW's learning rate (%(default)s)")
@@ -127,8 +127,8 @@ def main() -> None:
         batch = sequences[torch.randint(len(sequences), (args.batch,), generator=order)]
         phase = "one process" if size == 1 else "tuning" if optimizer.tuning else "tuned schedule"
         loss = optimizer.step(functools.partial(backward, batch))  # The mean over the ranks.
-        if rank == 0:
-            print(f"step {step:3}  loss {loss:.4f}  {phase}", flush=True)
+        if rank == 0:  # In one write, since horovodrun labels each write.
+            print(f"step {step:3}  loss {loss:.4f}  {phase}\n", end="", flush=True)
 
     if args.save and rank == 0:
         model.save_pretrained(args.save)

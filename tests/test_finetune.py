@@ -75,11 +75,11 @@ def test_uneven_shares_learn_as_one_process_up_to_the_tuned_schedule(tmp_path, t
     assert outcome.status == 0, outcome.output
     curve = losses(outcome.output)
     assert curve == pytest.approx(losses(alone(*options)), abs=1e-3)
-    assert len(curve) == 40 and statistics.mean(curve[-5:]) < 0.9 * curve[0]
+    assert len(curve) == 35 and statistics.mean(curve[-5:]) < 0.9 * curve[0]
 
     tuned_from = int(re.search(r"tuning is finished: from step (\d+)", outcome.output)[1])
     on_schedule = re.findall(r"step +(\d+)  loss \S+  tuned schedule", outcome.output)
-    assert on_schedule and list(map(int, on_schedule)) == list(range(tuned_from, 41))
+    assert on_schedule and list(map(int, on_schedule)) == list(range(tuned_from, 36))
 
     (resumed,) = losses(alone("--model", tmp_path / "tuned", "--batch", 5, "--steps", 1))
     assert resumed < 0.9 * curve[0]
