@@ -77,6 +77,15 @@ def test_torchrun_restarts_ranks_that_had_connected_unequally_often(
     assert first != second
 
 
+@pytest.mark.again
+def test_torchrun_on_hosts_without_ipv4(privately, tmp_path):
+    options = "--nnodes=2 --rdzv-backend=c10d --rdzv-endpoint=[fd00::1]:29400"
+    command = shlex.join(["torchrun", *options.split(), str(RANKS / "averaging.py")])
+    outcome = privately(tmp_path, "on_two_hosts.py", command, command, TEST_NETWORK="ipv6-only")
+    assert outcome.status == 0, outcome.output[-8000:]
+    assert facts_in(tmp_path, "listens") == [["fd00::1"], ["fd00::2"]]
+
+
 @pytest.mark.mpich
 def test_mpich_gives_no_size_and_starts_one_rank_on_each_host(privately, tmp_path, ssh):
     launcher = ["mpiexec.mpich", "-pmi-port", "-launcher-exec", ssh, "-hosts", "host0,host1"]
