@@ -67,9 +67,9 @@ class _Layer(nn.Module):
     def forward(self, signal: torch.Tensor) -> torch.Tensor:
         entered = time.perf_counter()
         weights = [getattr(self, name) for name in self.names]  # FSDP2 replaces them.
-        signal = _Pass.apply(self, signal, *weights)  # type: ignore[no-untyped-call]
+        output: torch.Tensor = _Pass.apply(self, signal, *weights)
         self.pacer.spend(self.seconds / 3, entered, settle=False)
-        return signal
+        return output
 
 
 class Replay(nn.Module):

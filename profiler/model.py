@@ -104,7 +104,7 @@ class _Uses(TorchFunctionMode):
         new = {id(tensor) for tensor in tensors_in((args, kwargs))} & self._unseen.keys()
         mark = self._clock.now() if new else None
         result = func(*args, **(kwargs or {}))
-        if new and next(tensors_in(result), None) is not None:  # Reading a dtype is no use.
+        if mark and next(tensors_in(result), None) is not None:  # Reading a dtype is no use.
             self.marks.update({self._unseen.pop(key): mark for key in new})
         return result
 

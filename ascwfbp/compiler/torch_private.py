@@ -42,7 +42,8 @@ def compile_apart(
     global _sharing_a_limit
     options: dict[str, Any] = {"backend": backend, "dynamic": dynamic}
     if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
-        return torch.compile(function, isolate_recompiles=True, **options)
+        options["isolate_recompiles"] = True
+        return torch.compile(function, **options)
     # torch 2.11 has one limit for all who run the same code, so each model adds its share to it.
     compiled = torch.compile(function, **options)
     _sharing_a_limit += 1

@@ -54,7 +54,7 @@ class Gradients:
     def watch(self, output: torch.Tensor, scale: float) -> torch.Tensor:
         """The output, such that a backward through it ends in `finish`."""
         if output.requires_grad:
-            output = _Watched.apply(output, self._end, scale)  # type: ignore[no-untyped-call]
+            output = _Watched.apply(output, self._end, scale)
         return output
 
     @torch.no_grad()

@@ -52,7 +52,7 @@ class _Overwrite(torch.autograd.Function):
 
 def overwrite(old: Tensor, new: Tensor) -> Tensor:
     """A change that autograd does not see: the new values, with the old ones' gradient."""
-    result: Tensor = _Overwrite.apply(old, new.detach())  # type: ignore[no-untyped-call]
+    result: Tensor = _Overwrite.apply(old, new.detach())
     return result
 
 
@@ -74,7 +74,7 @@ class _Moments(torch.autograd.Function):
 
 def moments(x: Tensor) -> Tensor:
     """Each channel's sum and sum of squares, in 64 bits: the variance is their difference."""
-    result: Tensor = _Moments.apply(x)  # type: ignore[no-untyped-call]
+    result: Tensor = _Moments.apply(x)
     return result
 
 

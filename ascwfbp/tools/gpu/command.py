@@ -86,7 +86,7 @@ class _Jobs:
             return
         folder = Path(tempfile.mkdtemp(dir=self._folder))
         with contextlib.ExitStack() as stack:
-            children = []
+            children: list[subprocess.Popen[bytes]] = []
             for environment in self._environments(ranks):
                 with (folder / f"log.{len(children)}").open("wb") as log:
                     child = subprocess.Popen(

@@ -30,7 +30,7 @@ def survive(fault: signal.Signals, device: torch.device, synchronize: bool = Fal
     began = time.monotonic()
     try:
         optimizer.zero_grad()
-        next(job.losses(GOOD_STEPS)).backward()  # type: ignore[no-untyped-call]
+        next(job.losses(GOOD_STEPS)).backward()
         if synchronize:
             devices.synchronize(device)
         optimizer.step()

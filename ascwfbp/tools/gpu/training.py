@@ -28,7 +28,7 @@ class Job:
     def __init__(self, device: torch.device, alone: bool) -> None:
         self.device, self.alone = device, alone
         self.ranks = range(ascwfbp.size()) if alone else [ascwfbp.rank()]
-        self.wrapped: list[ascwfbp.Optimizer] = []
+        self.closing = contextlib.ExitStack()
         self.model = new_model(device)
 
     def optimizer(
@@ -40,8 +40,8 @@ class Job:
         if self.alone:
             return plain
         options = {"schedule": one_by_one(module), "timeout": TIMEOUT, **options}
-        self.wrapped.append(ascwfbp.Optimizer(plain, module.named_parameters(), **options))
-        return self.wrapped[-1]
+        wrapped = ascwfbp.Optimizer(plain, module.named_parameters(), **options)
+        return self.closing.enter_context(contextlib.closing(wrapped))
 
     def losses(
         self, step: int, model: Callable[[torch.Tensor, int], torch.Tensor] | None = None
@@ -55,7 +55,7 @@ class Job:
         for step in range(steps):
             optimizer.zero_grad()
             for loss in self.losses(step):
-                loss.backward()  # type: ignore[no-untyped-call]
+                loss.backward()
             if clip and self.alone:
                 nn.utils.clip_grad_norm_(self.model.parameters(), 0.1)
             elif clip:
@@ -87,8 +87,7 @@ def batch(rank: int, step: int, device: torch.device) -> tuple[torch.Tensor, tor
 def against_one_process(script: Callable[[Job], object], tolerance: float = TOLERANCE) -> Check:
     def check(device: torch.device) -> Result:
         ours, reference = Job(device, alone=False), Job(device, alone=True)
-        with contextlib.ExitStack() as stack:
-            stack.callback(lambda: [optimizer.close() for optimizer in ours.wrapped])
+        with ours.closing:
             script(ours)
             mine = flat(ours.model.parameters())
         script(reference)

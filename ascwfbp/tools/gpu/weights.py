@@ -69,7 +69,7 @@ def backward(job: Job) -> None:
     for step in range(STEPS):
         optimizer.zero_grad()
         for loss in job.losses(step):
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
         nn.utils.clip_grad_norm_(job.model.parameters(), 0.1)
         optimizer.step()
 
@@ -85,7 +85,7 @@ def uneven(job: Job) -> None:
         optimizer.zero_grad()
         for part in range(2):
             for loss in job.losses(2 * step + part, functools.partial(skipping, step)):
-                loss.backward()  # type: ignore[no-untyped-call]
+                loss.backward()
                 if not job.alone:
                     dist.all_reduce(loss.detach())
                     devices.synchronize(job.device)
@@ -101,7 +101,7 @@ def scaler(job: Job) -> None:
         with torch.autocast(job.device.type, torch.float16, cache_enabled=False):
             losses = list(job.losses(step))
         for loss in losses:
-            scale.scale(loss).backward()  # type: ignore[no-untyped-call]
+            scale.scale(loss).backward()
         scale.step(optimizer)
         scale.update()
 
@@ -112,7 +112,7 @@ def join(job: Job) -> None:
         job.model.zero_grad()
         for rank, loss in zip(job.ranks, job.losses(step), strict=True):
             if rank == 0 or step < STEPS // 2:
-                loss.backward()  # type: ignore[no-untyped-call]
+                loss.backward()
         for optimizer in optimizers:
             optimizer.step()
     if not job.alone:
@@ -136,7 +136,7 @@ def mixed(job: Job) -> None:
     for step in range(STEPS):
         optimizer.zero_grad()
         for loss in job.losses(step, checkpointed):
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
         optimizer.step()
 
 
@@ -174,7 +174,7 @@ def program(job: Job) -> None:
     for step in range(STEPS):
         job.model.zero_grad()
         for loss in job.losses(step):
-            loss.backward()  # type: ignore[no-untyped-call]
+            loss.backward()
         gradient = torch.cat([p.grad.view(-1) for p in parameters if p.grad is not None])
         if job.alone:
             weights -= gradient
