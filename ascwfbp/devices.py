@@ -55,6 +55,11 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def current_stream() -> object:
+    """None until the process has used a GPU."""
+    return torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+
+
 def generators(device: torch.device) -> list[torch.Generator]:
     on_gpu = [torch.cuda.default_generators[device.index]] if is_gpu(device) else []
     return [torch.default_generator, *on_gpu]

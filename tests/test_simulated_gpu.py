@@ -52,13 +52,14 @@ only = f"only={','.join(STREAMS)}"
 otherwise = launches(
     "on_nccl",
     under("mpirun", 2, "device=cuda", "transport=mpi", only),
-    under("torchrun", 2, "device=cuda", "mode=shard", only),
+    under("torchrun", 2, "device=cuda", "mode=overlap", only),
+    again("torchrun", 2, "device=cuda", "mode=overlap+shard", only),
     environment=simulated,
 )
 
 
 @pytest.mark.parametrize("case", STREAMS)
-def test_streams_over_mpi_and_when_sharded(otherwise, case):
+def test_streams_over_mpi_and_with_split_updates(otherwise, case):
     check(otherwise, case)
 
 

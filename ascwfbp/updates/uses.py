@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ascwfbp import torch_private
+from ascwfbp import devices, torch_private
 from ascwfbp.compiler import registry
 from ascwfbp.profiler.recorder import Recorder
 from ascwfbp.updates import tripwire
@@ -48,16 +48,17 @@ class Uses:
         self._hooks: list[Hook] = []
         self._recorder: Recorder | None = None
         self._called: set[int] = set()
+        self._streams: set[object] = set()
         self._steps_left = 0
 
     def learn(self) -> None:
         """Begins after a step, so that a copy of the model made during set-up has no hooks."""
         self.close()
         self.guards, self._recorder, self._steps_left = {}, None, LEARNING_STEPS
-        self._called = set()
+        self._called, self._streams = set(), set()
         traced = {id(m) for whole in registry.modules() for m in whole.modules() if m is not whole}
         self._hooks = [
-            Hook([module], functools.partial(self._called.add, id(module)))
+            Hook([module], functools.partial(self._note_call, id(module)))
             for module in self._model.modules()
             if not isinstance(module, torch.jit.ScriptModule) and id(module) not in traced
         ]
@@ -67,7 +68,13 @@ class Uses:
         if self._steps_left == 0:
             self.close()
             self.guards = self._find_guards()
-            if not self.guards:
+            if len(self._streams) > 1:  # An update on one stream would race with a use on another.
+                self.guards = {}
+                warnings.warn(
+                    "overlap= has no effect, since the forward runs on several CUDA streams.",
+                    stacklevel=2,
+                )
+            elif not self.guards:
                 warnings.warn(
                     "overlap= has no effect, since no module with parameters was seen to run. "
                     "Call modules as module(x), and compile a model's blocks, not the whole.",
@@ -82,6 +89,10 @@ class Uses:
     def close(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
+
+    def _note_call(self, module_id: int) -> None:
+        self._called.add(module_id)
+        self._streams.add(devices.current_stream())
 
     def _find_guards(self) -> dict[int, list[nn.Module]]:
         guards: dict[int, list[nn.Module]] = {}
