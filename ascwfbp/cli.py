@@ -16,7 +16,7 @@ COMMANDS = {
     "show": "say what a file of layers, all-reduce times or a schedule holds",
     "profile": "measure the network under a launcher, or a model's layers on one device",
     "estimator": "time fused regions on this machine, and train the estimator of their times",
-    "doctor": "check torch, Horovod, MPI, NCCL and the network interface",
+    "doctor": "check torch, Horovod, MPI, NCCL and the interface; with --gpu, training on a GPU",
     "testbed": "run a command under horovodrun on rate-limited hosts on this machine",
     "install-horovod": "build and install Horovod for the installed torch",
 }

@@ -29,7 +29,8 @@ from ascwfbp.solver.layout import Plan
 
 MOST_BYTES = 1 << 30  # For one process to train the model. Every rival is in memory at once.
 MOST_BEHIND = 4.0  # A rival that is predicted to be so much slower is not timed.
-UNTIMED_ROUNDS, ROUNDS = 2, 5  # They end before a synchronizer would pause to tune.
+# Keep the total under 8 rounds. A synchronizer then pauses to plan, which would spoil a timing.
+UNTIMED_ROUNDS, ROUNDS = 2, 5
 BUDGET_SECONDS = 10.0
 TIE = 1.02
 WHAT = "Timing layouts"
