@@ -268,7 +268,8 @@ class Planner:
 
     def say(self, *lines: str) -> None:
         for line in lines if self._lanes.speaks else ():
-            print(f"ascwfbp: {line}", file=sys.stderr, flush=True)
+            # In one write, since horovodrun labels each.
+            print(f"ascwfbp: {line}\n", end="", file=sys.stderr, flush=True)
 
 
 def _rounds(count: int) -> Iterator[None]:

@@ -15,6 +15,7 @@ import pytest
 import torch
 import transformers
 from launching import ROOT, again, command, run, under
+from simulating import needs_simulation, simulated
 
 EXAMPLE = ROOT / "examples" / "finetune.py"
 PROSE = "Zoë\u2019s café\n\n" + topics["types"][:4000]
@@ -94,6 +95,15 @@ def test_the_pretrained_model_learns_a_file_as_one_process(tmp_path, hub, settin
     curve = losses(outcome.output)
     assert curve == pytest.approx(losses(alone(*options)), abs=2e-3)
     assert len(curve) == 4 and curve[-1] < curve[0] < 8  # Untrained, it would be near 11.
+
+
+@needs_simulation
+@pytest.mark.parametrize("setting", [again("horovod-gloo", 2)])
+def test_on_simulated_gpus_it_learns_the_same_over_nccl(tmp_path, tiny, setting):
+    options = ["--model", tiny, "--steps", 10, "--lr", 3e-3]
+    outcome = run(command(*setting, EXAMPLE, *options), tmp_path, 300, **simulated())
+    assert outcome.status == 0 and "over nccl" in outcome.output, outcome.output
+    assert losses(outcome.output) == pytest.approx(losses(alone(*options)), abs=1e-3)
 
 
 @pytest.mark.parametrize("setting", [under("horovod-gloo", 2), again("mpirun", 2)])

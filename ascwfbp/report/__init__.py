@@ -82,7 +82,7 @@ def save_if_asked(observation: Observation, number: int = 0) -> None:
         report.save_html(path)
         report.save_trace(trace)
         verdict = report._sections[0].title
-        print(f"ascwfbp: {verdict}. See {path} and {trace}", file=sys.stderr, flush=True)
+        print(f"ascwfbp: {verdict}. See {path} and {trace}\n", end="", file=sys.stderr, flush=True)
     except Exception as error:
         with contextlib.suppress(Warning):  # Under -W error too, training matters more.
             warnings.warn(

@@ -141,6 +141,8 @@ def install(driver):
         replacements[name] = getattr(streams, name)
     vars(torch.cuda).update(replacements)
     torch.accelerator.current_accelerator = lambda check_available=False: None
+    attention = aten._scaled_dot_product_attention_math  # Choosing a kernel would ask the driver.
+    torch.nn.functional.scaled_dot_product_attention = lambda *a, **k: attention(*a, **k)[0]
     torch.Tensor.record_stream = lambda x, stream: x.untyped_storage().block.recorded.add(stream)
     torch.UntypedStorage.clone = _cloning(torch.UntypedStorage.clone)
     _python_dispatch._disable_current_modes = contextlib.nullcontext  # A GPU cannot be left.
