@@ -51,7 +51,8 @@ CASES = {
     "old compiler": (MAIN, options("-std=c++99"), "-std=c++99", failures.OLD_COMPILER_FIX),
     "no MPI": (
         MAIN,
-        "set(MPI_CXX_COMPILER false)\nset(MPI_SKIP_GUESSING ON)\nfind_package(MPI REQUIRED)",
+        "set(MPI_CXX_COMPILER false)\nset(PKG_CONFIG_EXECUTABLE false)\n"
+        "set(MPI_SKIP_GUESSING ON)\nfind_package(MPI REQUIRED)",
         "Could NOT find MPI",
         failures.MPI_FIX,
     ),
