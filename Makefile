@@ -21,7 +21,7 @@ test-all: horovod  ## Also repeats cases under the other launchers and numbers o
 
 test-versions: test-torch-2.4 test-torch-2.11 test-torch-2.13
 
-test-torch-2.4: TESTS ?= $(CONTRACT:%=tests/test_%.py)
+test-torch-2.4: TESTS ?= $(CONTRACT:%=tests/test_%.py) tests/program
 
 # Installs on every run, which takes seconds once it is done, so that checkouts can share VENVS.
 test-torch-%:  ## `make test` on one release of torch, in an environment of its own.

@@ -6,7 +6,6 @@ import pytest
 
 from ascwfbp import compiler
 from ascwfbp.profiler import graph
-from ascwfbp.program import language
 from ascwfbp.versions import torch_is_at_least
 
 LEAST_TORCH = {
@@ -14,7 +13,6 @@ LEAST_TORCH = {
     "tests/fusion/test_estimator*.py": compiler.LEAST_TORCH,
     "tests/layout/test_layout_command.py": graph.LEAST_TORCH,
     "tests/parallel/*.py": graph.LEAST_TORCH,
-    "tests/program/*.py": language.LEAST_TORCH,
 }
 
 

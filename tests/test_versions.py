@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import ascwfbp
-from ascwfbp import program
 from ascwfbp.cli import main
 from ascwfbp.versions import OldTorchError, require_torch, torch_is_at_least
 
@@ -25,8 +24,6 @@ def refusal(monkeypatch):
         ("compile", lambda model: ascwfbp.compile(model)),
         ("parallelize", lambda model: ascwfbp.parallelize(model, torch.ones(2, 2))),
         ("parallelize", lambda model: ascwfbp.parallelize(model, torch.ones(2, 2), pipeline=True)),
-        ("program", lambda _: program.input("x", (2,), program.Local)),
-        ("program", lambda _: program.state("x", (2,))),
     ],
 )
 def test_a_function_names_both_versions_and_the_fix(refusal, name, use):

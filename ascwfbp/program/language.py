@@ -13,9 +13,6 @@ from ascwfbp.program import collectives, operators
 from ascwfbp.program.layouts import Layout, Local, ProgramError, Replicated, Sliced
 from ascwfbp.program.nodes import Node
 from ascwfbp.program.tensor import Tensor, Value, node_of
-from ascwfbp.versions import require_torch
-
-LEAST_TORCH = "2.11"
 
 
 def input(
@@ -65,7 +62,6 @@ def send(x: Value, to: Iterable[int]) -> Value:
 def _source(
     kind: str, name: Any, shape: Any, layout: Any, dtype: Any, ranks: Any, requires_grad: bool
 ) -> Value:
-    require_torch("ascwfbp.program", LEAST_TORCH)  # Every program begins with a source.
     if not isinstance(name, str) or not name.isidentifier():
         raise ProgramError(f"The name {name!r} cannot be a keyword argument. Give one such as 'x'.")
     try:
