@@ -20,7 +20,7 @@ from ascwfbp.versions import require_torch
 
 __all__ = ["CaptureError", "Captured", "Inputs", "capture", "device_of"]
 
-LEAST_TORCH = "2.11"
+LEAST_TORCH = "2.11"  # On 2.8 clipping takes a wrong norm, and pipelines need 2.10.
 
 
 @dataclass(frozen=True, eq=False)
