@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import array
+import contextlib
 import importlib
+import importlib.util
 import os
 import socket
 import sys
@@ -59,9 +61,8 @@ def local_rank() -> int:
     if world.size == 1:
         return 0
     raise RuntimeError(
-        f"This is rank {world.rank} of {world.size}, and no launcher that numbers it so gives its "
-        "number on this host. Set LOCAL_RANK in each rank. If RANK and WORLD_SIZE are set, they "
-        "must be this rank's too."
+        f"Rank {world.rank} of {world.size} was given no number on its host. Set LOCAL_RANK in "
+        "each rank. If RANK and WORLD_SIZE are set, they must be this rank's too."
     )
 
 
@@ -127,10 +128,15 @@ def _horovod_fix(hvd: Any) -> str:
 def _needs_horovod(launch: Launch) -> bool:
     if launch.launcher is launchers.HOROVOD:
         return launch.size is not None
-    hvd = horovod_support.loaded()
-    if not (hvd and launch.over_mpi) or dist.is_initialized() or _mpi_size() > 1:
+    if not launch.over_mpi or dist.is_initialized() or _mpi_size() > 1:
         return False
-    return bool(hvd.mpi_built()) and os.environ.get("HOROVOD_CONTROLLER", "").lower() != "gloo"
+    # horovodrun starts mpirun where it can, and its user may well have no mpi4py.
+    if not importlib.util.find_spec("mpi4py") and importlib.util.find_spec("horovod"):
+        with contextlib.suppress(ImportError):
+            importlib.import_module("horovod.torch")
+    hvd = horovod_support.loaded()
+    on_gloo = os.environ.get("HOROVOD_CONTROLLER", "").lower() == "gloo"
+    return bool(hvd and hvd.mpi_built()) and not on_gloo
 
 
 def _start_horovod() -> None:
@@ -168,8 +174,8 @@ def _numbers(launch: Launch) -> tuple[int, int]:
     if launch.rank is None or launch.size is None or launch.rank >= launch.size:
         rank, size = launch.launcher.rank, launch.launcher.size
         raise RuntimeError(
-            f"The launcher started several ranks ({launch}), but did not say which of how many this"
-            f" is. Set {size}, and {rank} from 0 to {size} - 1. To train alone, unset them."
+            f"The launcher's variables ({launch}) name no rank of a job. Set {size}, and {rank} "
+            f"from 0 to {size} - 1. To train alone, unset them."
         )
     return launch.rank, launch.size
 

@@ -98,7 +98,10 @@ def test_a_file_that_is_not_its_result_is_kept(tmp_path, capsys, content):
         ("--gpu torch", "there is no check 'torch'. Choose from collectives"),
         ("--gpu --interface eth0", "Leave --interface out"),
         ("-o result.json", "only --gpu writes a result"),
-        ("--gpu -o /no/such/folder/result.json", "No such file or directory"),
+        ("--gpu -o /no/such/folder/result.json", "a file in a folder that exists"),
+        ("--gpu -o .", "a file in a folder that exists"),
+        ("--gpu --timeout 0", "Give more seconds"),
+        ("tuned", "Add --gpu"),
     ],
 )
 def test_bad_arguments_are_refused(capsys, arguments, error):

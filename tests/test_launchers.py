@@ -129,7 +129,7 @@ def test_the_local_rank_is_from_the_launcher_of_rank_3_of_4(started_with, text, 
 
 def test_a_local_rank_that_nobody_gives_is_refused(started_with):
     started_with(f"{SBATCH} RANK=1 WORLD_SIZE=2")
-    with pytest.raises(RuntimeError, match=r"rank 1 of 2.* Set LOCAL_RANK"):
+    with pytest.raises(RuntimeError, match=r"Rank 1 of 2.* Set LOCAL_RANK"):
         ascwfbp.local_rank()
 
 
@@ -213,6 +213,16 @@ def test_mpich_with_open_mpis_library_names_the_fix(tmp_path):
     assert outcome.status not in (0, None), outcome.output
     assert "Open MPI, which mpi4py loads, sees no other" in outcome.output
     assert "set MPI4PY_MPIABI=mpich" in outcome.output
+
+
+@pytest.mark.horovod
+@pytest.mark.mpi
+def test_horovodrun_over_mpi_needs_neither_mpi4py_nor_an_import_of_horovod(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['mpi4py'] = None")
+    job = command("horovod-mpi", 2, RANKS / "averaging.py")
+    outcome = run(job, tmp_path, PYTHONPATH=str(tmp_path))
+    assert outcome.status == 0, outcome.output
+    assert facts_in(tmp_path, "local_rank") == [0, 1]
 
 
 @pytest.mark.horovod

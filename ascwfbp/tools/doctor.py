@@ -49,10 +49,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.timeout is None:
         args.timeout = gpu.SECONDS if args.gpu else SECONDS
-    checks.amount(args.timeout, "--timeout", high=3600)
+    if not checks.amount(args.timeout, "--timeout", high=3600):
+        raise CommandError("--timeout is 0, so nothing could be checked. Give more seconds.")
     known = list(GPU_CHECKS if args.gpu else PROBES)
     if unknown := [part for part in args.parts if part.lower() not in known]:
-        raise CommandError(f"there is no check {unknown[0]!r}. Choose from {', '.join(known)}.")
+        fix = "Add --gpu" if unknown[0] in GPU_CHECKS else f"Choose from {', '.join(known)}"
+        raise CommandError(f"there is no check {unknown[0]!r}. {fix}.")
     parts = list(dict.fromkeys(part.lower() for part in args.parts or known))
     return _check_gpu(parts, args) if args.gpu else _check_installation(parts, args)
 

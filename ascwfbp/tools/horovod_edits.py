@@ -39,7 +39,8 @@ WITHOUT_CUDA = [
     (
         "horovod/torch/mpi_ops.py",
         _UNSUPPORTED,
-        f"    if tensor.is_cuda and not hasattr(mpi_lib, function) and not torch.version.hip:\n"
+        # Some functions exist for CUDA tensors even so, and would hang.
+        f"    if tensor.is_cuda and not torch.version.hip:\n"
         f"        raise ValueError({_REFUSAL!r})\n{_UNSUPPORTED}",
     ),
 ]

@@ -79,7 +79,7 @@ def choose_recipe(mpi: bool, cuda: bool) -> Recipe:
     standard = 20 if tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 14) else 17
     facts = (str(torch.__version__), torch.version.cuda, standard, mpi)
     if torch.version.hip:  # Horovod's own build finds ROCm.
-        return Recipe(*facts)
+        return Recipe(*facts, why_no_toolkit="this torch is for ROCm")
     if torch.version.cuda is None:
         reason, fix = f"torch {torch.__version__} has no CUDA", "install a CUDA build of torch"
     elif not cuda:

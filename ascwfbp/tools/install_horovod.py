@@ -136,10 +136,10 @@ def _build(cache: Path, recipe: Recipe) -> None:
         source = _unpack(next(Path(scratch).glob("*.tar.gz")))
         _patch(source, recipe.edits())
         build = ["wheel", "-v", *plain, "-w", scratch, str(source)]
-        kind = (
-            f"with the CUDA toolkit in {recipe.toolkit.home}" if recipe.toolkit else "without CUDA"
-        )
-        print(f"Horovod will be built {kind}, which takes a few minutes.", file=sys.stderr)
+        kind = f"without CUDA, because {recipe.why_no_toolkit}"
+        if recipe.toolkit:
+            kind = f"with the CUDA toolkit in {recipe.toolkit.home}"
+        print(f"Horovod will be built {kind}. It takes a few minutes.", file=sys.stderr)
         _pip("Compiling", build, log, recipe.environment())
         wheel = next(Path(scratch).glob("*.whl"))
         partial = cache / f"{os.getpid()}.partial"

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import importlib
-import importlib.util
 import sys
 from pathlib import Path
 
@@ -13,7 +11,6 @@ import torch
 
 from ascwfbp import devices, horovod_support, world
 from ascwfbp.lanes import TRANSPORTS, Lanes
-from ascwfbp.launchers import find_launch
 from ascwfbp.measuring import measure_network
 from ascwfbp.options import check_timeout
 from ascwfbp.profiler import network
@@ -104,9 +101,6 @@ def _network(args: argparse.Namespace, device: torch.device | None) -> Network |
 
 
 def _join() -> world.World:
-    under_mpi = (launch := find_launch()) is not None and launch.over_mpi
-    if under_mpi and not importlib.util.find_spec("mpi4py") and importlib.util.find_spec("horovod"):
-        importlib.import_module("horovod.torch")  # It can find the ranks too, once it is loaded.
     ranks = world.find_world()
     if ranks.size == 1:
         raise CommandError(

@@ -33,7 +33,7 @@ Show = Callable[[str, str, str], None]
 
 def examine(names: Sequence[str], output: Path, seconds: float, show: Show) -> bool:
     """Whether every check passed. `output` is rewritten after each, so it outlasts a Ctrl-C."""
-    _refuse_foreign(output)
+    _check_output(output)
     began = time.monotonic()
     found: Result = {"kind": KIND, "version": VERSION, "passed": False, "checks": {}}
 
@@ -64,13 +64,18 @@ def examine(names: Sequence[str], output: Path, seconds: float, show: Show) -> b
     return bool(found["passed"])
 
 
-def _refuse_foreign(output: Path) -> None:
-    if not output.exists():
+def _check_output(output: Path) -> None:
+    """It may replace only an earlier result, or an empty file."""
+    if output.is_dir() or not output.absolute().parent.is_dir():
+        raise CommandError(f"cannot write {output}. Give --output a file in a folder that exists.")
+    if not output.is_file() or (size := output.stat().st_size) == 0:
         return
     with contextlib.suppress(ValueError, AttributeError):
-        if output.stat().st_size < 1 << 24 and json.loads(output.read_bytes()).get("kind") == KIND:
+        if size < 1 << 24 and json.loads(output.read_bytes()).get("kind") == KIND:
             return
-    raise CommandError(f"{output} exists, and is not a result of this command. Use --output.")
+    raise CommandError(
+        f"{output} exists, and is not a result of this command. Give --output another name."
+    )
 
 
 class _Jobs:
