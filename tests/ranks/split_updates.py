@@ -149,9 +149,10 @@ def each_update_has_the_settings_of_its_own_step(job):
 
 @like_one_process(tolerance=1e-7)
 def every_optimizer_that_is_allowed(job):
-    names = SCOPES["element"].split() + ([] if "shard" in job.mode else ["Adafactor"])
+    whole = ["Adafactor"] if hasattr(torch.optim, "Adafactor") else []  # From torch 2.5.
+    names = SCOPES["element"].split() + ([] if "shard" in job.mode else whole)
     models = nn.ModuleList()
-    for name in [*SCOPES["element"].split(), "Adafactor"]:
+    for name in [*SCOPES["element"].split(), *whole]:
         model = layers(2)
         model.register_parameter("scale", nn.Parameter(torch.ones(())))
         part = job if name in names else OneProcess()
