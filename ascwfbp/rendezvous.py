@@ -7,6 +7,7 @@ posts the replies. A rank accepts only a list that holds its own, equally random
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import secrets
@@ -22,7 +23,7 @@ from ascwfbp.deadlines import poll, within
 from ascwfbp.errors import name_ranks
 from ascwfbp.launchers import number, under_torchrun
 
-ANSWER_SECONDS = 1.0
+ANSWER_SECONDS, READ_SECONDS = 1.0, 5.0
 _stores: dict[tuple[str, int], dist.Store] = {}
 _newcomer = True  # Until this process has met the others once.
 
@@ -95,6 +96,9 @@ def gather(store: dist.Store, rank: int, size: int, message: str, seconds: float
     if not turn.messages:
         raise TimeoutError(f"No word from {name_ranks(turn.absent)}")
     _newcomer = False
+    if rank == 0:  # It may serve the store, and may end on what it has just learnt.
+        with contextlib.suppress(TimeoutError, RuntimeError):
+            poll(lambda: within(ANSWER_SECONDS, turn.all_have_read), min(seconds, READ_SECONDS))
     return turn.messages
 
 
@@ -132,6 +136,7 @@ class _Turn:
         if self._call and (replies := self._read(f"replies/{self._call}")):
             if replies[self._rank : self._rank + 1] == [self._mine]:
                 self.messages = [message for _, message in replies]
+                self._store.set(f"read/{self._rank}", self._call)
                 return True
             self._call = ""
         if not call or self._store.check([f"replies/{call}"]):
@@ -143,6 +148,12 @@ class _Turn:
         else:  # A rank 0 that is still there has taken this rank off its list.
             self.absent = [0] if self._rank in absent else absent
         return False
+
+    def all_have_read(self) -> bool:
+        keys = [f"read/{rank}" for rank in self._replies if rank]
+        if not keys:
+            return True
+        return self._store.check(keys) and set(self._store.multi_get(keys)) == {self._call.encode()}
 
     def _read(self, key: str) -> Any:
         return json.loads(self._store.get(key)) if self._store.check([key]) else None
