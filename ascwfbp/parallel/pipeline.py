@@ -13,35 +13,57 @@ from ascwfbp.errors import CommunicationError
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.parallel.program import Program
 from ascwfbp.parallel.starting import send
+from ascwfbp.versions import torch_is_at_least
 
 Forward = Callable[[Sequence[Tensor]], list[Tensor]]
 """Runs this stage on what it has received. The last stage of a step returns only the loss."""
 
 
 class _Stage(torch.nn.Module):
-    def __init__(self, is_first: bool) -> None:
+    """Before 2.13, torch wants a gradient back for all that a stage receives, even for a mask."""
+
+    def __init__(self, received: Sequence[Tensor]) -> None:
         super().__init__()
-        self.is_first = is_first
         self.run: Forward | None = None
+        self._kinds = [(tensor.dtype, tensor.requires_grad) for tensor in received]
+        self._only_floats = not torch_is_at_least("2.13")
 
     def forward(self, *received: Tensor) -> tuple[Tensor, ...]:
         assert self.run is not None
-        return tuple(tensor.contiguous() for tensor in self.run(() if self.is_first else received))
+        pairs = zip(received, self._kinds, strict=False)  # The first stage's input is a stand-in.
+        return self.wrap(self.run([self._unwrap(tensor, *kind) for tensor, kind in pairs]))
+
+    def wrap(self, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        """As they travel."""
+        if self._only_floats:
+            tensors = [t.long().view(torch.float64) if _is_whole(t.dtype) else t for t in tensors]
+        return tuple(tensor.contiguous() for tensor in tensors)
+
+    def _unwrap(self, tensor: Tensor, dtype: torch.dtype, has_gradient: bool) -> Tensor:
+        if has_gradient or not self._only_floats:
+            return tensor
+        tensor.grad = torch.zeros_like(tensor)
+        return tensor.detach().view(torch.int64).to(dtype) if _is_whole(dtype) else tensor.detach()
+
+
+def _is_whole(dtype: torch.dtype) -> bool:
+    return not (dtype.is_floating_point or dtype.is_complex)
 
 
 class Pipeline:
     """For one program and number of micro-batches. Every stage reads the model's inputs itself."""
 
     def __init__(self, program: Program, mesh: Mesh, group: Any, count: int) -> None:
-        self._mesh, self._module = mesh, _Stage(mesh.stage == 0)
+        received, sent = program.buffers_for(program.received), program.buffers_for(program.sent)
+        self._mesh, self._module = mesh, _Stage(received)
         self._numbers = torch.zeros(count, device=mesh.device)  # Stands in for inputs and targets.
         stage = PipelineStage(
             self._module,
             mesh.stage,
             mesh.stages,
             mesh.device,
-            input_args=program.buffers_for(program.received) or self._numbers[:1],
-            output_args=program.buffers_for(program.sent) or self._numbers[0],
+            input_args=self._module.wrap(received) or self._numbers[:1],
+            output_args=self._module.wrap(sent) or self._numbers[0],
             group=group,
         )
         kind = Schedule1F1B if count >= mesh.stages else ScheduleGPipe
@@ -49,7 +71,8 @@ class Pipeline:
 
     def step(self, run: Forward) -> None:
         first = [self._numbers] if self._mesh.stage == 0 else []
-        self._module.run = run
+        last = self._mesh.stage == self._mesh.stages - 1  # Its loss must have the declared type.
+        self._module.run = (lambda got: [run(got)[0].to(self._numbers.dtype)]) if last else run
         try:
             self._schedule.step(*first, target=self._numbers, return_outputs=False)
         except BaseException as wrapped:

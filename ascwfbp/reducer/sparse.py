@@ -24,9 +24,10 @@ def reduce_sparse(lanes: Lanes, entry: Entry, wire: Wire, what: str) -> None:
         cut = rows * index_bytes
         indices.append(torch.frombuffer(bytearray(part[:cut]), dtype=torch.int64).view(-1, rows))
         values.append(torch.frombuffer(bytearray(part[cut:]), dtype=dtype).view(rows, *row_shape))
-    total = torch.sparse_coo_tensor(
-        torch.cat(indices, dim=1), torch.cat(values) * wire.after, shape, check_invariants=True
-    )
+    with torch.sparse.check_sparse_tensor_invariants():  # As an argument, torch 2.11 still warns.
+        total = torch.sparse_coo_tensor(
+            torch.cat(indices, 1), torch.cat(values) * wire.after, shape
+        )
     entry.parameter.grad = total.coalesce().to(device)
 
 

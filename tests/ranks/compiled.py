@@ -12,11 +12,13 @@ import torch
 from fusion import fusion_models as models
 from fusion.fusion_models import without_inductor
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ascwfbp
 from ascwfbp import survey
 from ascwfbp.compiler import choosing, fusing
 from ascwfbp.solver import Network
+from ascwfbp.versions import torch_is_at_least
 from ranks.jobs import OneProcess, assert_same, batch, case, one_by_one, sgd, train
 
 STEPS = 18  # The regions are chosen after step 8, and their schedule after step 15.
@@ -72,7 +74,9 @@ def with_inductor(job, make):
 
 @case
 def transformer(job):
-    with_inductor(job, models.Transformer)
+    # Inductor 2.11 takes the backward of float64 flash attention for float32.
+    with contextlib.nullcontext() if torch_is_at_least("2.13") else sdpa_kernel(SDPBackend.MATH):
+        with_inductor(job, models.Transformer)
 
 
 @case

@@ -1,5 +1,6 @@
 """Lanes among some of the ranks, and exchanges of uneven runs. For three ranks."""
 
+import contextlib
 import time
 
 import pytest
@@ -81,4 +82,6 @@ def a_late_member_is_named_by_its_rank_in_the_job(job):
             (subset or lanes).gather(b"", "Asking")
         with pytest.raises(CommunicationError, match="No word from rank 2"):
             lanes.check()
-    Lanes(find_world(), 30).close()  # Without new lanes, the failure would abort MPI at exit.
+    # Without new lanes, the failure would abort MPI at exit.
+    with contextlib.closing(Lanes(find_world(), 30)) as lanes:
+        lanes.gather(b"", "Waiting until all have connected")

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import sim_streams as streams
 import torch
-from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses import fake_tensor
 from torch.utils import _python_dispatch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -58,7 +58,7 @@ class Gpu(_python_dispatch.TorchDispatchMode):
         inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         places = {tensor.device for tensor in inputs if tensor.is_cuda}
         target = kwargs.get("device") or next(iter(places), torch.device("cpu"))
-        if torch._C._get_dispatch_mode(FAKE) or any(map(is_fake, inputs)):
+        if torch._C._get_dispatch_mode(FAKE) or any(map(fake_tensor.is_fake, inputs)):
             return op(*args, **kwargs)
         if any(kind is not torch.Tensor for kind in types):
             return NotImplemented
@@ -143,6 +143,7 @@ def install(driver):
     torch.accelerator.current_accelerator = lambda check_available=False: None
     attention = aten._scaled_dot_product_attention_math  # Choosing a kernel would ask the driver.
     torch.nn.functional.scaled_dot_product_attention = lambda *a, **k: attention(*a, **k)[0]
+    fake_tensor.init_gpu_context = lambda device: None
     torch.Tensor.record_stream = lambda x, stream: x.untyped_storage().block.recorded.add(stream)
     torch.UntypedStorage.clone = _cloning(torch.UntypedStorage.clone)
     _python_dispatch._disable_current_modes = contextlib.nullcontext  # A GPU cannot be left.
