@@ -299,14 +299,18 @@ def ranks_that_call_differently_are_told(job):
 
 @case
 def a_dead_rank_is_an_error(job):
+    def passed():
+        Path(f"a_dead_rank_is_an_error.{job.rank}.json").write_text(json.dumps(None))
+        os._exit(0)
+
     with parallel(MLP, PLANS["operator"]) as model, parallel(MLP, PLANS["pipelined"]) as piped:
         for each in (model, piped):
             train(each, MLP)
         dist.barrier()
         if job.rank == 3:
-            Path("a_dead_rank_is_an_error.3.json").write_text(json.dumps(None))
-            os._exit(0)  # Any other status would make the launcher end the others.
+            passed()  # Any other status would make the launcher end the others.
         with pytest.raises(ascwfbp.CommunicationError, match="rank 3"):
             train(model, MLP)
         with pytest.raises(ascwfbp.CommunicationError):
             train(piped, MLP)
+    passed()  # After a fault, an exit that takes over 5 s gets status 1, and torch's may.
