@@ -15,6 +15,7 @@ import psutil
 from ascwfbp.tools.cuda_toolkit import NoToolkitError, Toolkit, find_toolkit
 from ascwfbp.tools.horovod_edits import WITHOUT_CUDA_ADVICE, Edit, edits
 from ascwfbp.tools.processes import CommandError
+from ascwfbp.versions import torch_is_at_least
 
 VERSION = "0.28.1"
 GPU_OPERATIONS = ("OPERATIONS", "ALLREDUCE", "ALLGATHER", "BROADCAST", "ALLTOALL", "REDUCESCATTER")
@@ -76,7 +77,7 @@ def choose_recipe(mpi: bool, cuda: bool) -> Recipe:
     except (ImportError, OSError) as error:
         raise CommandError(f"torch does not load: {error}\nRun `ascwfbp doctor torch`.") from error
 
-    standard = 20 if tuple(map(int, torch.__version__.split(".")[:2])) >= (2, 14) else 17
+    standard = 20 if torch_is_at_least("2.14") else 17
     facts = (str(torch.__version__), torch.version.cuda, standard, mpi)
     if torch.version.hip:  # Horovod's own build finds ROCm.
         return Recipe(*facts, why_no_toolkit="this torch is for ROCm")
