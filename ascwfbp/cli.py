@@ -6,7 +6,9 @@ import argparse
 import importlib
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
+from ascwfbp.solver.checks import escaped
 from ascwfbp.tools.processes import CommandError
 from ascwfbp.versions import OldTorchError
 
@@ -22,9 +24,14 @@ COMMANDS = {
 }
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(escaped(message))  # It may quote a file's name.
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
-    parser = argparse.ArgumentParser(prog="ascwfbp")
+    parser = _Parser(prog="ascwfbp")
     commands = parser.add_subparsers(dest="tool", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
@@ -38,7 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout = None  # The reader has gone, so the flush at exit would fail too.
         return 141
     except (CommandError, OldTorchError, ValueError, OSError) as error:
-        print(f"ascwfbp {args.tool}: {error}", file=sys.stderr)
+        lines = f"ascwfbp {args.tool}: {error}".expandtabs().split("\n")
+        print("\n".join(map(escaped, lines)), file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

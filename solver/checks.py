@@ -58,6 +58,11 @@ def show(value: object) -> str:
     return short.repr(value)
 
 
+def escaped(text: str) -> str:
+    """With nothing that a terminal would obey, or that UTF-8 cannot hold."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def store(frozen: object, **values: object) -> None:
     """Set the checked fields of a frozen dataclass from its `__post_init__`."""
     for name, value in values.items():

@@ -5,12 +5,17 @@ from __future__ import annotations
 import dataclasses
 import json
 import os
+import re
+from itertools import islice
 from typing import Any, ClassVar, TypeVar
 
 from ascwfbp.solver import checks
 from ascwfbp.solver.files import write_whole
 
 MAX_FILE_BYTES = 64 * 2**20
+MAX_ENTRIES = 100_000
+MAX_VALUES = 2_000_000  # A value of 3 bytes in the file can take 200 in memory.
+_TENSOR = re.compile(r'"(?:tensor|ready_seconds)"\s*:')
 
 T = TypeVar("T")
 D = TypeVar("D", bound="Document")
@@ -57,7 +62,7 @@ class Document:
         try:
             return cls.from_json(data)
         except ValueError as error:
-            raise ValueError(f"{os.fspath(path)}: {error}") from None
+            raise ValueError(f"{checks.escaped(os.fspath(path))}: {error}") from None
 
 
 def build(kind: type[T], fields: object, where: str) -> T:
@@ -68,6 +73,8 @@ def build(kind: type[T], fields: object, where: str) -> T:
     for name in fields:
         if name not in known:
             raise ValueError(f"{where} has an unknown field {checks.show(name)}")
+        if isinstance(fields[name], list) and (count := len(fields[name])) > MAX_ENTRIES:
+            raise ValueError(f"{where}.{name} has {count:,} entries: the limit is {MAX_ENTRIES:,}")
     for name, field in known.items():
         if name not in fields and field.default is dataclasses.MISSING:
             raise ValueError(f"{where} lacks the field {name!r}")
@@ -81,6 +88,13 @@ def build(kind: type[T], fields: object, where: str) -> T:
         return kind(**fields)
     except ValueError as error:
         raise ValueError(f"{where}: {error}") from None
+
+
+def parse(text: str) -> Any:
+    """`json.loads`, once it is sure to fit in memory."""
+    if sum(map(text.count, ",[{")) > MAX_VALUES:
+        raise ValueError(f"the JSON has more than {MAX_VALUES:,} values")
+    return json.loads(text)
 
 
 def _fields(value: Any) -> dict[str, Any]:
@@ -98,7 +112,10 @@ def _decode(text: str | bytes, kind: str) -> dict[str, Any]:
     if len(text) > MAX_FILE_BYTES:
         raise ValueError(f"a {kind} may take at most {MAX_FILE_BYTES // 2**20} MiB")
     try:
-        fields = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+        text = text if isinstance(text, str) else text.decode(json.detect_encoding(text))
+        if any(islice(_TENSOR.finditer(text), MAX_ENTRIES, None)):
+            raise ValueError(f"the {kind} has more than {MAX_ENTRIES:,} tensors")
+        fields = parse(text.removeprefix("\ufeff"))
     except json.JSONDecodeError as error:
         cause = f"{error.msg}: line {error.lineno}, column {error.colno}"
         raise ValueError(f"not a {kind}: the JSON is truncated or invalid ({cause})") from None

@@ -28,7 +28,7 @@ class Slice:
     stop_byte: int
 
     def __post_init__(self) -> None:
-        of = f"of {checks.text(self.tensor, 'the tensor of a slice')!r}"
+        of = f"of {checks.text(self.tensor, 'the tensor of a slice')[:200]!r}"
         start = checks.whole(self.start_byte, f"start_byte {of}")
         stop = checks.whole(self.stop_byte, f"stop_byte {of}", low=start)
         checks.store(self, start_byte=start, stop_byte=stop)

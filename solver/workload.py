@@ -23,7 +23,7 @@ class Gradient:
     needed_seconds: float = 0.0  # When forward first uses the parameter.
 
     def __post_init__(self) -> None:
-        of = f"of {checks.text(self.name, 'the name of a gradient')!r}"
+        of = f"of {checks.text(self.name, 'the name of a gradient')[:200]!r}"
         checks.store(
             self,
             bytes=checks.whole(self.bytes, f"bytes {of}"),

@@ -72,6 +72,7 @@ def folder(tmp_path, monkeypatch):
 
 
 def test_a_model_s_times_are_where_they_happen(capsys):
+    Workload((), 0, 0).save("layers.json")
     assert main(["profile", "my_models:odd", "--steps", "3", "-o", "layers.json"]) == 0
     workload = Workload.load("layers.json")
     sizes = [(gradient.name, gradient.bytes) for gradient in workload.gradients]
@@ -108,7 +109,9 @@ def test_each_form_that_a_function_may_return(function, capsys):
         ("my_models:raises", f"my_models.py, line {len(MODELS.splitlines())}: KeyError"),
         ("my_models:inputs --steps 0", "--steps must be"),
         ("my_models:inputs --device tpu", "no device 'tpu'"),
-        ("my_models:inputs -o absent/layers.json", "does not exist"),
+        ("my_models:inputs -o absent/layers.json", "a folder that exists"),
+        ("my_models.py:raises -o my_models.py", "would overwrite the input"),
+        ("my_models:raises -o my_models.py", "not a workload file that ascwfbp wrote"),
         ("", "two ranks or more"),
     ],
 )
@@ -126,3 +129,12 @@ def test_the_network_under_a_launcher(setting, tmp_path):
     assert outcome.output.count(f"2 ranks on lo over {transport}") == 1
     network = Network.load(tmp_path / "network.json")
     assert network.ranks == 2 and 0 < network.alone(4096) < network.alone(2**30)
+
+
+def test_a_launch_keeps_a_file_that_is_not_a_network(tmp_path):
+    outcome = run(
+        command("torchrun", 2, "-m", "ascwfbp", "profile", "-o", "my_models.py"), tmp_path
+    )
+    assert outcome.status and "not a network file that ascwfbp wrote" in outcome.output
+    assert "2 ranks on" not in outcome.output
+    assert (tmp_path / "my_models.py").read_text() == MODELS

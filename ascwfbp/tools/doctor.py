@@ -14,6 +14,7 @@ import textwrap
 import time
 from pathlib import Path
 
+from ascwfbp.launchers import outside_the_job
 from ascwfbp.solver import checks
 from ascwfbp.tools import doctor_probes
 from ascwfbp.tools.doctor_probes import FAILED, PROBES, Finding
@@ -23,9 +24,6 @@ from ascwfbp.tools.processes import CommandError, end_tree
 from ascwfbp.tools.terminal import visible
 
 SECONDS = 90
-# Under a launcher, these would make a probe join the job's other ranks.
-HOROVOD_RANK = ("RANK", "SIZE", "LOCAL_", "CROSS_", "CONTROLLER", "GLOO_RENDEZVOUS", "ELASTIC")
-MPI_RANK = ("OMPI_", "PMIX_", "PMI_")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -92,11 +90,8 @@ def _check_installation(parts: list[str], args: argparse.Namespace) -> int:
 
 
 def _start(part: str, result: Path, interface: str) -> subprocess.Popen[bytes]:
-    hidden = tuple(f"HOROVOD_{name}" for name in HOROVOD_RANK)
-    if any(name in os.environ for name in ("PMIX_RANK", "PMI_RANK", "PMI_ID")):
-        hidden += MPI_RANK
     # The interface's choice depends on the launcher's variables, and it joins nothing.
-    kept = {k: v for k, v in os.environ.items() if part == "interface" or not k.startswith(hidden)}
+    kept = os.environ if part == "interface" else outside_the_job()
     command = [sys.executable, "-m", doctor_probes.__name__, part, str(result), interface]
     with result.with_suffix(".log").open("wb") as log:
         return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=kept)

@@ -16,6 +16,7 @@ from typing import NamedTuple
 import psutil
 
 from ascwfbp.launchers import MPICH_FIX
+from ascwfbp.versions import torch_is_at_least
 
 OK, ABSENT, WARNING, FAILED = "ok", "absent", "warning", "FAILED"
 LANE_SECONDS = 30
@@ -50,7 +51,7 @@ class Finding(NamedTuple):
 def check_torch(interface: str | None) -> Finding:
     import torch
 
-    if torch.__version__ < "2.4":
+    if not torch_is_at_least("2.4"):
         return Finding(FAILED, f"torch {torch.__version__} is older than 2.4.", TORCH_FIX)
     if not (torch.distributed.is_available() and torch.distributed.is_gloo_available()):
         return Finding(FAILED, f"torch {torch.__version__} was built without Gloo.", TORCH_FIX)

@@ -8,7 +8,7 @@ import json
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from ascwfbp.profiler.operators.training.scoring import (
     train,
 )
 from ascwfbp.solver import checks
+from ascwfbp.tools.outputs import check_output
 from ascwfbp.tools.processes import CommandError
 from ascwfbp.tools.terminal import visible
 from ascwfbp.versions import require_torch
@@ -58,12 +59,12 @@ def run(args: argparse.Namespace) -> int:
     if len(models) < 2:
         raise CommandError("--models needs two or more, as one is left out to measure the error")
     device = _device(args.device)
-    output = _output(args.output)
     if args.threads is not None:
         torch.set_num_threads(checks.whole(args.threads, "--threads", 1, os.cpu_count() or 1))
     setting = gathering.setting_of(device)
     own_folder = cache.folder() / "region-times" / re.sub(r"[^\w.]+", "-", setting)
     folder = Path(args.samples or own_folder)
+    output = _output(args.output, [SHIPPED, *gathering.files(folder, models, args.rounds).values()])
     try:
         samples = gathering.gather(folder, models, args.rounds, args.regions, device)
         trained, errors = train(samples, setting, args.steps)
@@ -93,13 +94,11 @@ def _device(name: str | None) -> torch.device:
     return torch.device(name or ("cuda" if devices.gpu_count() else "cpu"))
 
 
-def _output(given: str | None) -> Path:
-    """Checked now, and not after minutes of work."""
+def _output(given: str | None, inputs: Iterable[Path]) -> Path:
     path = Path(given or own_path())
     if not given:
         path.parent.mkdir(parents=True, exist_ok=True)
-    if path.is_dir() or not path.absolute().parent.is_dir():
-        raise CommandError(f"cannot write {str(path)!r}: -o takes a file in a folder that exists")
+    check_output(path, "--output", Trained.KIND, inputs)
     return path
 
 

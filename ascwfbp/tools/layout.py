@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import time
 from dataclasses import asdict
 
@@ -12,10 +11,11 @@ from ascwfbp.solver import checks
 from ascwfbp.solver.layout import layout_report, plan_layout
 from ascwfbp.solver.layout.comparison import compare
 from ascwfbp.solver.layout.formulas import formulas
-from ascwfbp.solver.layout.plan import MAX_DEVICES
+from ascwfbp.solver.layout.plan import MAX_DEVICES, Plan
 from ascwfbp.solver.layout.report import formulas_text
 from ascwfbp.solver.layout.space import node_size
 from ascwfbp.tools import layout_machine
+from ascwfbp.tools.outputs import check_output
 from ascwfbp.tools.terminal import count_text, size_text
 
 
@@ -49,7 +49,9 @@ def run(args: argparse.Namespace) -> int:
     memory = None if args.memory is None else layout_machine.parse_memory(args.memory)
     if args.pipeline and args.split_batch:
         raise ValueError("a pipeline reads the whole batch: give --pipeline or --split-batch")
-    _check_output(args)
+    if args.output is not None:
+        inputs = args.network, args.inside_network, args.model.rpartition(":")[0]
+        check_output(args.output, "--output", Plan.KIND, inputs)
     machine, notes = layout_machine.read_machine(args)
 
     from ascwfbp.tools.layout_target import read_graph  # Bad options need not wait for torch.
@@ -80,15 +82,3 @@ def run(args: argparse.Namespace) -> int:
     if args.formulas:
         print("", formulas_text(graph, plan), sep="\n")
     return 0
-
-
-def _check_output(args: argparse.Namespace) -> None:
-    """Before the work, so that a mistyped name costs nothing."""
-    if (path := args.output) is None:
-        return
-    if os.path.isdir(path or ".") or not os.path.isdir(os.path.dirname(path) or "."):
-        raise ValueError(f"--output must name a file in a folder that exists, not {path!r}")
-    source = args.model.rpartition(":")[0]
-    for read in (args.network, args.inside_network, source, source.replace(".", os.sep) + ".py"):
-        if read and os.path.realpath(read) == os.path.realpath(path):
-            raise ValueError(f"--output would overwrite the input, {read!r}")

@@ -7,9 +7,10 @@ import json
 import os
 from pathlib import Path
 
-from ascwfbp.solver import STRATEGIES
+from ascwfbp.solver import STRATEGIES, Schedule
 from ascwfbp.solver.files import write_whole
 from ascwfbp.tools import plan_inputs, plan_output
+from ascwfbp.tools.outputs import check_output
 from ascwfbp.tools.plan_answer import Request, answer
 
 _PLOT_FORMATS = ("png", "svg", "pdf")
@@ -86,17 +87,15 @@ def run(args: argparse.Namespace) -> int:
 
 def _check_outputs(args: argparse.Namespace) -> None:
     """Before the work, so that a mistyped name costs nothing."""
-    taken = {path: "the input" for path in (args.layers, args.network) if path}
-    for option, path in (("--output", args.output), ("--plot", args.plot)):
-        if path is None:
-            continue
-        for other, role in taken.items():
-            if os.path.realpath(path) == os.path.realpath(other):
-                raise ValueError(f"{option} would overwrite {role}, {other}")
-        if os.path.isdir(path or ".") or not os.path.isdir(os.path.dirname(path) or "."):
-            raise ValueError(f"{option} must name a file in a folder that exists, not {path!r}")
-        taken[path] = option
-    if args.plot is not None and _plot_format(args.plot) not in _PLOT_FORMATS:
+    inputs = args.layers, args.network
+    if args.output is not None:
+        check_output(args.output, "--output", Schedule.KIND, inputs)
+    if args.plot is None:
+        return
+    check_output(args.plot, "--plot", "plot", inputs)
+    if args.output is not None and os.path.realpath(args.plot) == os.path.realpath(args.output):
+        raise ValueError(f"--plot would overwrite --output, {args.output!r}: give it another name")
+    if _plot_format(args.plot) not in _PLOT_FORMATS:
         raise ValueError(f"--plot must end in .png, .svg or .pdf, not {args.plot!r}")
 
 

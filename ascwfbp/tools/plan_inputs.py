@@ -44,9 +44,9 @@ class Inputs:
 
 def read_inputs(args: argparse.Namespace) -> Inputs:
     """The job as measured or stated."""
-    for option in ("ranks", "measured_ranks"):
+    for option, low in (("ranks", 1), ("measured_ranks", 2)):
         if (count := getattr(args, option)) is not None:
-            checks.whole(count, f"--{option.replace('_', '-')}", low=1, high=MAX_RANKS)
+            checks.whole(count, f"--{option.replace('_', '-')}", low, MAX_RANKS)
     if args.network is not None:
         if args.latency is not None or args.per_byte is not None:
             raise ValueError("give --network or else --latency and --per-byte, not both")
@@ -107,8 +107,6 @@ def what_if(given: Inputs, args: argparse.Namespace) -> Inputs:
     if args.ranks not in (None, measured):
         if measured is None:
             raise ValueError("--ranks needs the ranks that were measured: add --measured-ranks N")
-        if measured == 1:
-            raise ValueError("one rank uses no network: --ranks needs a measurement on 2 or more")
         asked.network = extrapolate.with_ranks(asked.network, measured, args.ranks)
         asked.changes.append(f"{count_text(args.ranks, 'rank')} instead of {measured}")
         asked.notes.append("other rank counts are taken to form a ring on the same kind of link")

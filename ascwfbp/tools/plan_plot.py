@@ -9,6 +9,7 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from ascwfbp.tools.outputs import PLOT_CREATOR
 from ascwfbp.tools.plan_answer import Answer
 from ascwfbp.tools.plan_output import network_text
 from ascwfbp.tools.terminal import count_text, size_text
@@ -46,7 +47,8 @@ def draw(answer: Answer, file_format: str) -> bytes:
         _steps(top, answer)
         _timeline(bottom, answer)
         output = io.BytesIO()
-        figure.savefig(output, format=file_format)
+        creator = {"Software" if file_format == "png" else "Creator": PLOT_CREATOR}
+        figure.savefig(output, format=file_format, metadata=creator)
     return output.getvalue()
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import sys
-from pathlib import Path
 
 import torch
 
@@ -17,6 +16,7 @@ from ascwfbp.profiler import network
 from ascwfbp.profiler.model import time_model
 from ascwfbp.report.words import gradients, milliseconds, plain
 from ascwfbp.solver import MAX_LANES, Network, Workload, checks
+from ascwfbp.tools.outputs import check_output
 from ascwfbp.tools.processes import CommandError
 from ascwfbp.tools.profile_target import FORMS, find_function, interpret, where_and_why
 from ascwfbp.tools.terminal import count_text, size_text
@@ -80,11 +80,10 @@ def _network(args: argparse.Namespace, device: torch.device | None) -> Network |
             raise CommandError("--transport nccl needs a GPU. On the CPU, leave it out.")
         lanes = Lanes(ranks, args.timeout, args.interface)
         with contextlib.closing(lanes):
+            _check_on_rank_0(args.output, lanes)
             horovod_support.let_rest(lanes, True)  # As it does beside the optimizer.
             devices.select(device)
-            lanes.open([device], 1, args.transport)
-            count = args.lanes if lanes.concurrent else 1
-            lanes.open([device], count, args.transport)
+            count = lanes.open_up_to(device, args.lanes, args.transport)
             samples = measure_network(lanes, device, count, network.LARGEST_BYTES)
             horovod_support.let_rest(lanes, False)
     except RuntimeError as error:
@@ -100,6 +99,18 @@ def _network(args: argparse.Namespace, device: torch.device | None) -> Network |
     return found
 
 
+def _check_on_rank_0(output: str | None, lanes: Lanes) -> None:
+    """Only its host needs the folder, but every rank has to stop."""
+    refusal = ""
+    if output is not None and lanes.rank == 0:
+        try:
+            check_output(output, "--output", Network.KIND)
+        except (ValueError, OSError) as error:
+            refusal = str(error)
+    if refusal := lanes.broadcast(refusal.encode(), 0, "Checking --output").decode():
+        raise CommandError(refusal)
+
+
 def _join() -> world.World:
     ranks = world.find_world()
     if ranks.size == 1:
@@ -112,8 +123,8 @@ def _join() -> world.World:
 
 
 def _model(args: argparse.Namespace, device: torch.device | None) -> Workload:
-    if args.output is not None and not Path(args.output).absolute().parent.is_dir():
-        raise CommandError(f"the folder of {args.output!r} does not exist")
+    if args.output is not None:
+        check_output(args.output, "--output", Workload.KIND, [args.model.rpartition(":")[0]])
     arguments, sys.argv = sys.argv, [args.model]  # The user's code may parse them.
     try:
         model, forward, optimizer = interpret(find_function(args.model)(), device)

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import sys
+
+from ascwfbp.solver.checks import escaped
 
 _NAME_WIDTH = 32
 
@@ -11,15 +15,22 @@ def short_name(name: str) -> str:
     return visible(name if len(name) <= _NAME_WIDTH else "~" + name[1 - _NAME_WIDTH :])
 
 
-def escaped(text: str) -> str:
-    """With nothing that a terminal would obey, or that UTF-8 cannot hold."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def visible(text: str) -> str:
     """Escaped, and with nothing that standard output could not encode."""
     encoding = sys.stdout.encoding or "utf-8"
     return escaped(text).encode(encoding, "backslashreplace").decode(encoding)
+
+
+def tell(line: str) -> None:
+    """One escaped line to standard error, in one write. It is lost if that is full or closed."""
+    stream, text = sys.stderr, f"{escaped(line)}\n"
+    with contextlib.suppress(OSError, ValueError):
+        if stream is sys.__stderr__ and stream:
+            # Past the buffer: what stays there fails again at exit, which makes the status 120.
+            stream.flush()
+            os.write(stream.fileno(), text.encode(stream.encoding, "backslashreplace"))
+        elif stream:
+            print(text, end="", file=stream, flush=True)
 
 
 def size_text(size: int) -> str:

@@ -97,7 +97,7 @@ def find_header(lines: Sequence[str], layouts: Sequence[Sequence[Column]]) -> He
     """The first line with all that one of the layouts requires. None if no line comes close."""
     nearest: Header | None = None
     missing: list[Column] = []
-    best = 0.0
+    best, wide = 0.0, 0
     for number, line in enumerate(lines[:HEADER_LINES], start=1):
         if len(line) > csv.field_size_limit():
             continue
@@ -105,6 +105,7 @@ def find_header(lines: Sequence[str], layouts: Sequence[Sequence[Column]]) -> He
             plain = line.replace("\0", "?")  # Before Python 3.11, csv refuses a NUL.
             cells = next(csv.reader([plain], delimiter=delimiter, skipinitialspace=True), [])
             if len(cells) > MAX_COLUMNS:
+                wide = wide or number
                 continue
             titles = [title_of(cell) for cell in cells]
             for columns in layouts:
@@ -115,6 +116,8 @@ def find_header(lines: Sequence[str], layouts: Sequence[Sequence[Column]]) -> He
                 if (share := 1 - len(absent) / len(required)) > best:
                     nearest, missing = Header(number, delimiter, titles, columns), absent
                     best = share
+    if nearest is None and wide:
+        raise ValueError(f"line {wide}: more than {MAX_COLUMNS:,} columns: remove the unused ones")
     if nearest is None:
         return None
     cause = f"the header has no column {' or '.join(column.name for column in missing)}"

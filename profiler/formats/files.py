@@ -13,10 +13,11 @@ from ascwfbp.profiler.formats import mpi_benchmarks, nccl_tests, text
 from ascwfbp.profiler.formats.columns import HEADER_LINES, find_header
 from ascwfbp.profiler.formats.layers import LAYER_COLUMNS, layers_workload
 from ascwfbp.profiler.formats.logs import Block, find_blocks
+from ascwfbp.profiler.formats.nccl_json import is_nccl_json, nccl_json_runs
 from ascwfbp.profiler.formats.pipedream import is_pipedream, pipedream_workload
 from ascwfbp.profiler.formats.table import read_table
 from ascwfbp.profiler.formats.timings import SATURATED, TIMING_COLUMNS, Timings, table_runs
-from ascwfbp.solver import Network, Schedule, Workload
+from ascwfbp.solver import Network, Schedule, Workload, checks, document
 
 Path = str | os.PathLike[str]
 
@@ -32,6 +33,7 @@ _DOCUMENTS: dict[str, type[Workload | Network | Schedule]] = {
 }
 _KIND = re.compile(rf'"kind"\s*:\s*"({"|".join(_DOCUMENTS)})"')
 _LISTED_RUNS = 12
+_BENCHMARKS = "all_reduce_perf, osu_allreduce or IMB-MPI1 Allreduce"
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,13 @@ def read_file(path: Path, run: int | None = None, kind: str | None = None) -> Co
         if run is not None and not 1 <= run <= len(found):
             held = "only one run" if len(found) == 1 else f"runs 1 to {len(found)}"
             raise ValueError(f"there is no run {run}: the file holds {held}")
-        return found[(run or 1) - 1]
+        chosen = found[(run or 1) - 1]
+        if kind and isinstance(chosen.value, Network | Timings) and chosen.value.ranks == 1:
+            raise ValueError(
+                "these times are of 1 rank, which sends nothing over a network: measure on 2 or "
+                "more, as with `mpirun -np 2 all_reduce_perf -g 1`, built with MPI=1"
+            )
+        return chosen
 
 
 @contextlib.contextmanager
@@ -82,24 +90,24 @@ def naming(path: Path) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"{os.fspath(path)}: {error}") from None
+        raise ValueError(f"{checks.escaped(os.fspath(path))}: {error}") from None
 
 
 def _recognise(content: str, kind: str | None) -> list[Contents]:
     saved = _KIND.search(content)
     if saved and text.is_json(content):
-        return [_document(content, saved[1])]
+        return [Contents("JSON", _DOCUMENTS[saved[1]].from_json(content))]
     lines = text.split_lines(content)
     if is_pipedream(lines):
         return [Contents("PipeDream", pipedream_workload(lines))]
     # Most tables have no `#`, and are spared a pass over their lines.
     if "#" in content and (blocks := find_blocks(lines, _HEADERS)):
         return [Contents(run.format, run) for run in _log_runs(blocks)]
-    if saved:
+    if saved or ('"nccl_version"' in content and not text.is_json(content)):
         line = content.count("\n", 0, max(content.find("{"), 0)) + 1
         raise ValueError(f"line {line}: JSON has to start the file: remove the text before it")
     if text.is_json(content):
-        raise ValueError(_foreign_json(content))
+        return [Contents(run.format, run) for run in _json_runs(content, lines)]
     layouts = [LAYER_COLUMNS, TIMING_COLUMNS]
     header = find_header(lines, layouts[::-1] if kind == Network.KIND else layouts)
     if header is None:
@@ -117,19 +125,23 @@ def _recognise(content: str, kind: str | None) -> list[Contents]:
     return [Contents(run.format, run) for run in table_runs(read_table(lines, header))]
 
 
-def _document(content: str, kind: str) -> Contents:
-    if content.count('"ready_seconds"') > text.MAX_ROWS:
-        raise ValueError(f"more than {text.MAX_ROWS:,} tensors")
-    return Contents("JSON", _DOCUMENTS[kind].from_json(content))
-
-
-def _foreign_json(content: str) -> str:
-    with contextlib.suppress(RecursionError):
-        try:
-            json.loads(content)
-        except json.JSONDecodeError as error:
-            return f"line {error.lineno}: the JSON is truncated or invalid ({error.msg})"
-    return 'JSON, but its "kind" is not "workload", "network" or "schedule"'
+def _json_runs(content: str, lines: Sequence[str]) -> list[Timings]:
+    try:
+        fields = document.parse(content)
+    except json.JSONDecodeError as error:
+        cause = f"the JSON is truncated or invalid ({error.msg})"
+        raise ValueError(f"line {error.lineno}: {cause}") from None
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
+    if not is_nccl_json(fields):
+        raise ValueError(
+            'JSON, but its "kind" is not "workload", "network" or "schedule", and it is not from '
+            "nccl-tests' -J"
+        )
+    found = nccl_json_runs(fields, lines)
+    if isinstance(found, str):
+        raise ValueError(f"not an all-reduce but {found}: run {_BENCHMARKS}")
+    return found
 
 
 def _log_runs(blocks: Sequence[Block]) -> list[Timings]:
@@ -149,7 +161,7 @@ def _log_runs(blocks: Sequence[Block]) -> list[Timings]:
         else:
             runs += found
     if not runs:
-        raise ValueError(f"{others[0]}: run all_reduce_perf, osu_allreduce or IMB-MPI1 Allreduce")
+        raise ValueError(f"{others[0]}: run {_BENCHMARKS}")
     return runs
 
 

@@ -6,24 +6,15 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from ascwfbp.profiler.formats.prefixes import clean, untangled
 from ascwfbp.profiler.formats.table import Row
 from ascwfbp.profiler.formats.text import MAX_TABLES, check_rows
 
-_COLOUR = re.compile(r"\x1b\[[\d;]{0,20}[A-Za-z]")
-_PREFIX = re.compile(
-    r"""(?:\s{0,20}(?:
-        [^<\#]{0,80}<std(?:out|err)>:              # mpirun --tag-output, horovodrun
-      | \[[^\]]{1,120}\]:?                         # MPICH, Intel MPI, torchrun, kubectl
-      | \d{4}-\d\d-\d\d[T\ ][\d:.,]{8,20}\S{0,6}   # a timestamp
-      | [\w.-]{1,64}(?::(?=[\s\#]|$)|\ {1,20}\|)   # srun --label, pdsh, docker compose
-    )){0,4}""",
-    re.VERBOSE,
-)
 _NUMBER = re.compile(r"[-+\u2212]?[.,]?\d[\d.,]*(?:e[-+]?\d+)?|n/a|[-+]?(?:nan|inf)")
 _END = re.compile(r"# ?(?:osu |benchmarking |out of bounds|avg bus|nthread|collective test)")
 # NCCL can write its message into the middle of a row, with no space before the host's name.
 _NCCL_DEBUG = re.compile(r"((?<= )sum)?[a-z][\w.-]{0,63}:\d+:\d+ \[-?\d+\] nccl .*")
-_LONGEST = 2000
+_LABEL = re.compile(r"\[\d{1,7}\]")  # MPICH and Intel MPI label each piece of a row.
 
 
 @dataclass(frozen=True)
@@ -56,7 +47,7 @@ class Block:
         """The cells at the wanted positions. A row that is cut short is an error."""
         rows: list[Row] = []
         decimals = 2 if wanted["seconds"] == len(titles) - 1 else 0  # As every tool prints a time.
-        for line, words in self._joined(len(titles)):
+        for line, words in _without_echoes(list(self.words(len(titles))), len(titles)):
             if len(words) < len(titles):
                 raise ValueError(
                     f"line {line.number}: the row is cut short, with {len(words)} of "
@@ -79,7 +70,8 @@ class Block:
             raise ValueError(f"line {self.header.number}: no rows follow the header")
         return rows
 
-    def _joined(self, width: int) -> Iterator[tuple[Line, list[str]]]:
+    def words(self, width: int) -> Iterator[tuple[Line, list[str]]]:
+        """Each line that may be a row, joined up where a debug message has broken it."""
         begun: tuple[Line, list[str]] | None = None
         for line in self.body:
             if line.text.startswith("#") or (line.prefixed and not self.header.prefixed):
@@ -87,6 +79,7 @@ class Block:
             text, interrupted = line.text, 0
             if line.text[0].isdigit():
                 text, interrupted = _NCCL_DEBUG.subn(r"\1", line.text[:300])
+                text = _LABEL.sub(" ", text)
             words = text.split()
             if not words or not _is_row(words, width):
                 continue
@@ -101,24 +94,16 @@ class Block:
             yield begun
 
 
-def clean(raw: str) -> tuple[str, bool]:
-    """A line without colours and launchers' prefixes, and whether it had a prefix."""
-    text = _COLOUR.sub("", raw).lstrip("\ufeff")
-    prefix = _PREFIX.match(text)
-    start = prefix.end() if prefix else 0
-    return text[start:].strip(), start > 0
-
-
 def find_blocks(lines: Sequence[str], headers: Mapping[str, str]) -> list[Block]:
     """Every table whose header begins with one of the tools' patterns."""
     any_header = re.compile("|".join(f"(?P<{tool}>{text})" for tool, text in headers.items()))
     blocks: list[Block] = []
     above: list[Line] = []
-    for number, raw in enumerate(lines, start=1):
-        text, prefixed = clean(raw[:_LONGEST])
+    for number, raw, complete in untangled(lines):
+        text, prefixed = clean(raw)
         if not text:
             continue
-        line = Line(number, " ".join(text.lower().split()), text, prefixed, raw.endswith("\n"))
+        line = Line(number, " ".join(text.lower().split()), text, prefixed, complete)
         if match := any_header.match(line.text):
             if len(blocks) == MAX_TABLES:
                 raise ValueError(f"line {number}: more than {MAX_TABLES:,} tables: split the file")
@@ -128,7 +113,7 @@ def find_blocks(lines: Sequence[str], headers: Mapping[str, str]) -> list[Block]
         if blocks and not blocks[-1].closed:
             blocks[-1].closed = bool(_END.match(line.text))
             blocks[-1].body.append(line)
-            if line.text.split()[0].isdigit():
+            if (words := line.text.split())[0].isdigit() and _has_time(words):
                 above = []
         above.append(line)
     return blocks
@@ -141,6 +126,26 @@ def _is_row(words: Sequence[str], width: int) -> bool:
     if numeric[0]:
         return mostly or len(words) == width or (len(words) > width and all(numeric[:2]))
     return mostly and len(words) == width and any(map(_decimals, words[1:]))
+
+
+def _without_echoes(rows: list[tuple[Line, list[str]]], width: int) -> list[tuple[Line, list[str]]]:
+    """Nothing ends OSU's table, so what a job script prints next, as `4 32`, can pass for a row.
+
+    After the last line that is printed as the tools do, a row has to continue the sizes.
+    """
+    sure = [i for i, (_, words) in enumerate(rows) if len(words) >= width and _has_time(words)]
+    if not sure:
+        return rows
+    kept = rows[: sure[-1] + 1]
+    for line, words in rows[len(kept) :]:
+        last, size = (int(w[0]) if w[0].isdecimal() else 0 for w in (kept[-1][1], words))
+        if not line.complete or (size > last and size % max(last, 1) == 0):
+            kept.append((line, words))
+    return kept
+
+
+def _has_time(words: Sequence[str]) -> bool:
+    return any(_decimals(word.lstrip("-")) >= 2 for word in words[1:])
 
 
 def _decimals(word: str) -> int:

@@ -12,7 +12,7 @@ from ascwfbp.profiler.formats.timings import Timings, read_points, sweeps
 from ascwfbp.solver.checks import show
 
 OSU_HEADER = r"# ?size (?:avg |overall|latency ?\(us|bandwidth|mb/s)"
-IMB_HEADER = r"#bytes #repetitions|#repetitions "
+IMB_HEADER = r"(?:group )?#bytes #repetitions|#repetitions "
 _LAUNCHED = re.compile(r"\s(?:-np?|--np|--ntasks)[ =]?([1-9]\d{0,6})\s")  # -N counts other things.
 _OSU_TITLES = re.compile(r"size|iterations|validation|\w[\w ]{0,30}\([^()]{1,8}\)")
 
@@ -50,9 +50,9 @@ def imb_runs(block: Block) -> list[Timings] | str:
             f"line {block.header.number}: every Intel MPI collective has this header: put back "
             "the line '# Benchmarking Allreduce' above it"
         )
-    if names[-1][1] != "allreduce":
+    if names[-1][1] not in ("allreduce", "multi-allreduce"):
         return f"Intel MPI {show(names[-1][1])}"
-    counts = block.find(r"#processes ?= ?([1-9]\d{0,6})\b")
+    counts = block.find(r"(?:#processes ?= ?|\( ?\d+ groups of )([1-9]\d{0,6})\b")
     ranks = int(counts[-1][1]) if counts else None
     titles = block.header.text.split()
     return _runs("Intel MPI Benchmarks", block, titles, ("t_avg[usec]",), ranks)
@@ -64,7 +64,8 @@ def _runs(
     time = next((title for title in times if title in titles), None)
     if time is None:
         raise ValueError(f"line {block.header.number}: the header has no column {times[0]}")
-    rows = block.rows(titles, {"bytes": 0, "seconds": titles.index(time)})
+    size = titles.index("#bytes") if "#bytes" in titles else 0
+    rows = block.rows(titles, {"bytes": size, "seconds": titles.index(time)})
     scales = {"seconds": SECONDS["us"]}
     points = read_points(Table(rows, scales=scales, titles={"bytes": "size", "seconds": "time"}))
     return [Timings(name, rows[s][0].line, tuple(points[s]), ranks) for s in sweeps(points)]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ascwfbp.profiler.formats.columns import SECONDS
@@ -14,21 +15,23 @@ from ascwfbp.profiler.formats.table import Row, Table
 from ascwfbp.profiler.formats.timings import Timings, read_points, sweeps
 
 HEADER = r"#? ?size count type "
-_PROGRAM = (
+PROGRAM = (
     r"\b(all_reduce|all_gather|reduce_scatter|reduce|broadcast|alltoallv?|sendrecv|gather|scatter"
     r"|hypercube)_perf"
 )
-_ROUNDING = 0.00501  # Bandwidths are printed with two decimals.
+_LAST_PLACE = re.compile(r"(?:[.,](\d*))?(?:e([-+]?\d{1,2}))?$")
 
 
 def nccl_runs(block: Block) -> list[Timings] | str:
     """The out-of-place times, or else the name of the other collective that the table holds."""
     titles = block.header.text.lstrip("# ").split()
     # A script may name many programs before its first table, and then the columns must decide.
-    programs = block.find("collective test starting: " + _PROGRAM) or block.find(_PROGRAM)
-    names = {match[1] for match in programs}
-    if names and "all_reduce" not in names:
-        return f"nccl-tests {programs[-1][1]}_perf"
+    named = block.find("collective test starting: " + PROGRAM) or block.find(PROGRAM)
+    programs = [match[1] for match in named]
+    # Before the rows are checked, since those of other collectives may leave a column blank.
+    loose = [dict(zip(titles, words, strict=False)) for _, words in block.words(len(titles))]
+    if other := other_collective(programs, loose):
+        return other
     if "redop" not in titles:
         return "an nccl-tests collective with no redop column, such as all-gather"
     for title in ("time", "algbw", "busbw"):
@@ -36,46 +39,80 @@ def nccl_runs(block: Block) -> list[Timings] | str:
             raise ValueError(f"line {block.header.number}: the header has no column {title}")
     wanted = {title: titles.index(title) for title in titles}
     rows = block.rows(titles, {**wanted, "bytes": 0, "seconds": wanted["time"]})
-    if any(row.cells["redop"] == "none" for row in rows):
-        return "an nccl-tests collective whose redop is none, such as all-gather"
-    if re.fullmatch(r"\d+", rows[0].cells.get("root", "")):
-        return "an nccl-tests collective with a root, such as reduce"
+    devices = block.find(r"^# ?rank (\d{1,7}) (?:group (\d{1,10}) )?")
+    group_of = {int(match[1]): match[2] for match in devices}
+    runs = runs_of(rows, group_sizes(group_of), programs)
+    if isinstance(runs, str):
+        return runs
+    reached = runs[-1].points[-1][0]
+    asked = block.find(r"maxbytes (\d{1,20}) ")
+    if asked and not block.closed and reached < int(asked[-1][1]):
+        cut = (
+            f"line {rows[-1].line}: the log is cut short, at {reached} bytes of the "
+            f"{asked[-1][1]} that the run was to reach"
+        )
+        runs[-1] = replace(runs[-1], notes=(*runs[-1].notes, cut))
+    return runs
 
+
+def other_collective(programs: Sequence[str], rows: Sequence[Mapping[str, str]]) -> str | None:
+    """What was timed, if the program's name, the redop or the root rules out an all-reduce."""
+    if programs and "all_reduce" not in programs:
+        return f"nccl-tests {programs[-1]}_perf"
+    redops = [row["redop"] for row in rows if "redop" in row]
+    if "none" in redops or (redops and not any(redop[:1].isalpha() for redop in redops)):
+        return "an nccl-tests collective with no redop, such as all-gather"
+    if rows and rows[0].get("root", "").isdecimal():
+        return "an nccl-tests collective with a root, such as reduce"
+    return None
+
+
+def group_sizes(group_of: Mapping[int, str]) -> list[int]:
+    """NCCL_TESTS_SPLIT parts the ranks into groups. The table is that of the first."""
+    sizes = list(Counter(group_of[rank] for rank in sorted(group_of)).values())
+    return [max(group_of) + 1] if len(sizes) == 1 else sizes
+
+
+def runs_of(
+    rows: Sequence[Row], groups: Sequence[int], programs: Sequence[str]
+) -> list[Timings] | str:
+    """The sweeps among the rows, unless their bandwidths are those of another collective."""
     scales = {"seconds": SECONDS["us"]}
-    table = Table(rows, scales=scales, titles={"bytes": "size", "seconds": "time"})
+    table = Table(list(rows), scales=scales, titles={"bytes": "size", "seconds": "time"})
     points = read_points(table)
     fewest, most = _possible_ranks(rows)
-    listed = max((int(m[1]) + 1 for m in block.find(r"^# ?rank (\d{1,7}) ")), default=None)
-    ranks, notes = listed, []
-    if listed is None or not fewest <= listed <= most:
+    ranks, notes = groups[0] if groups else None, []
+    if ranks is None or not fewest <= ranks <= most:
         # Only an all-reduce has a busbw above its algbw, so the list may just be shortened.
-        if fewest > most or (listed and most <= 2 and names != {"all_reduce"}):
+        if fewest > most or (ranks and most <= 2 and set(programs) != {"all_reduce"}):
             return "an nccl-tests collective whose busbw is not an all-reduce's"
         ranks = fewest if fewest == most else None
         if ranks:
             notes.append(f"the number of ranks, {ranks}, follows from busbw / algbw")
-    runs = [
+    if len(groups) > 1:
+        notes.append(f"{len(groups)} groups of ranks ran at once, and these are the first's times")
+    return [
         Timings("nccl-tests", rows[sweep][0].line, tuple(points[sweep]), ranks, tuple(notes))
         for sweep in sweeps(points)
     ]
-    asked = block.find(r"maxbytes (\d{1,20}) ")
-    if asked and not block.closed and points[-1][0] < int(asked[-1][1]):
-        cut = (
-            f"line {rows[-1].line}: the log is cut short, at {points[-1][0]} bytes of the "
-            f"{asked[-1][1]} that the run was to reach"
-        )
-        runs[-1] = replace(runs[-1], notes=(*notes, cut))
-    return runs
 
 
 def _possible_ranks(rows: Sequence[Row]) -> tuple[int, float]:
     """The range of n for which busbw / algbw is 2 (n - 1) / n in every row, given the rounding."""
     numbers = read_numbers(Table(list(rows)), ("algbw", "busbw"))
     low, high = 0.0, math.inf
-    for algbw, busbw in zip(numbers["algbw"], numbers["busbw"], strict=True):
-        low = max(low, (busbw - _ROUNDING) / (algbw + _ROUNDING))
-        if algbw > _ROUNDING:
-            high = min(high, (busbw + _ROUNDING) / (algbw - _ROUNDING))
+    for row, algbw, busbw in zip(rows, numbers["algbw"], numbers["busbw"], strict=True):
+        alg_error, bus_error = _rounding(row.cells["algbw"]), _rounding(row.cells["busbw"])
+        low = max(low, (busbw - bus_error) / (algbw + alg_error))
+        if algbw > alg_error:
+            high = min(high, (busbw + bus_error) / (algbw - alg_error))
     if low >= 2:
         return 1, 0
     return math.ceil(2 / (2 - low)), math.floor(2 / (2 - high)) if high < 2 else math.inf
+
+
+def _rounding(printed: str) -> float:
+    """A bandwidth has two decimals, or fewer where its column is too narrow for them."""
+    match = _LAST_PLACE.search(printed)
+    assert match
+    return 0.501 * 10.0 ** max(int(match[2] or 0) - len(match[1] or ""), -2)

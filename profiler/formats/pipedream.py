@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ascwfbp.profiler.formats.columns import SECONDS
 from ascwfbp.profiler.formats.layers import layers_workload
-from ascwfbp.profiler.formats.logs import clean
+from ascwfbp.profiler.formats.prefixes import clean
 from ascwfbp.profiler.formats.table import Row, Table
 from ascwfbp.profiler.formats.text import check_rows
 from ascwfbp.solver import Workload

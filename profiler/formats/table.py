@@ -53,6 +53,11 @@ def read_table(lines: list[str], header: Header) -> Table:
         check_rows(len(rows), line)
     if not rows:
         raise ValueError(f"no rows below the header on line {header.line}")
+    for name in (column.name for column in header.columns if not column.required):
+        if name in titles and not any(row.cells[name] for row in rows):
+            del titles[name]
+            for empty in rows:
+                del empty.cells[name]
     present = [column for column in header.columns if column.name in titles]
     scales = {column.name: column.scale(titles[column.name]) or Fraction(1) for column in present}
     return Table(rows, header.delimiter, scales, titles)

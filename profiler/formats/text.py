@@ -10,7 +10,7 @@ from itertools import islice
 from ascwfbp.solver import document
 
 MAX_FILE_BYTES = 16 * 2**20
-MAX_ROWS = 100_000
+MAX_ROWS = document.MAX_ENTRIES
 MAX_LINES = 3 * MAX_ROWS
 MAX_TABLES = 1000
 

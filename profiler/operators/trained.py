@@ -103,6 +103,6 @@ def _installed() -> Trained:
         try:
             return Trained.load(own_path())
         except (OSError, ValueError) as error:
-            advice = "Delete that file, or run `ascwfbp estimator` again"
+            advice = "Delete that file, and run `ascwfbp estimator` again"
             warnings.warn(f"using the shipped estimator: {error}. {advice}.", stacklevel=3)
     return Trained.load(SHIPPED)

@@ -1,5 +1,7 @@
 """Made-up files in each tool's format, written from the values that a reader must return."""
 
+import json
+
 from hypothesis import HealthCheck, settings
 
 POINTS = [(8, 50.25), (4096, 61.5), (1048576, 1100.75), (67108864, 67200.5)]  # Bytes, us.
@@ -35,6 +37,21 @@ def nccl(points=POINTS, ranks=4, *, listed=True, middle="sum -1", traffic=None):
         )
         lines.append(f"{size:12} {size // 4:10}  float  {middle} {' '.join(both)}")
     return "\n".join([*lines, "# Out of bounds values : 0 OK", "# Avg bus bandwidth : 1.5", ""])
+
+
+def nccl_json(points=POINTS, processes=4, gpus=1, *, groups=1, program="all_reduce", **fields):
+    """As `-J` writes it, with one device listed for each process."""
+    ranks = processes * gpus // groups
+    results = []
+    for size, time in points:
+        algbw = size / time / 1e3
+        timed = {"time": time, "alg_bw": algbw, "bus_bw": algbw * 2 * (ranks - 1) / ranks}
+        result = {"size": size, "type": "float", "redop": "sum", "root": "    -1"}
+        results.append({**result, "out_of_place": timed, "in_place": {"time": 1.0}, **fields})
+    devices = [{"rank": p * gpus, "group": p % groups} for p in range(processes)]
+    config = {"nthreads": 1, "ngpus": gpus, "devices": devices}
+    about = {"args": [f"build/{program}_perf"], "env": ["PS1=# "], "nccl_version": 22800}
+    return json.dumps({**about, "config": config, "results": results}, indent=1)
 
 
 def osu(points=POINTS, name="Allreduce Latency", *, full=False):

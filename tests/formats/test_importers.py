@@ -1,14 +1,15 @@
 """Each importer on samples whose values are known, clean and as people have them."""
 
 import json
+import re
 
 import pytest
-from format_samples import GRAPH, POINTS, imb, in_seconds, nccl, node, osu, table
+from format_samples import GRAPH, POINTS, imb, in_seconds, nccl, nccl_json, node, osu, table
 
 from ascwfbp.cli import main
 from ascwfbp.profiler.formats import read_layers, read_network, text
 from ascwfbp.profiler.formats.files import read_file
-from ascwfbp.solver import Gradient, Network, Workload, solve
+from ascwfbp.solver import Gradient, Network, Schedule, Workload, document, solve
 
 EXPECTED = in_seconds(POINTS)
 SLOWER = [(size, 3 * time) for size, time in POINTS]
@@ -26,7 +27,48 @@ def write(tmp_path):
     return write
 
 
+def tagged(tag, between=""):
+    """A launcher tags each piece that is flushed, and nccl-tests flush three times in a row."""
+    content = "".join(tag + line for line in nccl().splitlines(keepends=True))
+    return re.sub(r"(sum -1|\d  0)(?= )", lambda end: end[0] + between + tag, content)
+
+
+def split(groups, ranks):
+    devices = (f"# Rank {r} Group {r % groups} Pid 7 on host\n" for r in range(groups * ranks))
+    return "".join(devices) + nccl(ranks=ranks, listed=False)
+
+
+def multi(content):
+    content = content.replace("Allreduce", "Multi-Allreduce")
+    return content.replace("#processes = 4", "( 3 groups of 4 processes each running at once )")
+
+
+BLANK_REDOP = nccl(SLOWER, traffic=1).replace("sum", "   ")
 NETWORKS = {
+    "nccl with tags inside rows": (tagged("[1,0]<stdout>:"), 4),
+    "nccl with timed tags inside rows": (tagged("Sun May  4 10:00:00 2031[0]<stdout>:"), 4),
+    "nccl with labels inside rows": (tagged("[0] "), 4),
+    "nccl with labelled debug inside rows": (tagged("[0] ", f"[2] {DEBUG}\n"), 4),
+    "nccl with tagged debug inside rows": (tagged("[0]<stdout>:", f"[0]<stdout>:{DEBUG}\n"), 4),
+    "nccl with other ranks inside rows": (tagged("[1,0]<stdout>:", "[1,2]<stderr>:no IB\n"), 4),
+    "nccl after others' unended lines": (tagged("[1,0]<stdout>:", "[1,2]<stdout>:wait"), 4),
+    "nccl with a tag inside a number": (
+        tagged("[0]<stdout>:").replace("61.", "6[0]<stdout>:1."),
+        4,
+    ),
+    "nccl in groups of 2": (split(8, 2), 2),
+    "nccl in groups of 512": (split(2, 512), 512),
+    "nccl beside a blank redop": (BLANK_REDOP + nccl() + BLANK_REDOP, 4),
+    "nccl beside a cut all-gather": (nccl() + nccl(middle="none -1").partition("1100.")[0], 4),
+    "nccl -J": (nccl_json(), 4),
+    "nccl -J with -g 8": (nccl_json(processes=64, gpus=8), 512),
+    "nccl -J in groups": (nccl_json(processes=8, groups=4), 2),
+    "imb -multi 0": (multi(imb()), 4),
+    "imb -multi 1": (
+        re.sub(r"(?m)^ +(?=\d)", " 0 ", multi(imb())).replace("#bytes", "Group #bytes"),
+        4,
+    ),
+    "csv with empty optional columns": (table().replace("_us", "_us,ranks,run"), None),
     "nccl": (nccl(), 4),
     "nccl without a root": (nccl(middle="sum"), 4),
     "nccl without a list of ranks": (nccl(ranks=8, listed=False), 8),
@@ -76,11 +118,12 @@ def test_reads_the_times_and_the_ranks(write, name):
         nccl() + nccl(SLOWER),
         nccl([*POINTS, *SLOWER]),
         osu() + osu(SLOWER).partition("\n")[2],
+        nccl_json([*POINTS, *SLOWER]),
         imb(ranks=2) + imb(SLOWER, 4),
         table() + table(SLOWER),
         "bytes,us,ranks\n" + "".join(f"{s},{t},2\n{s},{3 * t},4\n" for s, t in POINTS),
     ],
-    ids=["two logs", "one header", "one title", "imb", "joined tables", "ranks column"],
+    ids=["two logs", "one header", "one title", "-J", "imb", "joined tables", "ranks column"],
 )
 def test_several_runs_need_a_choice(write, content):
     path = write(content)
@@ -91,7 +134,77 @@ def test_several_runs_need_a_choice(write, content):
         read_file(path, 3)
 
 
+@pytest.mark.parametrize("full", [False, True])
+@pytest.mark.parametrize(
+    "echo", ["6 nodes", "6 48", "6", "6 48 288", "6 x 48", "1.5 seconds", "6 1.5", "1900000001"]
+)
+def test_what_a_script_prints_between_runs_is_no_row(write, echo, full):
+    runs = (
+        f"mpirun -np {ranks} osu_allreduce\n{echo}\n{osu(points, full=full)}"
+        for ranks, points in ((2, POINTS), (6, SLOWER))
+    )
+    path = write("".join(runs) + f"{echo}\n")
+    found = [read_file(path, run).value for run in (1, 2)]
+    assert [(run.points, run.ranks) for run in found] == [(EXPECTED, 2), (in_seconds(SLOWER), 6)]
+    with pytest.raises(ValueError, match="no run 3"):
+        read_file(path, 3)
+
+
+@pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.parametrize("printed", ["1879.0", "1879", "1.9e+03"])
+def test_a_bandwidth_is_as_exact_as_it_is_printed(write, printed, listed):
+    points = [*POINTS, (2**31, 2000.0)]
+    content = nccl(points, 8, listed=listed)
+    assert "1879.05" in content
+    found = read_file(write(content.replace("1879.05", printed))).value
+    assert (found.points, found.ranks) == (in_seconds(points), 8)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        nccl(ranks=1),
+        nccl(ranks=1, listed=False),
+        nccl_json(processes=1),
+        split(4, 1),
+        imb(ranks=1),
+        Network.linear(1, 1, 1).to_json().replace("null", "1"),
+    ],
+    ids=len,
+)
+def test_one_rank_is_shown_and_never_planned_for(write, tmp_path, capsys, content):
+    path, layers = write(content), tmp_path / "layers.json"
+    SAVED.save(layers)
+    assert read_file(path).value.ranks == 1
+    for command in (["plan", str(layers)], ["layout", "a:b", "--devices", "2"]):
+        assert main([*command, "--network", path]) == 2
+        assert "input: these times are of 1 rank" in capsys.readouterr().err
+
+
+def test_an_empty_forward_column_is_as_none(write):
+    without = read_layers(write("name,bytes,backward_ms\na,4,1\nb,8,2\n"))
+    assert read_layers(write("name,bytes,forward_ms,backward_ms\na,4,,1\nb,8, ,2\n")) == without
+    assert read_layers(write("name,bytes,backward_ms,fwd_us\na,4,1\nb,8,2,\n")) == without
+
+
 REFUSED = [
+    (BLANK_REDOP, "line 8: not an all-reduce .* no redop"),
+    (nccl().replace("sum", "", 1), "line 10: the row is cut short"),
+    (tagged("[0]<stdout>:").partition("1100.75")[0] + "[1]<stdout>:bye\n", "line 12: .* cut short"),
+    (osu().replace("67200.50", "slow"), "line 6: time is 'slow'"),
+    (osu().replace("67200.50", ""), "line 6: the row is cut short"),
+    (nccl_json(program="sendrecv"), "not an all-reduce but nccl-tests sendrecv"),
+    (nccl_json(program="my", redop=""), "not an all-reduce .* no redop"),
+    (nccl_json(program="my", root="     0"), "not an all-reduce .* a root"),
+    (nccl_json([]), "no results"),
+    (f"```json\n{nccl_json()}\n```\n", "line 2: JSON has to start the file"),
+    (nccl_json().replace('"time"', '"cpu_time"'), "size 8 has no out_of_place time"),
+    (nccl_json().replace("61.5,", '"nan",'), "line 47: time is 'nan'"),
+    (nccl_json().replace('"rank": 0', '"rank": []'), "a device's rank must be"),
+    ("name,bytes,backward_ms,forward_ms\na,4,1,\nb,8,2,1\n", "line 2: forward_ms is empty"),
+    ("name,bytes,backward_ms\na,4,\n", "line 2: backward_ms is empty"),
+    ("bytes,ms" + ",x" * 999 + "\n8,1\n", "line 1: more than 1,000 columns"),
+    ('{"a":' * 100_000, "nested too deeply"),
     (nccl(middle="", traffic=0.75), "line 8: not an all-reduce .* all-gather"),
     (nccl(middle="none -1", traffic=0.75), "not an all-reduce"),
     (nccl(traffic=0.75), "not an all-reduce .* busbw"),
@@ -163,11 +276,34 @@ def test_files_in_each_others_place_are_refused(write):
         read_network(write(GRAPH))
 
 
-@pytest.mark.parametrize("content", [nccl(), GRAPH, table(), SAVED.to_json()], ids=len)
+@pytest.mark.parametrize("content", [nccl(), nccl_json(), GRAPH, table(), SAVED.to_json()], ids=len)
 def test_too_many_rows_are_refused(write, monkeypatch, content):
     monkeypatch.setattr(text, "MAX_ROWS", 3)
+    monkeypatch.setattr(document, "MAX_ENTRIES", 3)
     with pytest.raises(ValueError, match=r"more than 3 (rows|tensors)"):
         read_file(write(content))
+
+
+def test_a_schedule_has_the_limit_on_tensors(write):
+    slices = ({"tensor": f"t{i}", "start_byte": 0, "stop_byte": 4} for i in range(100_001))
+    path = write(
+        json.dumps({"kind": "schedule", "version": 1, "transfers": [{"slices": [*slices]}]})
+    )
+    for read in (read_file, Schedule.load):
+        with pytest.raises(ValueError, match="input: the schedule has more than 100,000 tensors"):
+            read(path)
+
+
+def test_a_curve_has_the_limit_on_rows(write):
+    content = Network.linear(1, 1, 1).to_json().replace("[0, ", "[" + "0, " * 100_000)
+    with pytest.raises(ValueError, match="bytes has 100,001 entries: the limit is 100,000"):
+        read_file(write(content))
+
+
+@pytest.mark.parametrize("start", ["{", '{"kind": "network", '])
+def test_json_that_would_fill_the_memory_is_not_parsed(write, start):
+    with pytest.raises(ValueError, match="input: the JSON has more than 2,000,000 values"):
+        read_file(write(start + '"a": [' + "{}," * 10**6 + "0]}"))
 
 
 def test_linear_times_give_the_linear_model_inside_and_outside_their_range(write):

@@ -5,7 +5,7 @@ import io
 from itertools import accumulate, pairwise
 
 import pytest
-from format_samples import GRAPH, POINTS, imb, in_seconds, nccl, node, osu, seeded, table
+from format_samples import GRAPH, POINTS, imb, in_seconds, nccl, nccl_json, node, osu, seeded, table
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -141,7 +141,9 @@ def test_a_network_never_charges_more_than_was_measured(path, points):
 SAMPLES = [nccl(), osu(), imb(), table(), GRAPH, "name,bytes,backward_ms\na,4,1.5\nb,8,2\n"]
 
 
-@pytest.mark.parametrize("content", [*SAMPLES, Network.linear(1, 1, 1).to_json()], ids=len)
+@pytest.mark.parametrize(
+    "content", [*SAMPLES, nccl_json(), Network.linear(1, 1, 1).to_json()], ids=len
+)
 @seeded
 @given(st.data())
 def test_damage_gets_a_message_that_names_the_file(path, content, data):

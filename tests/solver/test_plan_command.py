@@ -139,6 +139,7 @@ def test_table_is_short_and_harmless(write, capsys):
         (["--overlap", "--strategy", "wfbp"], "leave out --strategy"),
         (["--run", "2"], "give --network"),
         (["--ranks", "0"], "--ranks must be"),
+        (["--measured-ranks", "1"], "--measured-ranks must be a whole number from 2"),
         (["--ranks", "8"], "add --measured-ranks"),
         (["--batch-size", "64"], "add --measured-batch-size"),
         (["--batch-size", "0x"], "--batch-size must be"),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -14,10 +13,12 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ascwfbp.launchers import outside_the_job
 from ascwfbp.solver.files import write_whole
 from ascwfbp.tools.doctor_probes import ABSENT, FAILED
 from ascwfbp.tools.gpu.catalog import CHECKS, FAULTS
-from ascwfbp.tools.processes import CommandError, end_tree
+from ascwfbp.tools.outputs import check_output
+from ascwfbp.tools.processes import end_tree
 
 KIND, VERSION = "gpu doctor", 1
 OUTPUT, SECONDS = "gpu-doctor.json", 280
@@ -25,7 +26,6 @@ CHECK_SHARE = 0.4  # Of all the time, for one check. Compiling is the slowest.
 RANK = [sys.executable, "-m", "ascwfbp.tools.gpu.rank"]
 # NCCL refuses two ranks on one GPU only if they are also on one host, and takes our word for that.
 AS_TWO_HOSTS = {"NCCL_IB_DISABLE": "1", "NCCL_NVLS_ENABLE": "0", "NCCL_SOCKET_IFNAME": "lo"}
-OTHER_JOBS = ("HOROVOD_", "OMPI_", "TORCHELASTIC_", "ASCWFBP_")
 
 Result = dict[str, Any]
 Show = Callable[[str, str, str], None]
@@ -33,7 +33,7 @@ Show = Callable[[str, str, str], None]
 
 def examine(names: Sequence[str], output: Path, seconds: float, show: Show) -> bool:
     """Whether every check passed. `output` is rewritten after each, so it outlasts a Ctrl-C."""
-    _check_output(output)
+    check_output(output, "--output", KIND)
     began = time.monotonic()
     found: Result = {"kind": KIND, "version": VERSION, "passed": False, "checks": {}}
 
@@ -62,20 +62,6 @@ def examine(names: Sequence[str], output: Path, seconds: float, show: Show) -> b
     found["passed"] = all(check["state"] != FAILED for check in found["checks"].values())
     save()
     return bool(found["passed"])
-
-
-def _check_output(output: Path) -> None:
-    """It may replace only an earlier result, or an empty file."""
-    if output.is_dir() or not output.absolute().parent.is_dir():
-        raise CommandError(f"cannot write {output}. Give --output a file in a folder that exists.")
-    if not output.is_file() or (size := output.stat().st_size) == 0:
-        return
-    with contextlib.suppress(ValueError, AttributeError):
-        if size < 1 << 24 and json.loads(output.read_bytes()).get("kind") == KIND:
-            return
-    raise CommandError(
-        f"{output} exists, and is not a result of this command. Give --output another name."
-    )
 
 
 class _Jobs:
@@ -136,7 +122,7 @@ class _Jobs:
     def _environments(self, ranks: int) -> Iterator[dict[str, str]]:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        shared = {k: v for k, v in os.environ.items() if not k.startswith(OTHER_JOBS)}
+        shared = {k: v for k, v in outside_the_job().items() if not k.startswith("ASCWFBP_")}
         shared = {"NCCL_DEBUG": "WARN", "OMP_NUM_THREADS": "1", **shared}
         shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": "lo"}
         shared |= {"WORLD_SIZE": str(ranks), "LOCAL_WORLD_SIZE": str(ranks)}

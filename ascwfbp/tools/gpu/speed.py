@@ -13,6 +13,7 @@ from torch import nn
 
 import ascwfbp
 from ascwfbp import devices
+from ascwfbp.looks.attribute import lifted
 from ascwfbp.tools.doctor_probes import OK, WARNING
 from ascwfbp.tools.gpu.training import TIMEOUT, Check, Result
 
@@ -110,7 +111,7 @@ def _ddp(device: torch.device, megabytes: int) -> Step:
     step = functools.partial(_step, model, optimizer, torch.ones(ROWS, WIDTH, device=device))
     for _ in range(SETTLING_STEPS):
         step()
-    return step
+    return lifted()(step)
 
 
 CHECKS: dict[str, Check] = {"waits": waits, "speed": speed}

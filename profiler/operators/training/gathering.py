@@ -52,7 +52,7 @@ def gather(
     folder: Path, models: Sequence[str], rounds: int, count: int, device: torch.device
 ) -> list[Sample]:
     """`count` regions of each model in each round. What the folder holds is not timed again."""
-    paths = {(r, m): folder / f"{m}-{r + 1}.json" for r in range(rounds) for m in models}
+    paths = files(folder, models, rounds)
     done = {key: _load(path, device) for key, path in paths.items() if path.exists()}
     folder.mkdir(parents=True, exist_ok=True)
     with tqdm(
@@ -73,6 +73,10 @@ def gather(
                 done[round_number, model] = measure(model, graphs, device)
                 done[round_number, model].save(paths[round_number, model])
     return [sample for key in paths for sample in done[key].samples]
+
+
+def files(folder: Path, models: Sequence[str], rounds: int) -> dict[tuple[int, str], Path]:
+    return {(r, m): folder / f"{m}-{r + 1}.json" for r in range(rounds) for m in models}
 
 
 def _load(path: Path, device: torch.device) -> Gathered:
