@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch.utils.hooks import RemovableHandle
 
+from ascwfbp import torch_private
+
 HISTORY = 3
 
 
@@ -35,9 +37,10 @@ class Arrivals:
     arrival stays the same, only the last gradient of each group has a trigger.
     """
 
-    def __init__(self, passes: int, on_trigger: Callable[[str], None]) -> None:
+    def __init__(self, passes: int, on_trigger: Callable[[str, bool], None]) -> None:
         self.lock = threading.RLock()  # Autograd has a thread for each device.
         self.expected: dict[str, int] = {}
+        self.holding = False  # While it is set, arrivals count towards no expectation.
         self._passes = passes
         self._on_trigger = on_trigger
         self._watched: dict[str, torch.Tensor] = {}
@@ -47,7 +50,9 @@ class Arrivals:
         self._unread: list[torch.Tensor] = []
         self._counts: dict[str, int] = {}  # In order of latest arrival.
         self._history: deque[dict[str, int]] = deque(maxlen=HISTORY)
-        self._repeats = 0
+        self._read = self._repeats = 0
+        self._identities: dict[int, int] = {}
+        self._overtaken: set[str] = set()  # A hook of the script's runs after their trigger.
         self._placed_for: Mapping[str, int] | None = None
 
     def watch(self, parameters: dict[str, torch.Tensor]) -> None:
@@ -56,6 +61,7 @@ class Arrivals:
         self.close()
         self._watched = parameters
         self._names = {id(parameter): name for name, parameter in self._watched.items()}
+        self._identities = {id(p): torch_private.identity(p) for p in parameters.values()}
         self._hooks = [
             add_hook(parameter.register_post_accumulate_grad_hook, parameter, self._unread.append)
             for parameter in self._watched.values()
@@ -73,6 +79,9 @@ class Arrivals:
         """Count what has arrived since the last call. Returns the gradients that it completed."""
         arrived = self._unread[:]
         del self._unread[: len(arrived)]
+        self._read += len(arrived)
+        if self.holding:
+            return []
         counts, expected, complete = self._counts, self.expected, []
         for name in map(self._names.__getitem__, map(id, arrived)):
             count = counts[name] = counts.pop(name, 0) + 1
@@ -80,8 +89,30 @@ class Arrivals:
                 complete.append(name)
         return complete
 
-    def has_unread(self) -> bool:
-        return bool(self._unread)
+    def total(self) -> int:
+        """Grows with each arrival."""
+        return self._read + len(self._unread)
+
+    def note_if_unhooked(self, parameter: torch.Tensor) -> None:
+        """It has a gradient. If it was frozen, new or swapped, we have not seen that arrive."""
+        if self._identities.get(id(parameter)) != torch_private.identity(parameter):
+            self._read += 1
+            self.mend_hooks()
+
+    def mend_hooks(self) -> None:
+        """Outside backward: make each hook run again, and each trigger run last."""
+        now = list(map(torch_private.identity, self._watched.values()))
+        if now != list(self._identities.values()):
+            for parameter, identity in zip(self._watched.values(), now, strict=True):
+                if self._identities[id(parameter)] != identity:
+                    torch_private.restore_hooks(parameter)
+                    self._identities[id(parameter)] = identity
+            self._read += 1
+        if self._overtaken and torch_private.backward_id() == -1:
+            names = list(self._triggers)
+            self._set_triggers(set(names) - self._overtaken)
+            self._set_triggers(names)
+            self._overtaken.clear()
 
     def any(self) -> bool:
         return bool(self._counts or self._unread)
@@ -134,5 +165,15 @@ class Arrivals:
             self._triggers[name] = add_hook(register, parameter, self._trigger)
 
     def _trigger(self, parameter: torch.Tensor) -> None:
+        name = self._names[id(parameter)]
+        hooks = reversed(torch_private.accumulation_hooks(parameter))
+        owners = (getattr(hook, "__self__", None) for hook in hooks)
+        last = next(owner for owner in owners if owner is self or not _is_ours(owner))
         with self.lock:
-            self._on_trigger(self._names[id(parameter)])
+            if last is not self:  # That hook may yet change the gradient, so it must not leave.
+                self._overtaken.add(name)
+            self._on_trigger(name, last is self)
+
+
+def _is_ours(owner: object) -> bool:
+    return isinstance(owner, Arrivals | list)

@@ -112,6 +112,20 @@ class Handover:
             yield
 
 
+class Fetch:
+    """Copies a tensor to the CPU. Only `result` waits for the GPU."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=True)
+        on_gpu = is_gpu(tensor.device)
+        self._done = torch.cuda.current_stream(tensor.device).record_event() if on_gpu else None
+
+    def result(self) -> torch.Tensor:
+        if self._done is not None:
+            self._done.synchronize()
+        return self._copy
+
+
 class Streams:
     """Orders the uses of some buffers, which hooks and scripts make on any stream they like."""
 

@@ -9,8 +9,8 @@ class CommunicationError(RuntimeError):
     """A rank died, froze or did not arrive in time. No update was applied for this step."""
 
 
-class MismatchError(ValueError):
-    """The ranks disagree on their parameters, options, schedule or step number."""
+class MismatchError(ValueError, RuntimeError):
+    """The ranks disagree on their parameters, options, schedule, step number or weights."""
 
 
 def name_ranks(ranks: Sequence[int]) -> str:

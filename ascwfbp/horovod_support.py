@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -20,6 +21,12 @@ def loaded() -> Any:
     """`horovod.torch` if the script has imported it and its extension is built, else None."""
     hvd = sys.modules.get("horovod.torch")
     return hvd if hasattr(hvd, "is_initialized") else None
+
+
+def exit_handler() -> Callable[[], object] | None:
+    """What `hvd.init()` has given to atexit."""
+    hvd = loaded()
+    return hvd.mpi_ops._basics.shutdown if hvd and hvd.is_initialized() else None
 
 
 def is_elastic() -> bool:

@@ -4,8 +4,8 @@ On Gloo and MPI each rank issues a group when it likes. NCCL's kernels wait for 
 GPU, so all ranks must launch in one order, across every group in the process: ours, another
 optimizer's, the script's and Horovod's. When a gradient is ready differs by rank, so:
 
-- Nothing leaves before a step's last backward pass, and all but the last group have left when that
-  pass returns. A collective between passes, such as the loss's, then has one place in the order.
+- Nothing leaves before a step's last backward pass, and every group has left when that pass
+  returns. A collective between passes, such as the loss's, then has one place in the order.
 - Once another collective has been seen inside backward, as SyncBatchNorm's are, nothing leaves
   until the pass ends.
 - Beside another optimizer on NCCL, nothing leaves until the round closes.

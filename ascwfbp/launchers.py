@@ -105,6 +105,15 @@ def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 
 
+def outside_the_job() -> dict[str, str]:
+    """The environment for a child that must not join this process's other ranks."""
+    parts = ("RANK", "SIZE", "LOCAL_", "CROSS_", "CONTROLLER", "GLOO_RENDEZVOUS", "ELASTIC")
+    hidden = ["TORCHELASTIC_", *(f"HOROVOD_{part}" for part in parts)]
+    if any(launch.over_mpi for launch in _launches()):  # Otherwise these are the user's settings.
+        hidden += ["OMPI_", "PMIX_", "PMI_"]
+    return {name: text for name, text in os.environ.items() if not name.startswith(tuple(hidden))}
+
+
 def number(name: str) -> int | None:
     """A variable's value. Scripts use -1 for "not distributed", so that counts as unset."""
     text = os.environ.get(name, "").strip()

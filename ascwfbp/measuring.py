@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import time
 
 import torch
 
 from ascwfbp.lanes import Lanes
+from ascwfbp.pages import own_pages, return_holes
 from ascwfbp.profiler import network
 
 
@@ -15,9 +17,14 @@ def measure_network(
 ) -> list[network.Sample]:
     """A collective. `count` lanes must be open for the device, and idle."""
     what = "Measuring the network"
+    return_holes()  # That makes room for the messages.
+
+    @functools.lru_cache(1)  # New pages for each trial would make the ranks begin it apart.
+    def room(size: int) -> torch.Tensor:
+        return own_pages(count * (size // 4), torch.float32, device).view(count, -1)
 
     def trial(size: int, used: int, repeats: int) -> float:
-        buffers = torch.zeros((used, size // 4), dtype=torch.float32, device=device)
+        buffers = room(size)[:used].zero_()
         began = time.perf_counter()
         works = [lanes.all_reduce(i, buffers[i]) for _ in range(repeats) for i in range(used)]
         for work in works:

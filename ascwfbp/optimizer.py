@@ -28,7 +28,9 @@ from ascwfbp.parameters import Parameters
 from ascwfbp.report import Report
 from ascwfbp.reporting import NO_PROFILE
 from ascwfbp.solver import Schedule
+from ascwfbp.spread.reducing import WithoutSlices
 from ascwfbp.updates import check_scope, refuse_pieces
+from ascwfbp.voting import Intent
 from ascwfbp.wrapping import Wrapping
 
 
@@ -44,7 +46,7 @@ class Optimizer(torch.optim.Optimizer):
         transport: "gloo", "mpi" or "nccl". By default NCCL if each rank has a GPU, else Gloo.
         interface: The network interface to use. By default, the launcher's choice.
         timeout: The longest wait for the other ranks, in seconds.
-        sync: When `.grad` becomes final: at "step" as in Horovod, or after "backward" as in DDP.
+        sync: When `.grad` becomes the mean: at its first "use", at "step", or after "backward".
         overlap: The model. Updates may then finish during its next forward.
         shard: Whether each rank updates, and keeps state for, only its part of the parameters.
     """
@@ -69,7 +71,7 @@ class Optimizer(torch.optim.Optimizer):
         transport: str | None = None,
         interface: str | None = None,
         timeout: float = DEFAULT_TIMEOUT,
-        sync: str = "step",
+        sync: str = "use",
         overlap: torch.nn.Module | None = None,
         shard: bool = False,
     ) -> Optimizer:
@@ -115,7 +117,7 @@ class Optimizer(torch.optim.Optimizer):
         self: Optimizer = object.__new__(_combined_class(*bases))
         # An LR scheduler replaces `step` on the instance, with one that is bound to the original.
         vars(self).update({key: value for key, value in vars(optimizer).items() if key != "step"})
-        self._ascwfbp = Wrapping(self, optimizer, parameters, options)
+        self._ascwfbp = Wrapping(self, optimizer, WithoutSlices(parameters, options), options)
         return self
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -155,14 +157,17 @@ class Optimizer(torch.optim.Optimizer):
     def set_backward_passes_per_step(self, passes: int) -> None:
         self.backward_passes_per_step = passes
 
+    @torch_private.outside_compiler
     def synchronize(self) -> None:
         """Make each `.grad` final: the average over the ranks, or None if no rank has one."""
-        wrapping = self._ascwfbp
-        if wrapping.synchronized:  # The script may have set gradients by hand since the last call.
-            wrapping.synchronizer.reduced = False
-        wrapping.reduce(self)
-        wrapping.synchronized = True
+        self._ascwfbp.settle(self, Intent.SYNCHRONIZE)
+        self._ascwfbp.synchronized = "synchronize"
 
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Says that the backward passes inside this block are not the last of their step."""
+        return self._ascwfbp.synchronizer.holding()
+
+    @torch_private.outside_compiler
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         """Reduce the gradients and clip them, sharded or not. Returns their norm before that."""
         if not (max_norm >= 0 and float(norm_type) > 0):
@@ -178,7 +183,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def consolidate_state_dict(self) -> None:
         """With `shard=True`, call on every rank before any of them calls `state_dict()`."""
-        self._ascwfbp.updater.consolidate(self)
+        self._ascwfbp.consolidate(self)
 
     @contextlib.contextmanager
     def skip_synchronize(self) -> Iterator[None]:
@@ -189,6 +194,7 @@ class Optimizer(torch.optim.Optimizer):
         finally:
             self._ascwfbp.skipping = False
 
+    @torch_private.outside_compiler
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         """Reduce the gradients, then update. A closure's gradients and loss are reduced too."""
         wrapping, synchronizer = self._ascwfbp, self._ascwfbp.synchronizer
@@ -198,38 +204,46 @@ class Optimizer(torch.optim.Optimizer):
         if in_parts and (args or kwargs):
             raise TypeError("With overlap= or shard=True, step() takes no argument but a closure.")
         whole = not in_parts or torch_private.has_step_hooks(self)  # A hook may read `.grad`.
-        result: Any
-        if closure is not None and not in_parts:
-            evaluate = functools.partial(wrapping.evaluate, self, closure)
-            result = super().step(evaluate, *args, **kwargs)
-        elif closure is not None:  # An optimizer that can go in parts calls its closure once.
+        result: Any = None
+        if closure is None:
+            wrapping.settle_for_step(self, whole)
+        else:
+            wrapping.settle(self, Intent.CLOSURE, whole=False, check=True)
+        if closure is not None and in_parts:  # Such an optimizer calls its closure once.
             with torch.enable_grad():
                 result = wrapping.evaluate(self, closure, whole)
-            if not wrapping.update_in_parts(self):
-                super().step()
+        if closure is not None and not in_parts:
+            with wrapping.looks.stepping():  # It may read `.grad` before it calls the closure.
+                evaluate = functools.partial(wrapping.evaluate, self, closure)
+                result = super().step(evaluate, *args, **kwargs)
         else:
-            wrapping.reduce_for_step(self, whole)
-            result = None if wrapping.update_in_parts(self) else super().step(*args, **kwargs)
-        wrapping.synchronized = False
-        synchronizer.updated()
-        torch_private.note_step(wrapping.original)
+            with wrapping.looks.lifted():
+                if not wrapping.update_in_parts(self):
+                    stepped = super().step(*args, **kwargs)
+                    result = stepped if closure is None else result
+        wrapping.stepped()
         return result
 
     # The wrapped class's `step` runs the step hooks. This stops torch from adding them again.
     step.hooked = True  # type: ignore[attr-defined]
 
+    @torch_private.outside_compiler
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        self._ascwfbp.synchronized = False
-        self._ascwfbp.synchronizer.gradients_dropped()
+        self._ascwfbp.synchronized = ""
         overlapping = self._ascwfbp.synchronizer.options.overlap is not None
-        with torch_private.without_subclasses() if overlapping else contextlib.nullcontext():
-            super().zero_grad(*args, **kwargs)  # It reads no weight, so it needs no tripwire.
+        plainly = torch_private.without_subclasses if overlapping else contextlib.nullcontext
+        with self._ascwfbp.looks.lifted(), plainly():  # It reads no weight: no tripwire.
+            super().zero_grad(*args, **kwargs)
+            self._ascwfbp.looks.zeroed()
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
-        call = horovod_support.state_broadcast_in(sys._getframe(1))
+        caller = sys._getframe(1)
+        call = horovod_support.state_broadcast_in(caller)
         if call is None:
-            with self._ascwfbp.updater.whole_state(self):
-                return super().state_dict(*args, **kwargs)
+            by_all = caller.f_globals.get("__name__", "").startswith("torch.distributed.checkpoint")
+            if by_all and not self._ascwfbp.updater.is_consolidated:
+                self.consolidate_state_dict()
+            return super().state_dict(*args, **kwargs)
         # Horovod's broadcast takes a real dummy step on ranks without state, and cannot send
         # partial state. So do its job here, and then show it an optimizer with nothing to send.
         if "state_dict" not in call:
@@ -246,11 +260,9 @@ class Optimizer(torch.optim.Optimizer):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle is the plain optimizer, since lanes belong to one process."""
-        updater = self._ascwfbp.updater
-        updater.before_saving()
-        with updater.whole_state(self):
-            refuse_pieces(self)
-            return object.__new__, (type(self._ascwfbp.original),), self.__getstate__()
+        self._ascwfbp.updater.before_saving()
+        refuse_pieces(self)
+        return object.__new__, (type(self._ascwfbp.original),), self.__getstate__()
 
 
 @functools.cache

@@ -64,8 +64,13 @@ class Options:
             )
         if self.transport is not None and self.transport not in TRANSPORTS:
             raise ValueError(f"transport is {self.transport!r}. Use one of {TRANSPORTS}.")
-        if self.sync not in ("step", "backward"):
-            raise ValueError(f"sync is {self.sync!r}. Use 'step' or 'backward'.")
+        if self.sync not in ("use", "step", "backward"):
+            raise ValueError(f"sync is {self.sync!r}. Use 'use', 'step' or 'backward'.")
+        if self.process_set is not None and not hasattr(self.process_set, "process_set_id"):
+            raise ValueError(
+                f"process_set is a {type(self.process_set).__name__}, but only an hvd.ProcessSet "
+                "will do. Launch with horovodrun and use hvd.add_process_set(), or leave it out."
+            )
         self._check_modes()
 
     def _check_modes(self) -> None:
@@ -99,6 +104,8 @@ class Options:
         before, after = 1.0, 1.0
         if self.op == "average":
             divisor = ranks if self.predivide == 1 else self.predivide
+            if self.compression is not None and self.predivide == 1:
+                divisor = 1 << (ranks - 1).bit_length()  # No part is rounded up, into an overflow.
             before, after = 1 / divisor, divisor / ranks
         return Wire(before, after, self.compression, self.sparse_as_dense)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import statistics
-import sys
 import time
 import warnings
 from collections.abc import Generator, Iterator
@@ -25,8 +24,9 @@ from ascwfbp.reducer import Entry, lanes_needed
 from ascwfbp.solver import Network, Schedule, buckets
 from ascwfbp.solver.shortlist import sharded
 from ascwfbp.survey import MOST_LANES, PROFILE_ROUNDS, Survey, take_survey
+from ascwfbp.tools.terminal import tell
 
-UNTIMED_ROUNDS = 2  # They allocate memory, and have their gradients audited.
+UNTIMED_ROUNDS = 2  # They allocate memory, and compare the weights.
 DEFAULT_LANES = 2
 
 
@@ -268,8 +268,7 @@ class Planner:
 
     def say(self, *lines: str) -> None:
         for line in lines if self._lanes.speaks else ():
-            # In one write, since horovodrun labels each.
-            print(f"ascwfbp: {line}\n", end="", file=sys.stderr, flush=True)
+            tell(f"ascwfbp: {line}")
 
 
 def _rounds(count: int) -> Iterator[None]:

@@ -12,7 +12,7 @@ from collections.abc import Iterable
 import torch
 
 from ascwfbp.arrivals import add_hook
-from ascwfbp.torch_private import version
+from ascwfbp.torch_private import grad_of, version
 
 MARK = "_ascwfbp_summed"
 
@@ -20,6 +20,7 @@ MARK = "_ascwfbp_summed"
 class Sums:
     def __init__(self, parameters: Iterable[torch.Tensor], ranks: int) -> None:
         self._parameters, self._ranks = list(parameters), ranks
+        self.in_use = False  # While it is set, a sum that the script has changed is still a sum.
         self._hooks = [
             add_hook(parameter.register_hook, parameter, functools.partial(self._share, parameter))
             for parameter in self._parameters
@@ -27,6 +28,7 @@ class Sums:
 
     def mark(self) -> None:
         """Each gradient now holds the sum over the ranks."""
+        self.in_use = True
         for parameter in self._parameters:
             if parameter.grad is not None:
                 setattr(parameter.grad, MARK, version(parameter.grad))
@@ -41,7 +43,8 @@ class Sums:
             hook.remove()
 
     def _share(self, parameter: torch.Tensor, *_: object) -> None:
-        grad = parameter.grad
-        if grad is not None and vars(grad).pop(MARK, None) == version(grad):
+        grad = grad_of(parameter)
+        mark = None if grad is None else vars(grad).pop(MARK, None)
+        if grad is not None and mark is not None and (self.in_use or mark == version(grad)):
             with torch.no_grad():
                 grad.div_(self._ranks)

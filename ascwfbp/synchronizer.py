@@ -1,33 +1,32 @@
-"""Joins the hooks, the reducer and the planner: everything that happens between two updates."""
+"""Joins the hooks, the reducer and the planner: all that one rank does for a round."""
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from ascwfbp import devices, horovod_support
-from ascwfbp.agreement import require_same, warn_if_weights_differ
+from ascwfbp.agreement import require_same
 from ascwfbp.arrivals import Arrivals
 from ascwfbp.backward_end import BackwardEnd
-from ascwfbp.errors import CommunicationError, MismatchError
-from ascwfbp.guard import NEEDS_REDUCED, Guard
 from ascwfbp.lanes import Lanes
 from ascwfbp.launch_order import LaunchOrder
+from ascwfbp.looks.attribute import unwatched
 from ascwfbp.options import Options
 from ascwfbp.pinned import check_names
 from ascwfbp.planner import Planner
 from ascwfbp.profiler.observation import Observation
-from ascwfbp.reducer import Entry, Reducer, Round, Signal, agree_on_layout, describe
+from ascwfbp.profiler.recorder import Recorder
+from ascwfbp.reducer import Entry, Reducer, agree_on_layout, describe
 from ascwfbp.reporting import Reports
 from ascwfbp.solver import Schedule
 from ascwfbp.sums import Sums
 from ascwfbp.updates import Updater, check_layout
 from ascwfbp.world import World, find_world
-
-AUDIT_EVERY = 256
-WEIGHTS_ROUND = 2
 
 
 class Synchronizer:
@@ -37,31 +36,26 @@ class Synchronizer:
         self, options: Options, parameters: Callable[[], dict[str, torch.Tensor]], updater: Updater
     ) -> None:
         self.options, self.updater = options, updater
-        self.round: Round | None = None  # One that has closed, and is for the updater.
         self.step = 1
         self.passes = options.passes
-        self.reduced = False  # Whether a round has closed since the last update or zero_grad.
-        self.in_closure = False
+        self.after_pass: Callable[[bool], None] | None = None  # Told whether it was held back.
         self.closed = False
         self.lanes: Lanes | None = None
-        self._find_parameters = parameters
+        self.find_parameters = parameters
         self.parameters = parameters()
         self._pid = os.getpid()
         self._world: World | None = None
-        self._layout: dict[str, Entry] = {}
+        self.layout: dict[str, Entry] = {}
         self._unhooked: list[torch.Tensor] = []
         self.planner: Planner | None = None
-        self._reducer: Reducer | None = None
+        self.reducer: Reducer | None = None
         self._order: LaunchOrder | None = None
-        self._sums: Sums | None = None
-        self._rounds = 0
-        self._passes_ended = 0
+        self.sums: Sums | None = None
         self._laid_out = False
         self._reports = Reports()
-        self._arrivals = Arrivals(options.passes, self._on_trigger)
+        self.arrivals = Arrivals(options.passes, self._on_trigger)
         self._backward_end = BackwardEnd(self._on_pass)
-        self._guard: Guard | None = None
-        self._streams = devices.Streams(())
+        self.streams = devices.Streams(())
         if isinstance(options.schedule, Schedule):
             check_names(options.schedule, self.parameters)
         # A new elastic worker builds its optimizer while the others wait for it elsewhere.
@@ -80,41 +74,58 @@ class Synchronizer:
     def tuning(self) -> bool:
         if self.planner is not None:
             return self.planner.tuning
-        alone = self._world is not None and self.lanes is None
-        return isinstance(self.options.schedule, str) and not (alone or self.closed)
+        return isinstance(self.options.schedule, str) and not self.is_alone
+
+    @property
+    def recorder(self) -> Recorder | None:
+        return self.planner.recorder if self.planner else None
+
+    @property
+    def is_alone(self) -> bool:
+        """Until an elastic job connects, it is taken to have other ranks."""
+        return self.closed or (self._world is not None and self.lanes is None)
 
     def observe(self) -> Observation | None:
         return self.planner.observe() if self.planner else self._reports.last
 
-    def is_final(self) -> bool:
-        """Whether the gradients are those of the last round, so that another would repeat it."""
-        if not self.reduced or self._arrivals.any():
-            return False
-        if self.round is not None and self.round.was_empty and not self.round.delivered:
-            return True
-        parameters = self.parameters.values()
-        return self.lanes is None or any(parameter.grad is not None for parameter in parameters)
-
     def set_passes(self, passes: int) -> None:
         self.passes = passes
-        with self._arrivals.lock:
-            started = self._arrivals.any()
-            self._arrivals.set_passes(passes)
+        with self.arrivals.lock:
+            started = self.arrivals.any()
+            self.arrivals.set_passes(passes)
             if self._order is not None:
                 self._order.set_passes(passes)
-            if self._reducer is not None and not started:
-                self._reducer.expect(self._arrivals.expected)
+            if self.reducer is not None and not started:
+                self.reducer.expect(self.arrivals.expected)
 
-    def gradients_dropped(self) -> None:
-        self.reduced, self._guard = False, None
-        self._passes_ended = 0
+    @contextlib.contextmanager
+    def holding(self) -> Iterator[None]:
+        """Passes inside are known not to be a step's last, so nothing leaves during them."""
+        with self.arrivals.lock:
+            self.arrivals.read()
+            before, self.arrivals.holding = self.arrivals.holding, True
+        try:
+            yield
+        finally:
+            with self.arrivals.lock:
+                self.arrivals.read()
+                self.arrivals.holding = before
+
+    def set_apart(self, grad: torch.Tensor) -> None:
+        """A gradient that was lent the buffer's memory would be saved with all of it."""
+        reducer = self.reducer
+        if reducer and not grad.is_sparse and grad.is_cpu and reducer.buffers.holds(grad):
+            grad.data = from_dlpack(grad.detach()) if grad.numel() else grad.clone()
 
     def updated(self) -> None:
         self.step += 1
-        self.reduced, self.round = False, None
+        if self.sums is not None:
+            self.sums.in_use = False
         if (planner := self.planner) is None or self.lanes is None:
             return
         self.updater.step_ended(planner.recorder, self.parameters)
+        if self.reducer is not None:
+            self.updater.free_all_but(self.reducer.buffers)
         if planner.report_due:
             planner.report_due = False
             self._reports.offer(planner, self.lanes.speaks)
@@ -122,29 +133,27 @@ class Synchronizer:
             planner.recorder.update_ended()
         planner.meter.update_ended()
 
-    def reduce(self, signals: Signal = Signal.TRAINING | Signal.WHOLE) -> Signal:
-        """Close a round, and return the signals of all ranks. WHOLE makes each `.grad` final."""
-        with self._arrivals.lock:
-            self.updater.flush()
-            self.ensure_connected()
-            if self.in_closure:
-                signals |= Signal.CLOSURE
-            try:
-                if self.lanes is not None:
-                    signals = self._close_round(self.lanes, signals)
-            except CommunicationError:
-                self._reducer = None  # Backward must keep working until an elastic job reconnects.
-                raise
-            finally:
-                self._passes_ended = 0
-                if self._order is not None:
-                    self._order.round_ended()
-                if self._arrivals.end_round() and self._reducer is not None:
-                    self._reducer.expect(self._arrivals.expected)
-            self.reduced = True
-            if self.lanes is not None and Signal.TRAINING in signals:
-                self._after_round(self.lanes)
-            return signals
+    def round_ended(self) -> None:
+        if self._order is not None:
+            self._order.round_ended()
+        if self.arrivals.end_round() and self.reducer is not None:
+            self.reducer.expect(self.arrivals.expected)
+
+    def round_counted(self) -> None:
+        """A collective, for each round that all ranks have taken. The schedule may change."""
+        assert self.planner is not None and self.reducer is not None and self.lanes is not None
+        if self.planner.end_round(self.step, self.reducer.pack_seconds):
+            self._use_schedule(self.lanes, self.planner.schedule)
+        # A profile needs every arrival's time, a GPU its stream, and sync="backward" every pass.
+        every = self.planner.recorder or self.reducer.on_gpu or self.options.sync == "backward"
+        every = every or self.planner.meter.is_tracing
+        self.arrivals.place_triggers(None if every else self.reducer.group_of)
+
+    def step_aside(self) -> None:
+        """From now on this rank is alone."""
+        self.arrivals.close()
+        self._disconnect()
+        self._world = World(0, 1)
 
     def ensure_connected(self) -> None:
         if self._world is None or not self._world.is_current():
@@ -153,13 +162,13 @@ class Synchronizer:
     def close(self) -> None:
         self.closed = True
         if os.getpid() == self._pid:
-            self._arrivals.close()
+            self.arrivals.close()
             self._disconnect()
 
     def _connect(self) -> None:
         """At the start, and again after each `hvd.init()`, when the ranks may be other ones."""
         self._disconnect()
-        self.step, self._rounds = 1, 0
+        self.step = 1
         world = self.options.world or find_world(self.options.process_set)
         if world.size > 1:
             lanes = Lanes(world, self.options.timeout, self.options.interface)
@@ -183,13 +192,13 @@ class Synchronizer:
         devices.backward_on_callers_thread(self, False)
         if self._order is not None:
             self._order.close()
-        if self._sums is not None:
-            self._sums.close()
+        if self.sums is not None:
+            self.sums.close()
         if self.lanes is not None:
             self.lanes.close()
         self._drop_plan()
-        self.lanes = self._world = self._order = self._sums = self.round = None
-        self._layout = {}
+        self.lanes = self._world = self._order = self.sums = None
+        self.layout = {}
 
     def _before_closing(self) -> None:
         self.updater.flush()
@@ -199,23 +208,27 @@ class Synchronizer:
     def _drop_plan(self) -> None:
         if self.planner is not None:
             self.planner.close()
-        self.planner = self._reducer = None
+        self.planner = self.reducer = None
 
     def _compare_ranks(self, lanes: Lanes) -> None:
-        self.parameters = self._find_parameters()
+        self.parameters = self.find_parameters()
         facts = {**self.options.shared(), **describe(self.parameters)}
         require_same(lanes, facts, "Give every rank the same model and options.")
 
     def _watch(self) -> None:
         """Hook each parameter that trains now, or has done."""
         pairs = self.parameters.items()
-        active = {name: p for name, p in pairs if p.requires_grad or name in self._layout}
+        active = {name: p for name, p in pairs if p.requires_grad or name in self.layout}
         self._unhooked = [p for name, p in pairs if name not in active]
-        self._arrivals.watch(active)
-        self._streams = devices.Streams(active.values())
+        self.arrivals.watch(active)
+        self.streams = devices.Streams(active.values())
 
-    def _on_trigger(self, name: str) -> None:
+    def _on_trigger(self, name: str, may_leave: bool) -> None:
         self._backward_end.watch()
+        if self.reducer is not None:
+            self.reducer.buffers.streams.note()  # Backward may make each one on another stream.
+        if self.arrivals.holding:
+            return
         self.updater.flush()  # The buffers are needed again.
         if (planner := self.planner) is not None:
             planner.meter.gradient_ready()
@@ -223,125 +236,49 @@ class Synchronizer:
                 planner.recorder.gradient_ready(name)
         if self._order is not None:
             self._order.gradient_ready()
-        self._pass_on_arrivals()
+        if may_leave:
+            self._pass_on_arrivals()
 
-    def _pass_on_arrivals(self) -> None:
-        self._guard = None
-        complete = self._arrivals.read()
-        if self._reducer is not None and self._order is not None:
-            self._reducer.ready(complete, self._order.may_launch)
+    def _pass_on_arrivals(self, pass_ended: bool = False) -> None:
+        complete = self.arrivals.read()
+        if self.reducer is not None and self._order is not None:
+            self.reducer.ready(complete, self._order.may_launch, pass_ended)
 
     def _on_pass(self) -> None:
-        with self._arrivals.lock:
-            self._pass_on_arrivals()
-            self._passes_ended += 1
-            if self._order is not None and self._order.pass_ended() and self._reducer is not None:
-                self._reducer.issue_all_but_last()
-            if self.options.sync == "backward" and self._passes_ended >= self.passes:
-                self.reduce()
-            elif self.lanes is not None:
-                audit = self._rounds < 2 or self._rounds % AUDIT_EVERY == 0
-                if audit:  # It reads the gradients of earlier passes too.
-                    self._streams.use(parameter.grad for parameter in self.parameters.values())
-                self._guard = Guard(self.parameters, audit)
+        with self.arrivals.lock, unwatched():
+            if not self.arrivals.holding and self.arrivals.any():  # Else a hook has stepped.
+                self._pass_on_arrivals(pass_ended=True)
+                if self._order is not None and self._order.pass_ended() and self.reducer:
+                    self.reducer.issue_all()
+            if self.after_pass is not None:
+                self.after_pass(self.arrivals.holding)
 
-    def _close_round(self, lanes: Lanes, signals: Signal) -> Signal:
-        lanes.check()
-        recorder = self.planner.recorder if self.planner else None
-        arrived = None
-        if recorder is not None:
-            recorder.backward_ended()
-            arrived = recorder.reduction_ended
-        guard, self._guard = self._guard, None
-        altered = guard.altered() if guard and not self._arrivals.has_unread() else None
-        if altered is not None:
-            signals |= Signal.ALTERED
-        if self._sums is not None:
-            self._sums.share()
-        # In `join`, a thread serves each optimizer, and only the other ranks know whose turn it is.
-        follow = Signal.JOINED in signals and self._order is not None and self._order.has_rivals()
-        result = Signal.NEW_LAYOUT
-        if self._reducer is not None:
-            mine = signals | Signal.NEW_LAYOUT if self._needs_new_plan() else signals
-            result, self.round = self._reducer.finish(self.step, mine, arrived, follow)
-        if Signal.NEW_LAYOUT in result and Signal.OUT_OF_STEP not in result:
-            training = torch.tensor([Signal.TRAINING in signals], dtype=torch.int32, device="cpu")
-            if not lanes.combine(training, "Comparing the ranks"):
-                self.round = None
-                return signals  # All have joined, and their threads would open lanes in any order.
-            result, self.round = self._lay_out(lanes).finish(self.step, signals, None, follow)
-        self._raise_if_refused(lanes, result, altered)
-        assert self.round is not None
-        if self.round.delivered:
-            if self._sums is not None:
-                self._sums.mark()
-            if not self.round.buffers.sharded:
-                self.round = None  # It would keep the buffers alive past a change of schedule.
-        return result
-
-    def _needs_new_plan(self) -> bool:
+    def needs_new_plan(self) -> bool:
         """Whether a parameter has come, gone or thawed, or compiling has begun or failed."""
-        now = self._find_parameters()
+        now = self.find_parameters()
         if now is not self.parameters or (self.planner and self.planner.fusing.has_news()):
             return True
         return any(p.requires_grad or p.grad is not None for p in self._unhooked)
 
-    def _lay_out(self, lanes: Lanes) -> Reducer:
+    def lay_out(self, lanes: Lanes) -> None:
+        """A collective. Agree on which gradients travel, and start planning anew."""
         self._drop_plan()
         self._compare_ranks(lanes)
         wire = self.options.wire(lanes.size)
-        self._layout = agree_on_layout(lanes, self.parameters, wire, self._layout)
+        self.layout = agree_on_layout(lanes, self.parameters, wire, self.layout)
         if self.options.splits_update:
-            check_layout(self._layout, self.options.shard)
-        order = self._arrivals.order()
-        self.planner = Planner(lanes, self.options, self._layout, order, not self._laid_out)
+            check_layout(self.layout, self.options.shard)
+        order = self.arrivals.order()
+        self.planner = Planner(lanes, self.options, self.layout, order, not self._laid_out)
         self._laid_out = True
         self._watch()
         if self.options.op == "sum":
-            if self._sums is not None:
-                self._sums.close()
-            self._sums = Sums([entry.parameter for entry in self._layout.values()], lanes.size)
-        return self._use_schedule(lanes, self.planner.schedule)
+            if self.sums is not None:
+                self.sums.close()
+            self.sums = Sums([entry.parameter for entry in self.layout.values()], lanes.size)
+        self._use_schedule(lanes, self.planner.schedule)
 
-    def _use_schedule(self, lanes: Lanes, schedule: Schedule) -> Reducer:
-        self._reducer = None  # Free the old buffers first.
-        self._reducer = Reducer(lanes, self._layout, schedule, self.options.wire(lanes.size))
-        self._reducer.expect(self._arrivals.expected)
-        return self._reducer
-
-    def _after_round(self, lanes: Lanes) -> None:
-        assert self.planner is not None and self._reducer is not None
-        self._rounds += 1
-        if self._rounds == WEIGHTS_ROUND:
-            warn_if_weights_differ(lanes, {n: entry.parameter for n, entry in self._layout.items()})
-        if self.planner.end_round(self.step, self._reducer.pack_seconds):
-            self._use_schedule(lanes, self.planner.schedule)
-        # A profile needs every arrival's time, a GPU its stream, and sync="backward" every pass.
-        every = self.planner.recorder or self._reducer.on_gpu or self.options.sync == "backward"
-        every = every or self.planner.meter.is_tracing
-        self._arrivals.place_triggers(None if every else self._reducer.group_of)
-
-    def _raise_if_refused(self, lanes: Lanes, signals: Signal, altered: str | None) -> None:
-        if Signal.OUT_OF_STEP in signals:
-            steps = [int(step) for step in lanes.gather(b"%d" % self.step, "Comparing steps")]
-            behind, ahead = steps.index(min(steps)), steps.index(max(steps))
-            raise MismatchError(
-                f"Rank {behind} is at step {min(steps)} but rank {ahead} is at step {max(steps)}. "
-                "Every rank must call synchronize() and step() equally often: to skip an update, "
-                "skip it on all."
-            )
-        if Signal.ALTERED in signals:
-            which = "A gradient on another rank" if altered is None else f"Gradient {altered!r}"
-            raise RuntimeError(f"{which} was changed after backward. {NEEDS_REDUCED}")
-        if Signal.NEW_LAYOUT in signals:
-            raise MismatchError(
-                "A gradient's type, shape or sparsity differs between ranks, or from its "
-                "parameter's. Give every rank the same model."
-            )
-        if Signal.JOINED in signals and Signal.CLOSURE in signals:
-            raise MismatchError("join() cannot stand in for step(closure). Even out the data.")
-        if Signal.JOINED in signals and Signal.TRAINING in signals and self.options.shard:
-            raise MismatchError(
-                "With shard=True every rank must take every step, since it updates a part of the "
-                "weights, so join() cannot stand in. Even out the data, or leave shard out."
-            )
+    def _use_schedule(self, lanes: Lanes, schedule: Schedule) -> None:
+        self.reducer = None  # Free the old buffers first.
+        self.reducer = Reducer(lanes, self.layout, schedule, self.options.wire(lanes.size))
+        self.reducer.expect(self.arrivals.expected)

@@ -15,12 +15,42 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import _wrap
 from torch.optim import optimizer as torch_optimizer
+from torch.utils import _foreach_utils
 from torch.utils._python_dispatch import _disable_current_modes
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 """A count of the in-place changes to a tensor."""
+
+
+grad_of: Callable[[torch.Tensor], torch.Tensor | None] = torch.Tensor.grad.__get__  # type: ignore[union-attr]
+set_grad: Callable[[torch.Tensor, torch.Tensor | None], None] = torch.Tensor.grad.__set__  # type: ignore[union-attr]
+"""torch's own `.grad`, whatever the parameter's class has put in its place."""
+
+identity: Callable[[torch.Tensor], int] = operator.attrgetter("_cdata")
+"""Changes when `torch.utils.swap_tensors` gives a parameter other contents, and so drops hooks."""
+
+
+def count_change(tensor: torch.Tensor) -> None:
+    torch.autograd.graph.increment_version(tensor)
+
+
+def accumulation_hooks(parameter: torch.Tensor) -> Any:
+    """Those of `register_post_accumulate_grad_hook`, in the order in which they run."""
+    return (parameter._post_accumulate_grad_hooks or {}).values()
+
+
+def restore_hooks(parameter: torch.Tensor) -> None:
+    """After a swap, the parameter still lists its hooks, but autograd does not."""
+    if (hooks := parameter._post_accumulate_grad_hooks) is not None:
+        parameter._post_accumulate_grad_hooks = hooks
+
+
+def allow_foreach(kind: Any) -> None:
+    """Let torch's clipping and optimizers treat this subclass as a plain tensor."""
+    _foreach_utils._foreach_supported_types.append(kind)
+    torch_optimizer._foreach_supported_types.append(kind)
 
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
@@ -30,7 +60,13 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 
 def storage_users(tensor: torch.Tensor) -> int:
     """How many tensors share this one's memory, plus a constant."""
-    return int(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata))
+    storage = tensor.untyped_storage()  # Some releases count this object only while it is held.
+    return int(torch._C._storage_Use_Count(storage._cdata))
+
+
+def other_users(tensor: torch.Tensor) -> int:
+    """How many other tensors share this one's memory."""
+    return storage_users(tensor) - 2  # The tensor, and the storage object that was asked.
 
 
 def backward_id() -> int:
@@ -108,6 +144,17 @@ def plain_execution() -> Iterator[None]:
 def outside_compiler(function: F) -> F:
     """`torch.compiler.disable`, without loading the compiler until the first call."""
     return torch._disable_dynamo(function)  # type: ignore[attr-defined,return-value]
+
+
+def never_compiled(function: F) -> F:
+    """Compiled code may call it, and it is not traced. What it calls still may be."""
+    frames = torch._C._dynamo.eval_frame
+    if hasattr(frames, "skip_code"):
+        frames.skip_code(function.__code__)
+    else:
+        skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, usual))
+    return function
 
 
 def default_store() -> dist.Store:

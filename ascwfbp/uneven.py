@@ -4,35 +4,43 @@ from __future__ import annotations
 
 import functools
 import gc
+import pickle
 import weakref
 from concurrent import futures
+from typing import Any
 
 import torch
 
-from ascwfbp import horovod_support
+from ascwfbp import horovod_support, neighbours, torch_private
+from ascwfbp.agreement import require_same
 from ascwfbp.broadcast import send_state, send_tensors
 from ascwfbp.deadlines import in_background
-from ascwfbp.reducer import Signal
-from ascwfbp.synchronizer import Synchronizer
+from ascwfbp.lanes import Lanes
+from ascwfbp.voting import Intent, Masters, Settler
 from ascwfbp.world import rank
 
-_live: weakref.WeakKeyDictionary[torch.optim.Optimizer, Synchronizer] = weakref.WeakKeyDictionary()
+Optimizer = torch.optim.Optimizer
+PROGRESS = ("last_epoch", "_step_count", "_last_lr", "_schedulers")
+
+_live = weakref.WeakKeyDictionary[Optimizer, tuple[Optimizer, Settler, Masters]]()
 
 
 def join() -> int:
     """Call on every rank once its data ends. Returns a rank that was among the last to finish.
 
     Until all have called it, this rank adds zeros to each step, and the divisor stays the number
-    of ranks. Then every optimizer's parameters and state are brought up to date from the last.
+    of ranks. Then parameters, optimizer state, LR schedulers and gradient scalers are brought up to
+    date from the last.
     """
     gc.collect()  # A dropped optimizer must be gone on every rank, or on none.
-    live = [(optimizer, sync) for optimizer, sync in list(_live.items()) if not sync.closed]
+    live = [(optimizer, settler) for optimizer, (_, settler, _) in list(_live.items())]
+    live = [(optimizer, settler) for optimizer, settler in live if not settler.synchronizer.closed]
     # The other ranks may step their optimizers in any order, so each is served by a thread.
     # Connecting is not: it must happen in one order.
-    for _, synchronizer in live:
-        synchronizer.ensure_connected()
-    live = [(optimizer, sync) for optimizer, sync in live if sync.lanes is not None]
-    others = [in_background(functools.partial(_stand_in, sync)) for _, sync in live[1:]]
+    for _, settler in live:
+        settler.synchronizer.ensure_connected()
+    live = [(optimizer, settler) for optimizer, settler in live if settler.synchronizer.lanes]
+    others = [in_background(functools.partial(_stand_in, settler)) for _, settler in live[1:]]
     missed = [_stand_in(live[0][1])] if live else []
     futures.wait(others)  # Their own waits have deadlines.
     missed += [future.result() for future in others]
@@ -42,9 +50,9 @@ def join() -> int:
     return last[0] if last else rank()
 
 
-def register(optimizer: torch.optim.Optimizer, synchronizer: Synchronizer) -> None:
+def register(optimizer: Optimizer, original: Optimizer, settler: Settler, masters: Masters) -> None:
     """Have `join` serve this optimizer, and `hvd.join`, which by itself serves only Horovod."""
-    _live[optimizer] = synchronizer
+    _live[optimizer] = original, settler, masters
     if (hvd := horovod_support.loaded()) is not None:
         hvd.join = _horovod_join
 
@@ -55,22 +63,20 @@ def _horovod_join(device: int = -1) -> int:
     return int(horovod_support.loaded().synchronize(handle))
 
 
-def _stand_in(synchronizer: Synchronizer) -> int:
-    """Returns the number of rounds that this rank sat out."""
+def _stand_in(settler: Settler) -> int:
+    """Returns the number of rounds that this rank sat out. The first gets what it accumulated."""
     missed = 0
-    while True:
-        for parameter in synchronizer.parameters.values():
-            parameter.grad = None
-        if Signal.TRAINING not in synchronizer.reduce(Signal.JOINED | Signal.WHOLE):
-            synchronizer.gradients_dropped()
-            return missed
+    while (done := settler.settle(Intent.JOIN)) is not Intent.JOIN:
         missed += 1
-        synchronizer.updated()
+        if done is Intent.STEP:
+            for parameter in settler.synchronizer.parameters.values():
+                torch_private.set_grad(parameter, None)
+            settler.updated()
+    return missed
 
 
-def _catch_up(
-    optimizer: torch.optim.Optimizer, synchronizer: Synchronizer, missed: int, in_all: int
-) -> int:
+def _catch_up(optimizer: Optimizer, settler: Settler, missed: int, in_all: int) -> int:
+    synchronizer = settler.synchronizer
     lanes = synchronizer.lanes
     assert lanes is not None
     message = b"%d %d %d %d" % (missed, in_all, synchronizer.step, rank())
@@ -78,6 +84,38 @@ def _catch_up(
     source = min(range(lanes.size), key=lambda other: rows[other][:2])
     synchronizer.step = rows[source][2]
     if any(row[0] for row in rows):
+        original, _, masters = _live[optimizer]
+        copies = masters.copies()  # The script has missed its chances to renew them.
         send_tensors(lanes, synchronizer.parameters, source)
+        for master, copy in copies.items():
+            copy.detach().copy_(master.detach())
         send_state(lanes, optimizer, source)
+        _send_companions(lanes, (optimizer, original), source)
+        settler.caught_up(lanes, source)
     return rows[source][3]
+
+
+def _send_companions(lanes: Lanes, optimizers: tuple[Optimizer, ...], source: int) -> None:
+    """The LR schedulers of an optimizer, and all gradient scalers."""
+    schedulers = torch.optim.lr_scheduler.LRScheduler
+    found = [
+        each
+        for each in neighbours.instances(schedulers, torch.amp.GradScaler)
+        if any(getattr(each, "optimizer", optimizer) is optimizer for optimizer in optimizers)
+    ]
+    found.sort(key=_settings_of)
+    names = {"the list of LR schedulers and scalers": str([type(each).__name__ for each in found])}
+    require_same(lanes, names, "Build the same ones on every rank, so that join() can send them.")
+    mine = pickle.dumps([each.state_dict() for each in found] if lanes.rank == source else None)
+    # State may hold any object. As in Horovod and DDP, a job's ranks trust each other.
+    states = pickle.loads(lanes.broadcast(mine, source, "Joining"))
+    for each, state in zip(found, states, strict=True):
+        if state and lanes.rank != source:
+            each.load_state_dict(state)
+
+
+def _settings_of(companion: Any) -> tuple[str, str]:
+    """An order that is the same on all ranks, however far each has come."""
+    fixed = {key: value for key, value in vars(companion).items() if key not in PROGRESS}
+    numbers = {key: value for key, value in fixed.items() if isinstance(value, int | float | str)}
+    return type(companion).__name__, repr(numbers)

@@ -9,15 +9,19 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from ascwfbp import torch_private, uneven
-from ascwfbp.guard import NEEDS_REDUCED
+from ascwfbp import neighbours, torch_private, uneven
+from ascwfbp.looks.attribute import unwatched
+from ascwfbp.looks.looks import Looks
 from ascwfbp.options import Options
 from ascwfbp.parameters import Parameters
-from ascwfbp.reducer import Signal
-from ascwfbp.reducer.snapshot import Grads, changed, grads_of, versions_of
+from ascwfbp.reducer.snapshot import grads_of
 from ascwfbp.synchronizer import Synchronizer
 from ascwfbp.updates import Updater, clip_parts, refuse_pieces
+from ascwfbp.voting import NEEDS_REDUCED, Intent, Replicas, Settler
+
+WHOLE_STEPS = 8  # So many in a row that overlap nothing get a warning.
 
 
 class Wrapping:
@@ -32,19 +36,27 @@ class Wrapping:
     ) -> None:
         self.original = original
         self.skipping = False
-        self.synchronized = False
+        self.synchronized = ""  # The last call that made the gradients final, in this step.
         self.saved_grads: dict[torch.Tensor, torch.Tensor | None] | None = None
         self._parameters = parameters
-        self._clipped: tuple[Grads, list[int]] | None = None
+        self._whole_steps = 0
+        self._beside: dict[int, object] = {}  # For each DDP, the parameters last checked.
         self.updater = Updater(type(original), options.overlap)
         self.synchronizer = Synchronizer(options, parameters, self.updater)
-        reference = weakref.ref(wrapper)
+        keys = list(getattr(original, "defaults", ())) or ["lr"]
+        replicas = Replicas(parameters.with_frozen, lambda: (parameters.groups, keys))
+        self.settler = Settler(self.synchronizer, replicas)
+        self.looks = Looks(self.settler, replicas.masters, lambda: parameters.groups)
+        self.looks.refresh()
+        reference, updater = weakref.ref(wrapper), self.updater
 
         def share_loaded_state(loaded: torch.optim.Optimizer) -> None:
             # Loading replaces these objects, and a scheduler may hold either optimizer.
             for optimizer in filter(None, (reference(), original)):
                 optimizer.state, optimizer.param_groups = loaded.state, loaded.param_groups
             parameters.groups = loaded.param_groups
+            if options.splits_update:
+                updater.watch_state(*filter(None, (reference(), original)))
 
         hook = None
         with contextlib.suppress(AttributeError):  # Old optimizers may skip torch's __init__.
@@ -53,74 +65,132 @@ class Wrapping:
             original.register_load_state_dict_pre_hook(self.updater.before_loading)
             original.register_state_dict_pre_hook(self.updater.before_saving)
             original.register_state_dict_pre_hook(refuse_pieces)
-        self.close = weakref.finalize(wrapper, _close, self.synchronizer, original, hook)
+            self.updater.watch_state(wrapper, original)
+        self.close = weakref.finalize(wrapper, _close, self.looks, self.settler, original, hook)
         self.close.atexit = False  # The lanes see to that, in the right order with Horovod.
-        uneven.register(wrapper, self.synchronizer)
+        uneven.register(wrapper, original, self.settler, replicas.masters)
+        if not self.synchronizer.is_alone:
+            neighbours.listen(self)
 
-    def reduce(self, wrapper: torch.optim.Optimizer, whole: bool = True) -> None:
-        """Close the round if it is open. With `whole`, each `.grad` is then final."""
+    def settle(
+        self,
+        wrapper: torch.optim.Optimizer,
+        intent: Intent,
+        whole: bool = True,
+        check: bool = False,
+    ) -> None:
         if not self.close.alive:
             raise RuntimeError("This optimizer is closed. Wrap the plain optimizer again.")
         self._parameters.groups = wrapper.param_groups
-        synchronizer, sent = self.synchronizer, self.synchronizer.round
-        if not synchronizer.is_final() or (whole and sent is not None and not sent.delivered):
-            self._clipped = None
-            synchronizer.reduce(Signal.TRAINING | Signal.WHOLE if whole else Signal.TRAINING)
+        if intent is Intent.SYNCHRONIZE and self.synchronized:
+            self.settler.standing.suspect_writes()
+        self.settler.settle(intent, whole, check)
+        self.looks.refresh()
+        if check and self.synchronizer.lanes:
+            neighbours.refuse_local_batch_norm(self.synchronizer.parameters.values())
 
-    def reduce_for_step(self, wrapper: torch.optim.Optimizer, whole: bool) -> None:
-        synchronizer = self.synchronizer
-        if synchronizer.is_final():
-            if self.synchronized and not self.skipping:
+    def settle_for_step(self, wrapper: torch.optim.Optimizer, whole: bool) -> None:
+        if self.settler.standing.is_final():
+            if self.synchronized == "synchronize" and not self.skipping:
                 warnings.warn(
                     "optimizer.step() called without optimizer.skip_synchronize() context after "
                     "optimizer.synchronize(). The gradients are not reduced a second time.",
                     stacklevel=3,
                 )
-            if not self.close.alive:
-                return
         # GradScaler leaves this for a fused optimizer, having looked at local gradients.
-        elif synchronizer.lanes and vars(wrapper).pop("found_inf", None) is not None:
+        elif self.synchronizer.lanes and vars(wrapper).pop("found_inf", None) is not None:
             vars(wrapper).pop("grad_scale", None)
-            raise RuntimeError(f"GradScaler ran before the reduction. {NEEDS_REDUCED}")
-        self.reduce(wrapper, whole)
+            raise RuntimeError(f"GradScaler read a gradient before the reduction. {NEEDS_REDUCED}")
+        self.settle(wrapper, Intent.STEP, whole, check=True)
 
     def update_in_parts(self, wrapper: torch.optim.Optimizer) -> bool:
         """Take the step group by group. False if it is the wrapped optimizer's to take, whole."""
-        sent, clipped, self._clipped = self.synchronizer.round, self._clipped, None
+        options, sent = self.synchronizer.options, self.settler.standing.round
+        if options.splits_update:
+            self.updater.watch_state(wrapper, self.original)
+        lost = options.overlap is not None and self.settler.whole_was_wanted and sent is None
+        self._whole_steps = self._whole_steps + 1 if lost else 0
+        if self._whole_steps == WHOLE_STEPS:
+            warnings.warn(
+                "overlap= has no effect, since the script uses the whole gradient before each "
+                "step, as clipping does. With shard=True, optimizer.clip_grad_norm_() overlaps.",
+                stacklevel=3,
+            )
         if sent is None:
             return False
-        if clipped and changed(*clipped, grads_of(self.synchronizer.parameters.values())):
-            raise RuntimeError(f"A gradient was changed after clip_grad_norm_(). {NEEDS_REDUCED}")
         torch_private.with_step_hooks(lambda optimizer: self.updater.step(optimizer, sent))(wrapper)
         return True
+
+    def stepped(self) -> None:
+        self.synchronized = ""
+        self.looks.stepped()
+        self.settler.updated()
+        torch_private.note_step(self.original)
 
     def clip(
         self, wrapper: torch.optim.Optimizer, max_norm: float, norm_type: float
     ) -> torch.Tensor:
-        synchronizer = self.synchronizer
-        self.reduce(wrapper, whole=not synchronizer.options.shard)
-        sent, parameters = synchronizer.round, list(self._parameters().values())
-        if sent is None or sent.delivered:
-            return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
-        norm, factor = clip_parts(sent, max_norm, norm_type)
-        grads = grads_of(parameters)
-        if factor != 1:  # Then the local gradients still add up to the sum, should they go again.
-            for grad in filter(torch.is_tensor, grads):
-                grad.detach().mul_(factor)
-        self._clipped = grads, versions_of(grads)
+        sharded = self.synchronizer.options.shard
+        self.settle(wrapper, Intent.CLIP if sharded else Intent.SYNCHRONIZE, whole=not sharded)
+        self.synchronized = self.synchronized or "clip"
+        sent, parameters = self.settler.standing.round, list(self._parameters().values())
+        with unwatched():
+            if sent is None or self.settler.standing.is_final():
+                return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+            norm, factor = clip_parts(sent, max_norm, norm_type)
+            if factor != 1:  # Then the local gradients still add up to the sum, if they go again.
+                for grad in filter(torch.is_tensor, grads_of(parameters)):
+                    grad.detach().mul_(factor)
+        self.settler.standing.guard()
         return norm
+
+    def consolidate(self, wrapper: torch.optim.Optimizer) -> None:
+        self.updater.before_saving()
+        if self.synchronizer.options.shard and self.close.alive:
+            self.settle(wrapper, Intent.CONSOLIDATE, whole=False)
+        self.updater.consolidate(wrapper)
+
+    def ddp_ran(self, ddp: torch.nn.parallel.DistributedDataParallel) -> None:
+        """Leave the gradients to a DDP that averages them all."""
+        synchronizer, ours = self.synchronizer, self._parameters()
+        if synchronizer.closed or self._beside.get(id(ddp)) is ours:
+            return
+        named = ddp.module.named_parameters()
+        theirs = {p for name, p in named if name not in ddp.parameters_to_ignore}
+        if not theirs.isdisjoint(ours.values()):
+            outside = [name for name, p in ours.items() if p.requires_grad and p not in theirs]
+            self._refuse_beside_ddp(outside, dist.get_world_size(ddp.process_group))
+            if not synchronizer.is_alone:
+                warnings.warn(
+                    "The model is also in DistributedDataParallel (DDP), which averages the "
+                    "gradients, so ascwfbp sends nothing and gains nothing. Use one of the two.",
+                    stacklevel=2,
+                )
+                self.settler.step_aside()
+                self.looks.refresh()
+        self._beside[id(ddp)] = ours
+
+    def _refuse_beside_ddp(self, outside: list[str], ranks: int) -> None:
+        options, lanes = self.synchronizer.options, self.synchronizer.lanes
+        obstacles = {
+            f"it does not hold {outside[:1]}": outside,
+            "it cannot do shard=True": options.shard,
+            f"it cannot do op={options.op!r}": options.op != "average",
+            f"it has {ranks} rank(s), and the job another number": lanes and lanes.size != ranks,
+        }
+        if reason := next((text for text, applies in obstacles.items() if applies), None):
+            raise ValueError(
+                "The model is also in DistributedDataParallel (DDP), which would reduce the "
+                f"gradients a second time, and cannot take over: {reason}. Use one of the two."
+            )
 
     def evaluate(
         self, wrapper: torch.optim.Optimizer, closure: Callable[[], Any], whole: bool = True
     ) -> Any:
         """Run a closure as one process would see it: a line search must find the same loss."""
         synchronizer = self.synchronizer
-        synchronizer.reduced, synchronizer.in_closure = False, True
-        try:
-            loss = closure()
-            self.reduce(wrapper, whole)
-        finally:
-            synchronizer.in_closure = False
+        loss = closure()
+        self.settle(wrapper, Intent.STEP, whole)
         if (lanes := synchronizer.lanes) is None:
             return loss
         number = isinstance(loss, int | float) or (torch.is_tensor(loss) and loss.numel() == 1)
@@ -133,16 +203,19 @@ class Wrapping:
         return torch.full_like(loss, total) if torch.is_tensor(loss) else total
 
     def save_gradients(self, wrapper: torch.optim.Optimizer) -> None:
-        self.saved_grads = {p: p.grad for group in wrapper.param_groups for p in group["params"]}
+        self.saved_grads = {
+            p: torch_private.grad_of(p) for group in wrapper.param_groups for p in group["params"]
+        }
 
     def undo_dummy_gradients(self) -> None:
         saved, self.saved_grads = self.saved_grads or {}, None
         for parameter, grad in saved.items():
-            parameter.grad = grad
+            torch_private.set_grad(parameter, grad)
 
 
-def _close(synchronizer: Synchronizer, original: torch.optim.Optimizer, hook: Any) -> None:
-    synchronizer.close()
-    synchronizer.updater.close(original)
+def _close(looks: Looks, settler: Settler, original: torch.optim.Optimizer, hook: Any) -> None:
     if hook is not None:
         hook.remove()
+    looks.close()
+    settler.close()
+    settler.synchronizer.updater.close(original)

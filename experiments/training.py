@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
 import multiprocessing
 import time
@@ -15,6 +16,7 @@ import torch._dynamo  # Every optimizer imports it, which must not count as some
 import torch.distributed as dist
 
 import ascwfbp.optimizer  # noqa: F401
+from ascwfbp.looks.attribute import lifted
 from experiments.horovod_session import HorovodSessions, horovod_running
 from experiments.jobs import Job, build_job, clock
 from experiments.peers import distribute
@@ -114,9 +116,10 @@ def _time(job: Job, trial: Trial, barrier: Barrier) -> Outcome:
     tuning = False
     barrier()
     began, cpu_began = clock(), time.process_time()
-    for _ in range(trial.steps):
-        job.step()
-        tuning |= _is_tuning(job)
+    with contextlib.nullcontext() if PEERS[trial.peer].library == "ascwfbp" else lifted():
+        for _ in range(trial.steps):
+            job.step()
+            tuning |= _is_tuning(job)
     _finish(job, trial)
     seconds, cpu_seconds = clock() - began, time.process_time() - cpu_began
     barrier()  # What follows must not take a core from a rank that is still being timed.

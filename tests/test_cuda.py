@@ -10,7 +10,7 @@ from ranks.jobs import cases_of, layers, one_by_one, sgd
 
 from ascwfbp.cli import main
 from ascwfbp.lanes import Lanes
-from ascwfbp.reducer import Reducer, Signal, Wire, agree_on_layout
+from ascwfbp.reducer import Reducer, Wire, agree_on_layout
 from ascwfbp.world import World
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -42,12 +42,14 @@ def test_the_lower_layers_with_one_rank(device, transport):
         assert list(lanes.transports.values()) == [transport]
         layout = agree_on_layout(lanes, parameters, wire, {})
         reducer = Reducer(lanes, layout, one_by_one(sgd(model.parameters()), model), wire)
-        for step in range(3):
+        for _ in range(3):
             model.zero_grad()
             model(torch.ones(8, device=device)).sum().backward()
             halves = [parameter.grad / 2 for parameter in model.parameters()]
-            reducer.ready(list(parameters))
-            assert reducer.finish(step, Signal.TRAINING)[0] == Signal.TRAINING
+            reducer.ready(list(parameters), issue=True, pass_ended=True)
+            used, stale, fits = reducer.seal("A step")
+            assert all(used) and fits and not stale
+            reducer.complete(used, stale).deliver(may_lend=True)
             torch.testing.assert_close([p.grad for p in model.parameters()], halves)
 
 

@@ -52,12 +52,12 @@ def without_launcher(folder, fault, victim, *mode):
     ("fault", "victim", "message"),
     [
         ("killed", 2, "connection broke. No word from rank 2:"),
-        ("killed", 0, "Rank 0 has ended"),
+        pytest.param("killed", 0, "Rank 0 has ended", marks=pytest.mark.again),
         ("frozen", 1, "timeout=3 s. No word from rank 1:"),
-        ("frozen", 0, "Rank 0 has ended, is frozen"),
+        pytest.param("frozen", 0, "Rank 0 has ended, is frozen", marks=pytest.mark.again),
         ("raises", 1, "Rank 1 raised KeyError: 'bad batch'"),
-        ("raises", 0, "Rank 0 raised KeyError: 'bad batch'"),
-        ("skips", 2, "No word from rank 2:"),
+        pytest.param("raises", 0, "Rank 0 raised KeyError: 'bad batch'", marks=pytest.mark.again),
+        pytest.param("skips", 2, "No word from rank 2:", marks=pytest.mark.again),
         ("finishes", 1, r"Training has ended on rank 1\..*ascwfbp\.join"),
     ],
 )
@@ -71,8 +71,10 @@ def test_survivors_name_the_step_the_group_and_the_rank(tmp_path, fault, victim,
 @pytest.mark.parametrize(
     ("fault", "victim", "mode", "message"),
     [
-        ("killed", 2, "overlap", "the agreement .* No word from rank 2:"),
-        ("raises", 0, "overlap", "Rank 0 raised KeyError"),
+        pytest.param(
+            "killed", 2, "overlap", "the agreement .* No word from rank 2:", marks=pytest.mark.again
+        ),
+        pytest.param("raises", 0, "overlap", "Rank 0 raised KeyError", marks=pytest.mark.again),
         ("frozen", 1, "overlap+shard", "timeout=3 s. No word from rank 1:"),
         ("killed-late", 2, "overlap", r"group \d of 8 .* No word from rank 2:"),
         ("killed-late", 1, "shard", "gathering the weights.* No word from rank 1:"),
@@ -86,9 +88,27 @@ def test_a_fault_in_a_split_update(tmp_path, fault, victim, mode, message):
         )
 
 
+def test_a_rank_that_dies_while_a_lane_opens_is_named_at_once(tmp_path):
+    for status, output in without_launcher(tmp_path, "killed-connecting", 2).values():
+        assert status == 1 and re.search("Opening a lane .* No word from rank 2", output), output
+
+
 def test_a_rank_that_never_builds_its_optimizer_is_named(tmp_path):
     for status, output in without_launcher(tmp_path, "absent", 2).values():
         assert status == 1 and "No word from rank 2. Every rank must build" in output, output
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [under("horovod-gloo", "raises"), under("torchrun", "ends"), again("mpirun", "raises")],
+)
+def test_an_exit_handler_finishes_its_checkpoint(tmp_path, setting):
+    launcher, ending = setting
+    outcome = run(command(launcher, 2, RANKS / "exiting.py", ending), tmp_path)
+    assert outcome.status is not None and bool(outcome.status) == (ending == "raises")
+    assert [(tmp_path / f"saved.{rank}").read_text() for rank in (0, 1)] == ["8"] * 2, (
+        outcome.output
+    )
 
 
 def test_ctrl_c_ends_a_wait(tmp_path):

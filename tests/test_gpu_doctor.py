@@ -88,7 +88,7 @@ def test_the_checks_that_compile_pass_on_the_cpu(tmp_path):
 def test_a_file_that_is_not_its_result_is_kept(tmp_path, capsys, content):
     (tmp_path / "mine").write_bytes(content)
     assert main(["doctor", "--gpu", "-o", str(tmp_path / "mine")]) == 2
-    assert "is not a result of this command" in capsys.readouterr().err
+    assert "is not a gpu doctor file that ascwfbp wrote" in capsys.readouterr().err
     assert (tmp_path / "mine").read_bytes() == content
 
 

@@ -35,7 +35,7 @@ NAMED = list(MODEL.named_parameters())
         ({"transport": "tcp"}, "gloo"),
         ({"timeout": float("inf")}, "Give seconds"),
         ({"timeout": "10"}, "Give seconds"),
-        ({"sync": "never"}, "'step' or 'backward'"),
+        ({"sync": "never"}, "'use', 'step' or 'backward'"),
     ],
 )
 def test_bad_arguments_are_refused(options, message):

@@ -1,7 +1,11 @@
 """Reports, from observations that are built by hand and from one real job."""
 
+import contextlib
+import io
 import json
+import os
 import random
+import sys
 import warnings
 from dataclasses import replace
 from html.parser import HTMLParser
@@ -239,6 +243,48 @@ def test_a_report_that_cannot_be_written_never_stops_a_job(tmp_path, monkeypatch
         warnings.simplefilter("error")
         save_if_asked(observe(FAST))
     assert (tmp_path / "taken").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["report.html", "report.trace.json"])
+def test_the_variable_replaces_only_reports(name, tmp_path, monkeypatch):
+    mine = '<!doctype html>{"traceEvents": []} Notes on the ascwfbp report and the ascwfbp trace'
+    (tmp_path / name).write_text(mine)
+    monkeypatch.setenv("ASCWFBP_REPORT", str(tmp_path))
+    with pytest.warns(UserWarning, match=f"would overwrite .*{name}"):
+        save_if_asked(observe(FAST, layers=2))
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: mine}
+
+
+def test_escapes_in_the_folder_s_name_are_not_printed(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("ASCWFBP_REPORT", str(tmp_path / "a\x1b[2J"))
+    save_if_asked(observe(FAST, layers=2))
+    said = capsys.readouterr().err
+    assert "\x1b" not in said and r"a\x1b[2J/report.html" in said
+
+
+@pytest.mark.parametrize("folder", ["reports", "taken"])
+@pytest.mark.parametrize("fault", ["full", "no reader", "closed"])
+def test_a_broken_standard_error_never_stops_a_job(fault, folder, tmp_path, monkeypatch):
+    (tmp_path / "taken").write_text("mine")
+    monkeypatch.setenv("ASCWFBP_REPORT", str(tmp_path / folder))
+    reader, writer = os.pipe()
+    os.close(reader)
+    warned = []
+
+    def show(message, *_):
+        warned.append(message)
+        with contextlib.suppress(OSError):  # As Python's own does.
+            sys.stderr.write(str(message))
+
+    with open(writer, "wb", 0) as pipe, open("/dev/full", "wb", 0) as full:
+        stream = io.TextIOWrapper(full if fault == "full" else pipe, write_through=True)
+        if fault == "closed":
+            stream.close()
+        with contextlib.redirect_stderr(stream), warnings.catch_warnings():
+            warnings.simplefilter("always")
+            warnings.showwarning = show
+            save_if_asked(observe(FAST, layers=2))
+    assert (tmp_path / "reports/report.html").exists() == (not warned) == (folder == "reports")
 
 
 def test_a_real_job_names_its_slow_rank(tmp_path):

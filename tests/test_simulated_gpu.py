@@ -45,7 +45,9 @@ def test_launches_in_different_orders_are_seen(over_nccl):
     [("broken_stream_order", "on streams with no order"), ("broken_placement", "mixes devices")],
 )
 def test_a_broken_rule_is_seen(over_nccl, case, problem):
-    assert all(problem in record["problems"][0] for record in records(over_nccl, case))
+    """The first rank to break it closes its lanes, so the other may not get that far."""
+    seen = [found[0] for record in records(over_nccl, case) if (found := record["problems"])]
+    assert seen and all(problem in text for text in seen)
 
 
 only = f"only={','.join(STREAMS)}"

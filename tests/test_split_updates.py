@@ -24,7 +24,10 @@ def test_promise(launched, case):
 
 
 trained = launches(
-    "situations", again("torchrun", 2, "mode=overlap"), under("torchrun", 3, "mode=overlap+shard")
+    "situations",
+    under("torchrun", 2, "mode=overlap+shard"),
+    again("torchrun", 2, "mode=overlap"),
+    again("torchrun", 3, "mode=overlap+shard"),
 )
 
 

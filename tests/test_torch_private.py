@@ -1,5 +1,7 @@
 """Fails when torch moves a private name. Those that make groups are used by every real job."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -24,6 +26,50 @@ def test_storage_users_counts_views():
     assert torch_private.storage_users(tensor) == alone + 1
     del view
     assert torch_private.storage_users(tensor) == alone
+
+
+def test_other_users_is_the_number_of_other_tensors():
+    tensor = torch.ones(4)
+    assert [torch_private.other_users(tensor) for _ in range(2)] == [0, 0]
+    view = tensor[1:]
+    assert torch_private.other_users(tensor) == torch_private.other_users(view) == 1
+
+
+def test_a_swap_is_noticed_and_its_hooks_come_back():
+    parameter, calls = torch.nn.Parameter(torch.ones(2)), []
+    parameter.register_post_accumulate_grad_hook(calls.append)
+    assert list(torch_private.accumulation_hooks(parameter)) == [calls.append]
+    before = torch_private.identity(parameter)
+    torch.utils.swap_tensors(parameter, torch.nn.Parameter(torch.zeros(2)))
+    assert torch_private.identity(parameter) != before
+    torch_private.restore_hooks(parameter)
+    parameter.sum().backward()
+    assert len(calls) == 1
+
+
+def test_an_allowed_subclass_is_clipped_with_foreach():
+    kind = type("Kind", (torch.Tensor,), {})
+    parameter = torch.zeros(1, requires_grad=True)
+    parameter.grad = torch.ones(1).as_subclass(kind)
+
+    def uses_foreach():
+        with mock.patch("torch._foreach_clamp_min_") as clamp:
+            torch.nn.utils.clip_grad_value_([parameter], 1.0)
+        return clamp.called
+
+    assert not uses_foreach()
+    torch_private.allow_foreach(kind)
+    assert uses_foreach()
+
+
+def test_a_function_can_be_kept_from_the_compiler():
+    graphs = []
+    kept = torch_private.never_compiled(lambda x: x + 1)
+    for function, count in ((kept, 0), (lambda x: x + 2, 1)):
+        torch.compile(function, backend=lambda graph, _: graphs.append(graph) or graph)(
+            torch.ones(1)
+        )
+        assert len(graphs) == count
 
 
 def test_only_the_outermost_backward_ends():
@@ -56,7 +102,9 @@ def test_plain_execution_leaves_the_forwards_modes():
     assert (result.dtype, result.is_cpu, result.is_inference()) == (torch.float32, True, False)
 
 
-def test_step_hooks_can_be_seen_skipped_and_run():
+def test_step_hooks_can_be_seen_skipped_and_run(monkeypatch):
+    for name in ("_global_optimizer_pre_hooks", "_global_optimizer_post_hooks"):
+        monkeypatch.setattr(torch_private.torch_optimizer, name, {})  # Layouts leave theirs.
     optimizer, calls = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.1), []
     assert not torch_private.has_step_hooks(optimizer)
     optimizer.register_step_post_hook(lambda *_: calls.append("hook"))

@@ -1,4 +1,8 @@
-"""Frees lanes without blocking, and makes sure that a failed process ends."""
+"""Frees lanes without blocking, and makes sure that a failed process ends.
+
+The script's exit handlers may save checkpoints, so they get all the time they need. Only what
+follows them, which can wait for a lost rank, runs against a timer.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +14,16 @@ import os
 import sys
 import threading
 import weakref
+from collections.abc import Callable
 from concurrent import futures
 from typing import Protocol
 
+from ascwfbp import horovod_support
 from ascwfbp.deadlines import poll
 from ascwfbp.lanes.lane import Lane
 
-EXIT_SECONDS = 5
+SHUTDOWN_SECONDS = 5
+TEARDOWN_SECONDS = 30  # Unloading torch alone takes seconds on a busy host.
 
 
 class Closable(Protocol):
@@ -27,14 +34,23 @@ _open: weakref.WeakSet[Closable] = weakref.WeakSet()
 _busy: list[Lane] = []
 _lingering: list[object] = []
 _endings: dict[futures.Future[None], float] = {}
+_shutdowns: dict[Callable[[], object], None] = {}
 _failed = False
 
 
 def watch(lanes: Closable) -> None:
-    """Close these lanes at exit, before Horovod's exit handler can block on another rank."""
+    """Close these lanes at exit, before Horovod's shutdown can block on another rank."""
     _open.add(lanes)
-    atexit.unregister(_at_exit)
-    atexit.register(_at_exit)
+    atexit.unregister(_before_handlers)
+    atexit.register(_before_handlers)
+    if (shutdown := horovod_support.exit_handler()) is not None:
+        run_last(shutdown)
+
+
+def run_last(shutdown: Callable[[], object]) -> None:
+    """Call this at exit, once every exit handler has returned and the lanes are closed."""
+    atexit.unregister(shutdown)
+    _shutdowns[shutdown] = None
 
 
 def set_failed(failed: bool) -> None:
@@ -70,25 +86,48 @@ def finish_before_exit(ending: futures.Future[None], seconds: float) -> None:
     ending.add_done_callback(_endings.pop)
 
 
-def _at_exit() -> None:
-    error = getattr(sys, "last_value", None)  # Python sets it when an exception ends the script.
-    if error is not None or _failed:
-        # Horovod's shutdown and MPI's finalisation wait for ranks that may never come.
-        # faulthandler's timer needs no GIL, and ends the process with status 1.
-        for stream in filter(None, (sys.stdout, sys.stderr)):
-            stream.flush()
-        silent = os.open(os.devnull, os.O_WRONLY)
-        faulthandler.dump_traceback_later(EXIT_SECONDS, exit=True, file=silent)
-        if "mpi4py.MPI" in sys.modules:
-            from mpi4py.run import set_abort_status
+def _uncaught() -> BaseException | None:
+    return getattr(sys, "last_value", None)  # Python sets it when an exception ends the script.
 
-            set_abort_status(1)
-    for lanes in list(_open):
-        lanes.close(f"raised {type(error).__name__}: {error}"[:500] if error else "")
-    retire([])
-    poll(lambda: not _endings, max(list(_endings.values()), default=0))
-    poll(lambda: not _lingering, 1)
-    _leak(_busy)
+
+def _before_handlers() -> None:
+    """After an error the other ranks are told at once. Otherwise a handler may use the lanes."""
+    if (error := _uncaught()) is not None:
+        for lanes in list(_open):
+            lanes.close(f"raised {type(error).__name__}: {error}"[:500])
+
+
+class _AfterHandlers:
+    """atexit drops its handlers' arguments after the last handler, whenever that was added."""
+
+    def __del__(self) -> None:
+        if not (_open or _busy or _shutdowns or _endings or _lingering or _failed):
+            return
+        _limit(TEARDOWN_SECONDS)
+        for lanes in list(_open):
+            lanes.close()
+        retire([])
+        poll(lambda: not _endings, max(list(_endings.values()), default=0))
+        poll(lambda: not _lingering, 1)
+        _leak(_busy)
+        for shutdown in reversed(_shutdowns):
+            _limit(SHUTDOWN_SECONDS)
+            shutdown()
+        _limit(TEARDOWN_SECONDS)
+
+
+def _limit(seconds: float) -> None:
+    """After a failure, end with status 1 in so many seconds. This timer needs no GIL."""
+    if _uncaught() is None and not _failed:
+        return
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError, ValueError):  # It may be full, or closed.
+            stream.flush()
+    faulthandler.dump_traceback_later(seconds, exit=True, file=os.open(os.devnull, os.O_WRONLY))
+    if "mpi4py.MPI" in sys.modules:  # Its finalisation would wait for every rank.
+        from mpi4py.run import set_abort_status
+
+        set_abort_status(1)
 
 
 def _after_fork() -> None:
@@ -97,6 +136,7 @@ def _after_fork() -> None:
     _open.clear()
     _busy.clear()
     _endings.clear()
+    _shutdowns.clear()
 
 
 def _leak(value: object) -> None:
@@ -104,3 +144,4 @@ def _leak(value: object) -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
+atexit.register(id, _AfterHandlers())

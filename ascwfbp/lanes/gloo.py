@@ -45,15 +45,15 @@ class GlooWork:
         return bool(self._work.is_completed())
 
 
-class BothWays:
-    def __init__(self, first: Work, last: Work) -> None:
-        self._first, self._last = first, last
+class AllOf:
+    def __init__(self, *works: Work) -> None:
+        self._works = works
 
     def wait(self, seconds: float) -> bool:
-        return self._first.wait(seconds) and self._last.wait(seconds)
+        return all(work.wait(seconds) for work in self._works)
 
     def is_done(self) -> bool:
-        return self._first.is_done() and self._last.is_done()
+        return all(work.is_done() for work in self._works)
 
 
 class GlooLane:
@@ -86,13 +86,16 @@ class GlooLane:
 
         return self._exchange(runs, buffer.nbytes, add_up)
 
-    def reduce_scatter(self, buffer: torch.Tensor) -> Work:
-        runs, add_up = halves.reduce_scatter(self._group, buffer)
+    def reduce_scatter(self, buffer: torch.Tensor, scratch: torch.Tensor | None = None) -> Work:
+        runs, add_up = halves.reduce_scatter(self._group, buffer, scratch)
         return self._exchange(runs, buffer.nbytes // self._group.size(), add_up)
 
     def all_gather(self, buffer: torch.Tensor) -> Work:
-        runs = halves.all_gather(self._group, buffer)
-        return self._exchange(runs, buffer.nbytes // self._group.size())
+        run_bytes = buffer.nbytes // self._group.size()
+        if run_bytes <= TWO_WAY_BYTES or self._group.size() > DIRECT_RANKS:
+            return self._exchange(halves.all_gather(self._group, buffer), run_bytes)
+        turns = halves.all_gather_in_place(self._group, buffer)
+        return AllOf(*(self._exchange(runs, run_bytes) for runs in turns))
 
     def exchange(self, runs: halves.Runs, run_bytes: int) -> Work:
         return self._exchange(runs, run_bytes)
@@ -124,7 +127,7 @@ class GlooLane:
         if (downward := self.downward) is None or run_bytes <= TWO_WAY_BYTES:
             return self._keep(runs.start(self._group), then)
         up, down = runs.by_direction(self._group.rank())
-        return BothWays(downward.exchange(down, 0), self._keep(up.start(self._group), then))
+        return AllOf(downward.exchange(down, 0), self._keep(up.start(self._group), then))
 
     def _keep(self, work: Any, then: Callable[[], object] | None = None) -> Work:
         started = self._started

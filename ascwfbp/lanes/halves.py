@@ -5,7 +5,7 @@ Gloo's own reduce-scatter is a whole all-reduce underneath, so both halves are a
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -46,10 +46,16 @@ class Runs(NamedTuple):
         )
 
 
-def reduce_scatter(group: Any, buffer: torch.Tensor) -> tuple[Runs, Callable[[], object]]:
+def reduce_scatter(
+    group: Any, buffer: torch.Tensor, scratch: torch.Tensor | None
+) -> tuple[Runs, Callable[[], object]]:
     """What to exchange, and what to call once that has finished."""
     lengths, mine = _parts(group, buffer)
-    copies = buffer.new_empty((len(lengths), len(mine)))
+    if scratch is None or not buffer.is_cpu:
+        copies = buffer.new_empty((len(lengths), len(mine)))
+    else:
+        flat = scratch[: len(lengths) * mine.nbytes].view(buffer.dtype)
+        copies = flat.view(len(lengths), len(mine))
     runs = Runs(buffer, lengths, copies.view(-1), [len(mine)] * len(lengths))
     return runs, lambda: torch.sum(copies, 0, out=mine)
 
@@ -57,6 +63,17 @@ def reduce_scatter(group: Any, buffer: torch.Tensor) -> tuple[Runs, Callable[[],
 def all_gather(group: Any, buffer: torch.Tensor) -> Runs:
     lengths, mine = _parts(group, buffer)
     return Runs(torch.cat([mine] * len(lengths)), [len(mine)] * len(lengths), buffer, lengths)
+
+
+def all_gather_in_place(group: Any, buffer: torch.Tensor) -> Iterator[Runs]:
+    """With no copy, since each exchange sends this rank's part to one other rank."""
+    lengths, mine = _parts(group, buffer)
+    rank, size, parts = group.rank(), group.size(), buffer.split(lengths)
+    for distance in range(1, size):
+        target, source = (rank + distance) % size, (rank - distance) % size
+        sent, received = [0] * size, [0] * size
+        sent[target], received[source] = len(mine), lengths[source]
+        yield Runs(mine, sent, parts[source], received)
 
 
 def _parts(group: Any, buffer: torch.Tensor) -> tuple[list[int], torch.Tensor]:

@@ -38,8 +38,11 @@ class Lane(Protocol):
         `awaited` says that the caller waits next, which is worth some scratch memory to shorten.
         """
 
-    def reduce_scatter(self, buffer: torch.Tensor) -> Work:
-        """Start summing this rank's `part_range` in place. The rest of the buffer is undefined."""
+    def reduce_scatter(self, buffer: torch.Tensor, scratch: torch.Tensor | None = None) -> Work:
+        """Start summing this rank's `part_range` in place. The rest of the buffer is undefined.
+
+        `scratch` is `Lanes.scratch_bytes` of the CPU's memory, which it may use until waited for.
+        """
 
     def all_gather(self, buffer: torch.Tensor) -> Work:
         """Start filling the other ranks' parts of the buffer with what they hold there."""

@@ -10,13 +10,14 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from ascwfbp import horovod_support, torch_private
-from ascwfbp.deadlines import within
+from ascwfbp.deadlines import in_background, within
 from ascwfbp.devices import Clock
 from ascwfbp.errors import name_ranks
 from ascwfbp.lanes import cleanup, nccl_settings
@@ -111,12 +112,12 @@ class Lanes:
         self.concurrent &= chosen.concurrent
         while len(lanes) < count:
             store = self.store_for(f"{kind}/{len(lanes)}")
-            lane = self._connect(functools.partial(chosen.connect, store, exchanges))
+            lane = self._connect_all(functools.partial(chosen.connect, store, exchanges))
             lanes.append(lane)
             self._owned.append(lane)
             if two_way and isinstance(lane, GlooLane):
                 second = functools.partial(chosen.connect, dist.PrefixStore("down", store), True)
-                lane.downward = cast(GlooLane, self._connect(second))
+                lane.downward = cast(GlooLane, self._connect_all(second))
 
     def open_up_to(
         self, device: torch.device, most: int, transport: str | None, two_way: bool = False
@@ -172,8 +173,10 @@ class Lanes:
         """See `Lane`, for the next three as well. All ranks must give a lane the same sequence."""
         return self._lane(lane, buffer).all_reduce(buffer, awaited)
 
-    def reduce_scatter(self, lane: int, buffer: torch.Tensor) -> Work:
-        return self._lane(lane, buffer).reduce_scatter(buffer)
+    def reduce_scatter(
+        self, lane: int, buffer: torch.Tensor, scratch: torch.Tensor | None = None
+    ) -> Work:
+        return self._lane(lane, buffer).reduce_scatter(buffer, scratch)
 
     def all_gather(self, lane: int, buffer: torch.Tensor) -> Work:
         return self._lane(lane, buffer).all_gather(buffer)
@@ -194,6 +197,11 @@ class Lanes:
     def own_part(self, buffer: torch.Tensor) -> torch.Tensor:
         mine = part_range(len(buffer), self.rank, self.size)
         return buffer[mine.start : mine.stop]
+
+    def scratch_bytes(self, buffer: torch.Tensor) -> int:
+        """What a reduce-scatter of this buffer takes until it has been waited for."""
+        on_gloo = self.transports[buffer.device.type] == "gloo"
+        return self.size * self.own_part(buffer).nbytes if on_gloo else 0
 
     def sum_now(self, values: torch.Tensor) -> Work:
         """Start summing a small CPU tensor on the control lane, where nothing is ahead of it."""
@@ -308,10 +316,12 @@ class Lanes:
 
     def _meet(self, world: World, interface: str | None) -> None:
         try:
-            self._store, self.interface, self._address = meet(world, self.timeout, interface)
+            self._store, second, self.interface, self._address = meet(
+                world, self.timeout, interface
+            )
         except MeetingError as error:
             self._fail("Connecting", str(error))
-        roll_call = self._watch.roll_call = RollCall(self._store, self.rank, self.size)
+        roll_call = self._watch.roll_call = RollCall(second, self.rank, self.size)
         if absent := self._connect(lambda: roll_call.assemble(self.timeout), extra=2):
             self._fail("Connecting", f"No word from {name_ranks(absent)}. {SAME_ORDER}")
 
@@ -324,6 +334,18 @@ class Lanes:
                 f"{error}. If the ranks cannot reach each other there, set interface=.",
             )
 
+    def _connect_all(self, call: Callable[[], T]) -> T:
+        """Connecting waits for a dead rank until the timeout. The control lane tells at once."""
+        future, deadline = in_background(call), time.monotonic() + self.timeout
+        while True:
+            futures.wait([future], BEAT_SECONDS)
+            failed = future.exception() if future.done() else time.monotonic() > deadline
+            state = torch.tensor([not future.done(), bool(failed)], dtype=torch.int32, device="cpu")
+            waiting, failures = self.combine(state, "Opening a lane").tolist()
+            if failures or not waiting:
+                break
+        return self._connect(lambda: future.result() if future.done() else _refuse_to_wait())
+
     def _fail(self, what: str, reason: str) -> NoReturn:
         if self._parent is not None:
             self._parent._fail(what, reason)
@@ -334,6 +356,10 @@ class Lanes:
             watch.roll_call.announce(reason)
         self.close()
         raise self._error(self._failure)
+
+
+def _refuse_to_wait() -> NoReturn:
+    raise TimeoutError("A lane did not open in time, or failed on another rank")
 
 
 def _padded(message: bytes, length: int) -> torch.Tensor:

@@ -14,13 +14,13 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 
 from ascwfbp.deadlines import within
 from ascwfbp.errors import name_ranks
 from ascwfbp.lanes import interface as host
 from ascwfbp.rendezvous import accepts
+from ascwfbp.versions import torch_is_at_least
 from ascwfbp.world import World
 
 SAME_ORDER = "Every rank must build its optimizers, and call broadcasts, in the same order."
@@ -30,6 +30,7 @@ PATIENT_SECONDS = 10.0
 
 class Meeting(NamedTuple):
     store: dist.Store
+    second: dist.Store  # Another connection to it, since one that waits for a key blocks the rest.
     interface: str
     address: str
 
@@ -98,7 +99,8 @@ class _Search:
         if not all(fine):
             self._failed[attempt.address] = [other for other, ok in enumerate(fine) if not ok]
             return None
-        return Meeting(store or self._join(addresses[0], ports[0]), self._allowed[address], address)
+        store = store or self._join(addresses[0], ports[0])
+        return Meeting(store, self._join(addresses[0], ports[0]), self._allowed[address], address)
 
     def failure(self) -> str:
         tried = [f"{address} failed for {name_ranks(at)}" for address, at in self._failed.items()]
@@ -144,7 +146,7 @@ class _Search:
             timeout=timedelta(seconds=self._timeout),
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
-            use_libuv=torch.__version__ >= "2.13",  # Older ones may refuse a ready socket.
+            use_libuv=torch_is_at_least("2.13"),  # Older ones may refuse a ready socket.
         )
 
     def _join(self, address: str, port: int) -> dist.Store:

@@ -63,7 +63,7 @@ class MpiLane:
     def all_reduce(self, buffer: torch.Tensor, awaited: bool = False) -> Work:
         return self._start(MpiWork(self._sum, buffer))
 
-    def reduce_scatter(self, buffer: torch.Tensor) -> Work:
+    def reduce_scatter(self, buffer: torch.Tensor, scratch: torch.Tensor | None = None) -> Work:
         return self._start(MpiWork(self._scatter, buffer))
 
     def all_gather(self, buffer: torch.Tensor) -> Work:

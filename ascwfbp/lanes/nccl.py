@@ -92,7 +92,7 @@ class NcclLane:
         # The group's stream first waits for the current one, which packed the buffer.
         return self._launch(lambda group: [group.allreduce([buffer])])
 
-    def reduce_scatter(self, buffer: torch.Tensor) -> Work:
+    def reduce_scatter(self, buffer: torch.Tensor, scratch: torch.Tensor | None = None) -> Work:
         def start(group: Any) -> list[Any]:
             equal, mine, rest = self._parts(buffer)
             works = [torch_private.reduce_scatter(group, mine, equal)] if len(equal) else []

@@ -10,10 +10,10 @@ import torch
 from ascwfbp.agreement import require_same
 from ascwfbp.lanes import Lanes
 from ascwfbp.options import DEFAULT_TIMEOUT, check_timeout
+from ascwfbp.parallel.filling import Init
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.parallel.planning import Given, Request, find_plan
-from ascwfbp.parallel.randomness import new_seed
-from ascwfbp.parallel.starting import Init, default_init, on_first_rank, starting_values
+from ascwfbp.parallel.starting import Start
 from ascwfbp.profiler.graph import LEAST_TORCH, Inputs, capture, device_of
 from ascwfbp.profiler.graph.slots import Slot, find_slots
 from ascwfbp.solver import check_strategy
@@ -42,7 +42,7 @@ def parallelize(
     interface: str | None = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Parallel:
-    """Spread a model over the job's ranks. Use the result, and build a plain optimizer on it.
+    """Spread a model over the job's ranks. Use the result, with a plain optimizer.
 
     Args:
         example_inputs: One input, a tuple of positional ones, or a dict of keyword ones.
@@ -59,6 +59,7 @@ def parallelize(
     from ascwfbp.parallel import race
     from ascwfbp.parallel.groups import start_distributed
     from ascwfbp.parallel.model import Parallel
+    from ascwfbp.parallel.replacing import adopt
     from ascwfbp.parallel.runtime import Runtime
 
     request = Request(plan, memory, pipeline, split_batch, profile)
@@ -77,22 +78,23 @@ def parallelize(
             require_same(lanes, facts, "Give every rank the same model, example and options.")
         floats = (p.dtype for p in model.parameters() if p.is_floating_point())
         planned = find_plan(request, captured.graph, lanes, device, next(floats, torch.float32))
-        values = starting_values(slots, init or default_init(model), lanes, device)
+        start = Start(slots, lanes)
+        values = start.values(model, init, device)
         if lanes is None:
             for slot, value in values:
-                slot.adopt(value)
-            return Parallel(model, planned, None)
+                adopt(slot, value)
+            return Parallel(model, planned, start, None)
         start_distributed(lanes, device)
         planned = race.fastest(planned, model, (inputs, captured), lanes, device)
-        seed = on_first_rank(lanes, new_seed)
         mesh = Mesh(planned.plan, lanes, device)
-        runtime = Runtime(model, (inputs, captured), values, planned.plan, mesh, seed, schedule)
+        runtime = Runtime(model, (inputs, captured), values, planned.plan, mesh, schedule)
+        parallel = Parallel(model, planned, start, runtime)
     except BaseException:
         if lanes is not None:
             lanes.close()
         raise
     _taken.add(model)
-    return Parallel(model, planned, runtime)
+    return parallel
 
 
 def __getattr__(name: str) -> Any:

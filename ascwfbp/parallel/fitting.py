@@ -115,5 +115,6 @@ class Fitter:
                 return stage
         raise ValueError(
             f"This call reads {names[0]!r} later than the example did, in a stage that does not "
-            "hold it. Plan with example inputs that use every part of the model."
+            "hold it. Plan with example inputs that use every part of the model, and move any term "
+            "of the loss that reads a parameter into the model."
         )

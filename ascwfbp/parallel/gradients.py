@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from ascwfbp import devices
 from ascwfbp.backward_end import BackwardEnd
 from ascwfbp.options import Options
+from ascwfbp.parallel.hooks import Hooks, accumulate
 from ascwfbp.parallel.mesh import Mesh
-from ascwfbp.parallel.torch_private import laid_out_like, local_part
+from ascwfbp.parallel.torch_private import gradient_hooks, laid_out_like
 from ascwfbp.parallel.weights import Part
 from ascwfbp.reducer import Wire
 from ascwfbp.solver import buckets
-from ascwfbp.solver.layout.moves import share
 from ascwfbp.solver.layout.plan import DEFERRED
+from ascwfbp.spread.torch_private import local_part
 from ascwfbp.synchronizer import Synchronizer
-from ascwfbp.torch_private import after_backward
+from ascwfbp.torch_private import after_backward, backward_id
 from ascwfbp.updates import Updater
+from ascwfbp.voting import Intent, Settler
 
 SMALL_BYTES = 128 << 10  # Up to this, one group is not worth a pause to tune.
 
@@ -37,7 +36,7 @@ class Gradients:
     """Parameters that are summed among the same ranks share a synchronizer."""
 
     def __init__(self, parts: list[Part], mesh: Mesh, passes: int, schedule: str) -> None:
-        self._parts, self._mesh = parts, mesh
+        self._parts, self.hooks, self._is_open = parts, Hooks(parts), False
         # Queued once more, so that it follows the synchronizers' own callbacks.
         self._end = BackwardEnd(lambda: after_backward(self.finish))
         groups: dict[tuple[int, ...], dict[str, torch.Tensor]] = defaultdict(dict)
@@ -46,64 +45,52 @@ class Gradients:
             if len(ranks := mesh.along(axes, part.stages)) > 1:
                 groups[ranks][part.slot.name] = part.leaf
         # Connecting and reducing both block, so all ranks take the groups in one order.
-        self._synchronizers = [
-            _synchronizer(mesh, ranks, groups[ranks], passes, schedule) for ranks in sorted(groups)
+        self._settlers = [
+            Settler(_synchronizer(mesh, ranks, groups[ranks], passes, schedule))
+            for ranks in sorted(groups)
         ]
         devices.backward_on_callers_thread(self, True)
 
-    def watch(self, output: torch.Tensor, scale: float) -> torch.Tensor:
-        """The output, such that a backward through it ends in `finish`."""
-        if output.requires_grad:
-            output = _Watched.apply(output, self._end, scale)
-        return output
+    def parameters(self) -> list[torch.Tensor]:
+        return [part.slot.get() for part in self._parts if part.leaf.requires_grad]
+
+    def begin(self) -> None:
+        """From inside backward, which will then end in `finish`."""
+        self._is_open = True
+        self._end.watch()
+
+    def drop_unfinished(self) -> None:
+        """What a backward that raised has left, where `zero_grad` does not reach."""
+        if self._is_open and backward_id() == -1:
+            self._is_open = False
+            self.hooks.release(restore=False)
+            for part in self._parts:
+                part.leaf.grad = None
 
     @torch.no_grad()
     def finish(self) -> None:
-        for synchronizer in self._synchronizers:
-            synchronizer.reduce()
-            synchronizer.updated()
+        for settler in self._settlers:
+            settler.settle(Intent.STEP)
+            settler.updated()
+        self._is_open, direct = False, self.hooks.release()
+        grads = [part.leaf.grad for part in self._parts]
         for part in self._parts:
-            if (grad := part.leaf.grad) is not None:
-                parameter, part.leaf.grad = part.slot.get(), None
-                if parameter.grad is None:
-                    parameter.grad = laid_out_like(grad, parameter)
-                else:
-                    local_part(parameter.grad).add_(grad)
-
-    @torch.no_grad()
-    def clip(self, max_norm: float, order: float) -> torch.Tensor:
-        mesh, grads = self._mesh, []
-        total = torch.zeros(1, dtype=torch.float64, device=mesh.device)
-        for part in self._parts:
-            if (grad := part.slot.get().grad) is not None:
-                grads.append(local_part(grad))
-                norm = torch.linalg.vector_norm(grads[-1], order).double()
-                copies = len(part.stages) * mesh.size * share(mesh.sizes, part.labels)
-                total = total.maximum(norm) if order == math.inf else total + norm**order / copies
-        op = dist.ReduceOp.MAX if order == math.inf else dist.ReduceOp.SUM
-        total = mesh.lanes.combine(total.cpu(), "Clipping the gradients", op)[0]
-        total = total if order == math.inf else total ** (1 / order)
-        factor = float((max_norm / (total + 1e-6)).clamp(max=1))
-        for grad in grads if factor != 1 else ():
-            grad.mul_(factor)
-        return total
+            part.leaf.grad = None
+        for part, grad in zip(self._parts, grads, strict=True):
+            parameter = part.slot.get()
+            if part in direct or any(gradient_hooks(parameter)):
+                terms = [None if grad is None else laid_out_like(grad, parameter), direct.get(part)]
+                if given := [term for term in terms if term is not None]:
+                    accumulate(parameter, given)
+            elif grad is not None and parameter.grad is None:
+                parameter.grad = laid_out_like(grad, parameter)
+            elif grad is not None and parameter.grad is not None:
+                local_part(parameter.grad).add_(grad)
 
     def close(self) -> None:
         devices.backward_on_callers_thread(self, False)
-        for synchronizer in self._synchronizers:
-            synchronizer.close()
-
-
-class _Watched(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, output: torch.Tensor, end: BackwardEnd, scale: float) -> torch.Tensor:
-        ctx.end, ctx.scale = end, scale
-        return output.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        ctx.end.watch()
-        return (grad if ctx.scale == 1 else grad * ctx.scale), None, None
+        for settler in self._settlers:
+            settler.close()
 
 
 def _synchronizer(

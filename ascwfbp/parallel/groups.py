@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import functools
 import os
 from datetime import timedelta
@@ -13,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from ascwfbp import devices
-from ascwfbp.lanes import Lanes
+from ascwfbp.lanes import Lanes, cleanup
 from ascwfbp.parallel import torch_private
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.parallel.optimizers import help_optimizers
@@ -36,7 +35,7 @@ def start_distributed(lanes: Lanes, device: torch.device) -> None:
         world_size=lanes.size,
         timeout=timedelta(seconds=lanes.timeout),
     )
-    atexit.register(_stop_distributed)
+    cleanup.run_last(_stop_distributed)
 
 
 def stage_meshes(mesh: Mesh) -> list[DeviceMesh]:

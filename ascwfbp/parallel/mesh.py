@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from ascwfbp.lanes import Lanes
-from ascwfbp.parallel.lockstep import Lockstep
 from ascwfbp.solver.layout.moves import Labels, box
 from ascwfbp.solver.layout.plan import Plan
+from ascwfbp.spread.lockstep import Lockstep
 
 
 class Mesh:

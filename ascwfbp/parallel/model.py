@@ -9,11 +9,14 @@ import torch
 
 from ascwfbp.parallel.planning import Planned
 from ascwfbp.parallel.runtime import Runtime
-from ascwfbp.parallel.torch_private import share_contents
+from ascwfbp.parallel.starting import Start
+from ascwfbp.parallel.stepping import Stepper
+from ascwfbp.parallel.torch_private import has_call_hooks, share_contents
 from ascwfbp.profiler.graph import Inputs
 from ascwfbp.profiler.graph.inputs import default_keywords
 from ascwfbp.solver.layout import Machine, Plan
 from ascwfbp.solver.layout.graph import Graph
+from ascwfbp.spread import clipping
 
 
 class Parallel(torch.nn.Module):
@@ -22,10 +25,13 @@ class Parallel(torch.nn.Module):
     All ranks must make each call. A lone rank has no runtime, and just runs the model.
     """
 
-    def __init__(self, model: torch.nn.Module, planned: Planned, runtime: Runtime | None) -> None:
+    def __init__(
+        self, model: torch.nn.Module, planned: Planned, start: Start, runtime: Runtime | None
+    ) -> None:
         super().__init__()
         self.training = model.training
-        self._planned, self._runtime = planned, runtime
+        self._planned, self._start, self._runtime = planned, start, runtime
+        self._stepper = Stepper(runtime) if runtime and planned.plan.stages > 1 else None
         self._keywords = default_keywords(model)
         vars(self)["_model"] = model  # Not as a child, which would prefix every name.
         share_contents(self, model)
@@ -39,6 +45,21 @@ class Parallel(torch.nn.Module):
         if name.startswith("__") or "_model" not in vars(self):
             raise AttributeError(name)
         return getattr(vars(self)["_model"], name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The forward reads the model's attributes, so that is where they go."""
+        model = vars(self).get("_model")
+        is_own = model is None or name in vars(self) or hasattr(type(self), name)
+        if is_own:
+            super().__setattr__(name, value)
+        if model is not None and (not is_own or (name in vars(model) and name[0] != "_")):
+            setattr(model, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if name in vars(self):
+            super().__delattr__(name)
+        else:
+            delattr(self._model, name)
 
     def __getstate__(self) -> Any:
         raise TypeError("A parallel model cannot be copied or pickled. Save full_state_dict().")
@@ -67,38 +88,42 @@ class Parallel(torch.nn.Module):
         return self
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._forward(Inputs.of(args, kwargs))
+        inputs = Inputs.of(args, kwargs)
+        self._start.require_sure()
+        if self._runtime is None:
+            return inputs.call(self._model, self._keywords)
+        return self._runtime.forward(inputs)
 
     def step(self, inputs: Any, loss_fn: Callable[..., Any], target: Any = None) -> torch.Tensor:
         """Forward and backward under any plan, and the only way to train a pipelined one.
 
         `inputs` are as `example_inputs`. The loss is `loss_fn(output)`, or `loss_fn(output,
-        target)`, and should be a mean. Returns its mean over the micro-batches.
+        target)`. Returns it, for the whole batch.
         """
         if not torch.is_grad_enabled():
             raise RuntimeError("step() runs backward. Under no_grad(), call the model instead.")
-        given, targets = Inputs.read(inputs), Inputs.of(() if target is None else (target,), {})
-        if self._runtime is None or self.plan.stages == 1:
-            loss: torch.Tensor = loss_fn(self._forward(given), *targets.arguments[0])
+        given, targets = Inputs.read(inputs), () if target is None else (target,)
+        if self._stepper is None or self._runtime is None:
+            loss: torch.Tensor = loss_fn(given.call(self, {}), *targets)
             loss.backward()
             return loss.detach()
-        if targets.tensors and targets.batch != given.batch:
-            raise ValueError(
-                f"The inputs have {given.batch} rows but the target has {targets.batch}. Both "
-                "must have the batch as their first dimension, to be cut into micro-batches."
+        if has_call_hooks(self):
+            raise RuntimeError(
+                "A pipeline's step() would skip the hooks on what parallelize() has returned. "
+                "Register them on the model that it was given."
             )
-        mean = self._runtime.pipelined_step(
-            given, lambda output, a, b: loss_fn(output, *targets.rows(a, b).arguments[0])
-        )
-        return torch.tensor(mean, device=self._runtime.mesh.device)
+        self._start.require_sure()
+        total = self._stepper.step(given, loss_fn, targets)
+        return torch.tensor(total, device=self._runtime.mesh.device)
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
-        """As torch's function, which in a pipeline would see only one stage's gradients."""
+        """As torch's function, but with a deadline, and the norm is always a plain tensor."""
         if not float(norm_type) > 0:
             raise ValueError(f"norm_type is {norm_type!r}. Give a number above 0, or inf.")
-        if self._runtime is None:
-            return torch.nn.utils.clip_grad_norm_(self.parameters(), max_norm, norm_type)
-        return self._runtime.gradients.clip(max_norm, float(norm_type))
+        parameters = list(self.parameters())
+        if self._runtime is None or not parameters:
+            return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+        return clipping.clip(parameters, float(max_norm), float(norm_type))
 
     def full_state_dict(self) -> dict[str, Any]:
         """Whole CPU copies on every rank, which the plain model and any layout can load."""
@@ -118,8 +143,3 @@ class Parallel(torch.nn.Module):
         """Free the connections now, without waiting for the end of the script."""
         if self._runtime is not None:
             self._runtime.close()
-
-    def _forward(self, inputs: Inputs) -> Any:
-        if self._runtime is None:
-            return inputs.call(self._model, self._keywords)
-        return self._runtime.forward(inputs)

@@ -1,10 +1,10 @@
-"""Two hooks on torch's optimizers, which touch only the DTensors that a layout has made."""
+"""Two hooks on torch's optimizers, which touch only the parameters that a layout has made."""
 
 from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -13,6 +13,9 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from ascwfbp.spread.marks import real
+
+CUT = "_ascwfbp_cut"
 _meshes: weakref.WeakSet[Any] = weakref.WeakSet()
 _chosen: weakref.WeakKeyDictionary[Any, list[dict[str, Any]]] = weakref.WeakKeyDictionary()
 
@@ -22,10 +25,28 @@ def help_optimizers(meshes: Iterable[Any]) -> None:
     _register()
 
 
+def move_on_step(old: torch.Tensor, cut: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """An optimizer that holds this parameter will take its successor, with its state cut to fit."""
+    vars(old)[CUT] = cut
+    _register()
+
+
 @functools.cache
 def _register() -> None:
+    register_optimizer_step_pre_hook(_take_successors)
     register_optimizer_step_pre_hook(_before_step)
     register_optimizer_step_post_hook(_after_step)
+
+
+def _take_successors(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    for group in optimizer.param_groups:
+        for at, old in enumerate(group["params"]):
+            if (cut := vars(old).get(CUT)) is None:
+                continue
+            new = group["params"][at] = real(old)
+            for name, value in optimizer.state.pop(old, {}).items():
+                is_whole = type(value) is torch.Tensor and value.shape == new.shape
+                optimizer.state[new][name] = cut(value) if is_whole and name != "step" else value
 
 
 def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:

@@ -57,6 +57,7 @@ class Pipeline:
         received, sent = program.buffers_for(program.received), program.buffers_for(program.sent)
         self._mesh, self._module = mesh, _Stage(received)
         self._numbers = torch.zeros(count, device=mesh.device)  # Stands in for inputs and targets.
+        self.loss_dtype = self._numbers.dtype
         stage = PipelineStage(
             self._module,
             mesh.stage,
@@ -71,8 +72,7 @@ class Pipeline:
 
     def step(self, run: Forward) -> None:
         first = [self._numbers] if self._mesh.stage == 0 else []
-        last = self._mesh.stage == self._mesh.stages - 1  # Its loss must have the declared type.
-        self._module.run = (lambda got: [run(got)[0].to(self._numbers.dtype)]) if last else run
+        self._module.run = run
         try:
             self._schedule.step(*first, target=self._numbers, return_outputs=False)
         except BaseException as wrapped:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from ascwfbp.parallel.fitting import Layout
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.parallel.moving import mover
-from ascwfbp.parallel.randomness import is_random, seed_offset
+from ascwfbp.parallel.randomness import seed_offset
 from ascwfbp.profiler.graph.calls import Call, LocalShape, PartOf, Ref
 from ascwfbp.solver.layout.graph import CONVOLUTION, MATMUL, Operator
 from ascwfbp.solver.layout.placement import Place
@@ -40,8 +39,10 @@ class Program:
         sources = {"state": code.state, "inputs": code.inputs, "received": self.received}
         for source, refs in sources.items():
             self._emit([self._define(ref) for ref in refs], source)
+        updated = {ref for call in code.calls for ref in call.updated}
         for ref, tensor in code.constants.items():
-            self._emit([self._define(ref)], f"[{self._object(tensor.to(mesh.device))}]")
+            here = tensor if ref in updated else tensor.to(mesh.device)
+            self._emit([self._define(ref)], f"[{self._object(here)}]")
         operators = layout.captured.graph.operators
         rows = zip(code.calls, operators, layout.choices, layout.used, strict=True)
         for number, (call, operator, choice, used) in enumerate(rows):
@@ -84,13 +85,13 @@ class Program:
                 value = self._part([a in loops for a in choice.axes])
             return self._object(value)
 
-        if is_random(call):
+        if call.is_random:
             part, _ = self._part([a >= 0 for a in choice.axes])
-            self._emit([], f"reseed({seed_offset(number, part)})")
+            self._emit([], f"reseed({seed_offset(number, part)}, {call.on_rows})")
         arguments = [*map(text, call.args), *(f"{k}={text(v)}" for k, v in call.kwargs.items())]
         if call.in_place is not None and self._is_spent(call.inputs[0], variables[0]):
             call = replace(call, function=call.in_place)
-        expression = f"{self._object(_in_its_modes(call))}({', '.join(arguments)})"
+        expression = f"{self._object(call.in_its_modes())}({', '.join(arguments)})"
         targets = [self._define(ref) for ref in call.outputs]
         if operator.kind in (MATMUL, CONVOLUTION, "norm") or call.operator == "add":
             self._fresh.update(targets)
@@ -149,18 +150,3 @@ def _crossing(layout: Layout, stage: int) -> list[Ref]:
     needed.update(code.outputs)
     made = [ref for call, choice in rows if choice.stage < stage for ref in call.outputs]
     return [ref for ref in made if ref in needed]
-
-
-def _in_its_modes(call: Call) -> Callable[..., Any]:
-    function: Callable[..., Any] = call.function
-    if not (call.no_grad or call.autocast):
-        return function
-
-    def within(*args: Any, **kwargs: Any) -> Any:
-        with (
-            torch.no_grad() if call.no_grad else contextlib.nullcontext(),
-            torch.autocast(*call.autocast) if call.autocast else contextlib.nullcontext(),
-        ):
-            return function(*args, **kwargs)
-
-    return within

@@ -44,7 +44,7 @@ def fastest(
     device: torch.device,
 ) -> Planned:
     """A collective. The model, the example and the script's random numbers are left alone."""
-    texts = on_first_rank(lanes, lambda: [plan.to_json() for plan in _entrants(planned)])
+    texts = on_first_rank(lanes, lambda: [p.to_json() for p in _entrants(planned, example[1])])
     if len(plans := list(map(Plan.from_json, texts))) < 2:
         return planned
     with devices.forked_randomness(device), torch.enable_grad():
@@ -65,11 +65,13 @@ def fastest(
     return replace(planned, plan=replace(plans[best], search=f"{plans[best].search}, {beaten}"))
 
 
-def _entrants(planned: Planned) -> list[Plan]:
+def _entrants(planned: Planned, captured: Captured) -> list[Plan]:
     """The search's plan first."""
     graph, chosen, machine = planned.graph, planned.plan, planned.machine
     count, split = chosen.devices, chosen.split_batch
     if machine is None or chosen.stages > 1:
+        return []
+    if captured.effects or captured.effects.outdated_by():  # Copies share hooks and generators.
         return []
     alone = layout.replicated_plan(graph, count, split_batch=split)
     if alone.memory_bytes > min(MOST_BYTES, (planned.memory or 2.0**80) / 5):
@@ -128,7 +130,7 @@ class _Racer:
     ) -> None:
         model, self._inputs = copy.deepcopy(twin), inputs
         values = [(slot, slot.get().detach()) for slot in find_slots(model)]
-        self.runtime = Runtime(model, (inputs, captured), values, plan, mesh, 0, "optimal")
+        self.runtime = Runtime(model, (inputs, captured), values, plan, mesh, "optimal")
         self._optimizer = torch.optim.AdamW(model.parameters(), lr=0.0)
 
     def step(self) -> None:

@@ -3,52 +3,45 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import random
 from collections.abc import Callable, Iterator
 
 import torch
 
 from ascwfbp import devices
-from ascwfbp.profiler.graph.calls import Call
-
-_seeds_made = itertools.count()
 
 
-class Randomness:
-    """Each use draws from a new seed, whatever the script's own generators hold."""
-
-    def __init__(self, seed: int, device: torch.device) -> None:
-        self._seeds = random.Random(seed)
-        self._generators = devices.generators(device)
-
-    @contextlib.contextmanager
-    def drawing(self) -> Iterator[Callable[[int], None]]:
-        """Yields what to call before a random operator. The script's generators are restored."""
-        seed = self._seeds.getrandbits(62)
-        states = [generator.get_state() for generator in self._generators]
-
-        def reseed(offset: int) -> None:
-            for generator in self._generators:
-                generator.manual_seed(seed + offset)
-
-        try:
-            yield reseed
-        finally:
-            for generator, state in zip(self._generators, states, strict=True):
-                generator.set_state(state)
+def draw() -> int:
+    """A call that is random takes one number from the script's generator, on every rank."""
+    return int(torch.randint(1 << 61, (), device="cpu"))
 
 
-def new_seed() -> int:
-    """It follows torch's generator without drawing from it, as the ranks' batches may need that."""
-    state = torch.get_rng_state().numpy().tobytes()
-    return random.Random(state + b"%d" % next(_seeds_made)).getrandbits(62)
+def next_draw() -> int:
+    state = torch.get_rng_state()
+    number = draw()
+    torch.set_rng_state(state)
+    return number
 
 
-def is_random(call: Call) -> bool:
-    if call["train"] is False or call["dropout_p"] == 0:
-        return False
-    return torch.Tag.nondeterministic_seeded in call.tags
+@contextlib.contextmanager
+def drawing(device: torch.device) -> Iterator[Callable[[int], None]]:
+    """Yields what seeds the generators. The script gets them back as they were."""
+    generators = devices.generators(device)
+    before = states(device)
+
+    def reseed(seed: int) -> None:
+        for generator in generators:
+            generator.manual_seed(seed)
+
+    try:
+        yield reseed
+    finally:
+        for generator, state in zip(generators, before, strict=True):
+            generator.set_state(state)
+
+
+def states(device: torch.device) -> list[torch.Tensor]:
+    return [generator.get_state() for generator in devices.generators(device)]
 
 
 def seed_offset(operator: int, part: int) -> int:

@@ -5,42 +5,82 @@ from __future__ import annotations
 import functools
 import itertools
 import json
+import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from ascwfbp.lanes import Lanes
-from ascwfbp.parallel.randomness import Randomness, new_seed
-from ascwfbp.profiler.graph.slots import Slot, find_slots, replaced
+from ascwfbp.parallel import randomness
+from ascwfbp.parallel.filling import Filler, Init
+from ascwfbp.profiler.graph.slots import Slot
+from ascwfbp.spread.checksums import checksum
+from ascwfbp.spread.torch_private import local_part
+from ascwfbp.torch_private import version
 
-Init = Callable[[torch.nn.Module], object]
-
-
-def starting_values(
-    slots: Sequence[Slot], init: Init, lanes: Lanes | None, device: torch.device
-) -> Iterator[tuple[Slot, torch.Tensor]]:
-    """Each slot's whole value. `init` fills what rank 0 has on the meta device."""
-    some_are_meta = on_first_rank(lanes, lambda: any(slot.get().is_meta for slot in slots))
-    randomness = Randomness(new_seed(), device)
-    for _, group in itertools.groupby(slots, lambda slot: slot.module):
-        own = list(group)
-        values = [slot.get().detach() for slot in own]
-        if some_are_meta:
-            with randomness.drawing() as reseed:
-                reseed(0)
-                on_first_rank(lanes, functools.partial(_initialize, own, values, init, device))
-        for slot, value in zip(own, values, strict=True):
-            value = torch.empty_like(value, device=device) if value.is_meta else value.to(device)
-            if lanes is not None:
-                send(lanes, value, 0, f"Sharing {slot.name!r}")
-            yield slot, value
+_started = itertools.count()
 
 
-def default_init(model: torch.nn.Module) -> Init:
-    """Hugging Face's models have one method for all their modules, and torch's each have one."""
-    init: Init = getattr(model, "_init_weights", _reset)
-    return init
+class Start:
+    """A value that may not be the constructor's is refused unless it is overwritten before use."""
+
+    def __init__(self, slots: Sequence[Slot], lanes: Lanes | None) -> None:
+        self._slots, self._lanes = slots, lanes
+        self._doubtful: list[str] = []
+        self._stamps: dict[Slot, object] = {}
+
+    def values(
+        self, model: torch.nn.Module, init: Init | None, device: torch.device
+    ) -> Iterator[tuple[Slot, torch.Tensor]]:
+        """Each slot's whole value, for the caller to put there. Rank 0 fills what is on meta."""
+        slots, lanes, seeds = self._slots, self._lanes, _new_seeds()
+        filler = None
+        if on_first_rank(lanes, lambda: any(slot.get().is_meta for slot in slots)):
+            filler = Filler(model, slots, init, device)
+            with randomness.drawing(device):
+                self._doubtful += on_first_rank(lanes, filler.set_by_constructors)
+        for _, group in itertools.groupby(slots, lambda slot: slot.module):
+            own = list(group)
+            values = [slot.get().detach() for slot in own]
+            if filler is not None:
+                with randomness.drawing(device) as reseed:
+                    reseed(seeds.getrandbits(62))
+                    fill = functools.partial(filler.fill, own, values)
+                    self._doubtful += on_first_rank(lanes, fill)
+            for slot, value in zip(own, values, strict=True):
+                value = (
+                    torch.empty_like(value, device=device) if value.is_meta else value.to(device)
+                )
+                if lanes is not None:
+                    send(lanes, value, 0, f"Sharing {slot.name!r}")
+                yield slot, value
+        self._stamps = {slot: _stamp(slot) for slot in slots if slot.name in self._doubtful}
+
+    def require_sure(self) -> None:
+        """A collective, until it has passed once."""
+        if not self._stamps:
+            return
+        mine = bytes(_stamp(slot) != stamp for slot, stamp in self._stamps.items())
+        rows = self._lanes.gather(mine, "Checking the first values") if self._lanes else [mine]
+        for slot, *written in zip(self._stamps, *rows, strict=True):
+            if not any(written):
+                raise ValueError(
+                    f"{slot.name!r} was built on the meta device, which has lost the value that "
+                    "the model's constructor gave it. Load a checkpoint first, or pass init=, a "
+                    "function that fills the tensors of a module."
+                )
+        self._stamps = {}
+
+
+def _new_seeds() -> random.Random:
+    """They follow torch's generator without drawing from it, as the batches may need that."""
+    return random.Random(f"{randomness.next_draw()} {next(_started)}")
+
+
+def _stamp(slot: Slot) -> object:
+    part = local_part(slot.get())
+    return version(slot.get()), version(part), checksum(part)
 
 
 def send(lanes: Lanes, tensor: torch.Tensor, root: int, what: str) -> None:
@@ -65,43 +105,3 @@ def on_first_rank(lanes: Lanes | None, work: Callable[[], Any]) -> Any:
     if "error" in answer:
         raise failure or ValueError(f"On rank 0: {answer['error']}")
     return answer["result"]
-
-
-def _reset(module: torch.nn.Module) -> None:
-    for name in ("reset_parameters", "_reset_parameters"):  # The second is attention's.
-        if hasattr(module, name):
-            getattr(module, name)()
-            return
-
-
-@torch.no_grad()
-def _initialize(
-    slots: list[Slot], values: list[torch.Tensor], init: Init, device: torch.device
-) -> None:
-    """`init` also reaches this module's other tensors and its children's, so those are hidden."""
-    if not any(value.is_meta for value in values):
-        return
-    blank = [_blank(value, device) for value in values]
-    with replaced(slots, blank), _hidden(slots):
-        init(slots[0].module)
-        filled = [slot.get().detach() for slot in slots]
-    for at, (slot, tensor) in enumerate(zip(slots, filled, strict=True)):
-        if not values[at].is_meta:
-            continue
-        if tensor.is_meta or (tensor.is_floating_point() and bool(tensor.isnan().any())):
-            raise ValueError(
-                f"{slot.name!r} is on the meta device, and nothing gave it a value. Pass init=, a "
-                f"function that fills the tensors of a module such as {type(slot.module).__name__}."
-            )
-        values[at] = tensor.to(device)
-
-
-def _blank(value: torch.Tensor, device: torch.device) -> torch.Tensor:
-    return torch.full_like(value, torch.nan if value.is_floating_point() else 0, device=device)
-
-
-def _hidden(slots: list[Slot]) -> Any:
-    own = {id(slot.get()) for slot in slots}
-    others = [slot for slot in find_slots(slots[0].module) if id(slot.get()) not in own]
-    shapes = [(slot.get().shape, slot.get().dtype) for slot in others]
-    return replaced(others, [torch.empty(s, dtype=dtype, device="meta") for s, dtype in shapes])

@@ -10,12 +10,6 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 
-def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    """A DTensor's own memory, outside autograd. A plain tensor is its own part."""
-    part: torch.Tensor = getattr(tensor, "_local_tensor", tensor)
-    return part
-
-
 def laid_out_like(part: torch.Tensor, other: Any) -> torch.Tensor:
     """Much quicker than `DTensor.from_local`, which matters once for each gradient and step."""
     if not isinstance(other, DTensor):
@@ -34,3 +28,21 @@ def set_timeout(group: Any, seconds: float) -> None:
     """It is public from torch 2.14 on, where the private name warns."""
     setter = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
     setter(timedelta(seconds=seconds), group)
+
+
+def gradient_hooks(parameter: Any) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The tables of the hooks that run before its gradient is accumulated, and after."""
+    before, after = parameter._backward_hooks, parameter._post_accumulate_grad_hooks
+    return {} if before is None else before, {} if after is None else after
+
+
+def share_hooks(new: torch.Tensor, old: torch.Tensor) -> None:
+    """The tables themselves, so that the hooks' handles still remove them."""
+    for table in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if (hooks := getattr(old, table)) is not None:
+            setattr(new, table, hooks)
+
+
+def has_call_hooks(module: torch.nn.Module) -> bool:
+    tables = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+    return any(vars(module)[table] for table in tables)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -11,11 +12,12 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from ascwfbp.parallel import groups, moving
 from ascwfbp.parallel.mesh import Mesh
+from ascwfbp.parallel.replacing import adopt
 from ascwfbp.parallel.starting import send
-from ascwfbp.parallel.torch_private import local_part
 from ascwfbp.profiler.graph.slots import Slot
 from ascwfbp.solver.layout.moves import BROADCAST, Labels
 from ascwfbp.solver.layout.plan import Axes, Plan
+from ascwfbp.spread.torch_private import local_part
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,8 +55,9 @@ class Weights:
             if slot.is_parameter:
                 part = Part(slot, stored[slot.name], holders[slot.name], value.new_empty(0))
                 self.parts.update(dict.fromkeys(slot.names, part))
-                value = self._cut(part, value)
-            slot.adopt(value)
+                adopt(slot, self._cut(part, value), functools.partial(self._cut, part))
+            else:
+                adopt(slot, value)
         self.held = [p for p in dict.fromkeys(self.parts.values()) if mesh.stage in p.stages]
         self._leaves = {part.slot: part.leaf for part in self.held}
         self.state()

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from ascwfbp import devices
 from ascwfbp.agreement import require_same
 from ascwfbp.errors import CommunicationError
 from ascwfbp.lanes import TRANSPORTS, Lanes
 from ascwfbp.options import check_timeout
+from ascwfbp.program.layouts import Local, Replicated
 from ascwfbp.program.links import LANES, Link
+from ascwfbp.program.nodes import Node
+from ascwfbp.spread import clipping, marks
+from ascwfbp.spread.lockstep import Lockstep
+from ascwfbp.spread.marks import Kind, Mark
 from ascwfbp.world import find_world
 
 GRACE_SECONDS = 2.0
@@ -46,10 +53,13 @@ class Connection:
         self.rank, self.size, self.device = world.rank, world.size, device
         self.lanes = Lanes(world, timeout, interface) if world.size > 1 else None
         self.measured: dict[str, Any] = {}  # The tuner's, kept for the next program.
+        self.numbers = itertools.count(1)  # For its executables.
         self._transport = transport
+        self._trained: Any = WeakIdKeyDictionary()
         self._links: dict[tuple[int, ...], Link] = {}
         self.require_same({"device": device.type, "transport": str(transport)})
-        self.link(tuple(range(self.size)))
+        self._lockstep = self.link(tuple(range(self.size))).lockstep
+        marks.register(self)
         if self.lanes is not None and devices.is_gpu(device):  # A program's backward waits.
             devices.backward_on_callers_thread(self, True)
 
@@ -66,8 +76,23 @@ class Connection:
         if ranks not in self._links:
             lanes = self.lanes.among(ranks) if self.lanes and len(ranks) > 1 else None
             count = lanes.open_up_to(self.device, LANES, self._transport) if lanes else 1
-            self._links[ranks] = Link(lanes, count, self.device)
+            lockstep = None
+            if self.lanes and lanes:  # Its own lane, as a rank that refuses a call votes instead.
+                lockstep = Lockstep(Lanes(self.lanes.world_among(ranks), self.lanes.timeout))
+            self._links[ranks] = Link(lanes, lockstep, count, self.device)
         return self._links[ranks]
+
+    def note_trained(self, parameter: torch.Tensor, node: Node) -> None:
+        """This input is the parameter, so the program makes its gradient."""
+        if self._lockstep is None:
+            return
+        copies = len(node.ranks or range(self.size)) if node.layout == Replicated else 1
+        kind = Kind.OWN if node.layout == Local else Kind.COPY if copies == self.size else Kind.PART
+        self._trained[parameter] = kind, copies, self._lockstep
+        clipping.help_torch()
+
+    def marks(self) -> list[Mark]:
+        return [Mark(parameter, *rest) for parameter, rest in self._trained.items()]
 
     def require_same(self, facts: dict[str, str]) -> None:
         if self.lanes is not None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from ascwfbp.lanes import Lanes, Work
+from ascwfbp.spread.lockstep import Lockstep
 
 LANES = 4
 TWO_WAY_BYTES = 128 << 10
@@ -20,8 +21,10 @@ def done() -> None:
 class Link:
     """Every rank of the group makes the same calls. A group of one needs no lanes."""
 
-    def __init__(self, lanes: Lanes | None, count: int, device: torch.device) -> None:
-        self._lanes, self._count, self._turn = lanes, count, 0
+    def __init__(
+        self, lanes: Lanes | None, lockstep: Lockstep | None, count: int, device: torch.device
+    ) -> None:
+        self._lanes, self.lockstep, self._count, self._turn = lanes, lockstep, count, 0
         self._rank, self._size = (lanes.rank, lanes.size) if lanes else (0, 1)
         self._gloo = lanes is not None and lanes.transports[device.type] == "gloo"
 
@@ -135,5 +138,8 @@ class Link:
         return wait
 
     def _next_lane(self) -> int:
+        """Nothing is sent until the ranks are known to run the same program."""
+        if self.lockstep is not None:
+            self.lockstep.settle()
         self._turn += 1
         return self._turn % self._count

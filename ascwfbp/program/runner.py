@@ -16,8 +16,9 @@ from ascwfbp.program.gradients import differentiate
 from ascwfbp.program.layouts import Sliced
 from ascwfbp.program.nodes import Graph, Node
 from ascwfbp.program.printing import show
-from ascwfbp.program.training import Training
+from ascwfbp.program.training import Training, parameter_behind
 from ascwfbp.program.tuner import Choice
+from ascwfbp.spread.checksums import checksum
 
 
 class Runner:
@@ -38,6 +39,7 @@ class Runner:
             for node, shape in self._sources
             if node.kind == "state"
         }
+        self._loaded: dict[str, int] = {}
         self._names = {node.name for node in graph.sources if node.kind == "input"}
         self._updated = [n.name for n in executable.sources if n in executable.graph.updates]
         self._trainings: dict[frozenset[str], Training | None] = {}
@@ -56,10 +58,13 @@ class Runner:
         training = self._needs_training(tensors) if torch.is_grad_enabled() else None
         seed = self._seeds.take() if self._drops else 0
         if training is not None:
+            for node, _ in self._sources:
+                if (parameter := parameter_behind(tensors[node.name])) is not None:
+                    self._connection.note_trained(parameter, node)
             results = training(seed, tensors)
         else:
             with torch.no_grad():
-                results = self._executable.function(seed, *tensors.values())
+                results = self._executable.call(seed, tensors, self._loaded, "")
                 if self._updated:
                     results = self._write_back(inputs, tensors, results)
         return results[0] if len(results) == 1 else results
@@ -110,6 +115,7 @@ class Runner:
                 whole = node.layout.part(whole, members.index(self._connection.rank), len(members))
             self._state[node.name].copy_(whole)
         self._seeds.next = saved["seed"]
+        self._loaded = {node.name: checksum(state[node.name]) for node in nodes}
 
     def _check(self, inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
         """This rank's sources, contiguous and in the code's order."""

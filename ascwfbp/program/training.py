@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from ascwfbp.program.gradients import Pair
 from ascwfbp.program.nodes import Graph
@@ -33,8 +32,9 @@ class _Step(torch.autograd.Function):
         ctx: Any, training: Training, seed: int, names: list[str], anchor: Any, *tensors: Any
     ) -> Any:
         pair, count = training.pair, len(training.pair.differentiable)
-        results = training.forward.executable.function(seed, *tensors)
-        known = dict(zip([*names, *pair.saved], [*tensors, *results[count:]], strict=True))
+        known = dict(zip(names, tensors, strict=True))
+        results = training.forward.executable.call(seed, known, {}, "")
+        known.update(zip(pair.saved, results[count:], strict=True))
         ctx.needed = [n.name for n in training.backward.executable.sources if n.name in known]
         ctx.save_for_backward(*(known[name] for name in ctx.needed))
         ctx.training, ctx.seed, ctx.names = training, seed, names
@@ -45,12 +45,28 @@ class _Step(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "A program has no second derivative. Leave create_graph=True out, or write this "
+                "part in plain torch."
+            )
         known = dict(zip(ctx.needed, ctx.saved_tensors, strict=True))
         known.update({f"grad {index}": gradient for index, gradient in enumerate(gradients)})
         executable = ctx.training.backward.executable
         with torch.autocast(executable.connection.device.type, enabled=False):
-            results = executable.function(ctx.seed, *(known[n.name] for n in executable.sources))
+            results = executable.call(ctx.seed, known, {}, "grad ")
         found = dict(zip(ctx.training.pair.inputs, results, strict=True))
         return None, None, None, None, *map(found.get, ctx.names)
+
+
+def parameter_behind(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The leaf that a tensor is, or is a cast or a view of as a whole."""
+    node: Any = tensor.grad_fn
+    while node is not None and not hasattr(node, "variable"):
+        sources = [source for source, _ in node.next_functions if source is not None]
+        if len(sources) != 1:
+            return None
+        node = sources[0]
+    leaf: torch.Tensor = tensor if node is None else node.variable
+    return leaf if leaf.requires_grad and leaf.numel() == tensor.numel() else None

@@ -30,12 +30,13 @@ class Packer:
     would on a change of type, device or shape. Plain rounds skip the checks on each gradient.
     """
 
-    def __init__(self, entries: list[Entry], schedule: Schedule, wire: Wire, flags: int) -> None:
+    def __init__(self, entries: list[Entry], schedule: Schedule, wire: Wire) -> None:
         self._entries, self._wire = entries, wire
         self._parameters = [entry.parameter for entry in entries]
-        self._allocate = functools.partial(Buffers, entries, schedule, flags)
+        self._allocate = functools.partial(Buffers, entries, schedule)
         self.buffers = self._allocate()
         self._contexts: list[Any] = [None] * len(entries)
+        self._has_complex = any(entry.template.is_complex() for entry in entries)
         self._addresses: list[int] = []
         self._may_be_plain = self._plain = self._lending = False
         self._may_lend = not schedule.sharded and all(e.device.type == "cpu" for e in entries)
@@ -77,22 +78,22 @@ class Packer:
             message.mul_(factor)
 
     @torch.no_grad()
-    def deliver(self, grads: Grads, used: list[bool]) -> None:
+    def deliver(self, grads: Grads, used: list[bool], may_lend: bool) -> None:
         """Set `.grad` to the sum for each gradient that any rank had. The rest stay None."""
         self.buffers.streams.use()
-        targets, totals = [], []
+        targets, totals, plain, real = [], [], self._plain, not self._has_complex
         for index, (grad, total) in enumerate(zip(grads, self.buffers.views, strict=True)):
-            if grad is not None and self._plain:
+            if grad is not None and plain and (real or not grad.is_conj()):
                 targets.append(grad)
                 totals.append(total)
             elif used[index]:
                 _deliver_one(self._entries[index], grad, self._decompressed(index, total))
-        if self._lending:
+        if self._lending and may_lend:
             for grad, total in zip(targets, totals, strict=True):
                 grad.data = total
             return
         torch_private.copy_all(targets, totals)
-        if self._may_lend:
+        if self._may_lend and may_lend:
             self._delivered = [StorageWeakRef(grad.untyped_storage()) for grad in targets]
 
     def total(self, index: int) -> torch.Tensor:
@@ -113,6 +114,8 @@ class Packer:
     def _pack_plain(self, batch: Batch, grads: Grads) -> bool:
         views = self.buffers.views[batch.indices.start : batch.indices.stop]
         present = [grad for grad in grads if grad is not None]
+        if self._has_complex:
+            present = [grad.resolve_conj() for grad in present]
         if len(present) < len(grads):
             for view in [view for view, grad in zip(views, grads, strict=True) if grad is None]:
                 view.zero_()
@@ -142,7 +145,7 @@ class Packer:
 def _deliver_one(entry: Entry, grad: torch.Tensor | None, total: torch.Tensor) -> None:
     if entry.sparse_dim:
         entry.parameter.grad = total.to_sparse(entry.sparse_dim)
-    elif grad is None or grad.is_sparse:
+    elif grad is None or grad.is_sparse or grad.is_conj():
         entry.parameter.grad = torch.empty_like(entry.parameter, dtype=entry.form[0]).copy_(total)
     else:
         grad.copy_(total)

@@ -7,15 +7,14 @@ from collections.abc import Iterable
 
 import torch
 
-from ascwfbp.torch_private import version
+from ascwfbp.torch_private import grad_of, version
 
 Grads = list[torch.Tensor | None]
-_grad = operator.attrgetter("grad")
 
 
 # These run for every gradient in every step, so the usual case stays out of Python loops.
 def grads_of(parameters: Iterable[torch.Tensor]) -> Grads:
-    return list(map(_grad, parameters))
+    return list(map(grad_of, parameters))
 
 
 def versions_of(grads: Grads) -> list[int]:

@@ -9,7 +9,7 @@ from ascwfbp.reducer.layout import Entry, Wire
 
 
 @torch.no_grad()
-def reduce_sparse(lanes: Lanes, entry: Entry, wire: Wire, what: str) -> None:
+def reduce_sparse(lanes: Lanes, entry: Entry, wire: Wire, what: str) -> torch.Tensor:
     grad, message = entry.parameter.grad, b""
     dtype, device, shape = entry.form
     if grad is not None:
@@ -28,7 +28,7 @@ def reduce_sparse(lanes: Lanes, entry: Entry, wire: Wire, what: str) -> None:
         total = torch.sparse_coo_tensor(
             torch.cat(indices, 1), torch.cat(values) * wire.after, shape
         )
-    entry.parameter.grad = total.coalesce().to(device)
+    return total.coalesce().to(device)
 
 
 def _to_bytes(tensor: torch.Tensor) -> bytes:

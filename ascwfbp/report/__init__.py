@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import warnings
 from pathlib import Path
 
@@ -15,6 +14,8 @@ from ascwfbp.report.diagnosis import diagnose
 from ascwfbp.report.tracks import charts
 from ascwfbp.report.what_if import Job
 from ascwfbp.solver.files import write_whole
+from ascwfbp.tools.outputs import check_output
+from ascwfbp.tools.terminal import tell
 
 __all__ = ["Report", "is_asked", "save_if_asked"]
 
@@ -78,13 +79,16 @@ def save_if_asked(observation: Observation, number: int = 0) -> None:
         if number:
             path = path.with_stem(f"{path.stem}-{number + 1}")
         trace = path.with_suffix(".trace.json")
+        path.resolve().parent.mkdir(parents=True, exist_ok=True)
+        check_output(path, VARIABLE, "report")
+        check_output(trace, VARIABLE, "trace")
         report = Report(observation)
         report.save_html(path)
         report.save_trace(trace)
-        verdict = report._sections[0].title
-        print(f"ascwfbp: {verdict}. See {path} and {trace}\n", end="", file=sys.stderr, flush=True)
+        tell(f"ascwfbp: {report._sections[0].title}. See {path} and {trace}")
     except Exception as error:
-        with contextlib.suppress(Warning):  # Under -W error too, training matters more.
+        # Under -W error too, or with standard error closed, training matters more.
+        with contextlib.suppress(Warning, ValueError):
             warnings.warn(
                 f"ascwfbp could not write its report ({error}). {VARIABLE} is {asked!r}, and "
                 "should name a folder or an .html file that can be written.",

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from ascwfbp.profiler.observation import Observation
 from ascwfbp.solver import Schedule, Workload
-from ascwfbp.tools.terminal import count_text, escaped, size_text
+from ascwfbp.solver.checks import escaped
+from ascwfbp.tools.terminal import count_text, size_text
 
 LONGEST_NAME = 120
 

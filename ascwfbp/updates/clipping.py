@@ -16,7 +16,7 @@ def clip_parts(sent: Round, max_norm: float, norm_type: float) -> tuple[torch.Te
     parts = [lanes.own_part(m) for group in sent.buffers.groups for m in group.messages]
     counted = [part for part in parts if len(part)]
     if lanes.rank == 0:  # Every rank has all of these.
-        counted += [e.parameter.grad.values() for e in sent.sparse if e.parameter.grad is not None]
+        counted += [total.values() for total in sent.sparse.values()]
     norms = torch.tensor([0.0, *(_norm(part, norm_type) for part in counted)], dtype=torch.float64)
     shares = torch.zeros(lanes.size, dtype=torch.float64, device="cpu")
     shares[lanes.rank] = torch.linalg.vector_norm(norms, norm_type)
@@ -26,9 +26,11 @@ def clip_parts(sent: Round, max_norm: float, norm_type: float) -> tuple[torch.Te
         math.nan if math.isnan(total) else min(max_norm / (total + 1e-6), 1.0)
     )  # As torch does.
     if factor != 1:
-        for part in parts:
-            part.mul_(factor)
-    return parts[0].new_tensor(total, dtype=_wide(parts[0])), factor
+        messages = [message for group in sent.buffers.groups for message in group.messages]
+        for sums in [*(messages if sent.is_whole else parts), *sent.sparse.values()]:
+            sums.mul_(factor)
+    like = next(iter([*parts, *sent.sparse.values()]), torch.zeros(()))
+    return torch.tensor(total, dtype=_wide(like), device=like.device), factor
 
 
 def _norm(part: torch.Tensor, norm_type: float) -> float:

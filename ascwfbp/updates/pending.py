@@ -14,6 +14,7 @@ from torch import nn
 
 from ascwfbp import torch_private
 from ascwfbp.errors import CommunicationError
+from ascwfbp.looks.attribute import unwatched
 from ascwfbp.updates import tripwire
 from ascwfbp.updates.uses import Hook
 
@@ -60,9 +61,9 @@ class Pending:
             if unit.guards:
                 self._hooks[number] = Hook(unit.guards, functools.partial(self.settle, number))
 
-    def settle_due(self) -> None:
+    def settle_due(self, kept: set[torch.Tensor]) -> None:
         for number, unit in list(self._left.items()):
-            if unit.guards is None:
+            if unit.guards is None or (kept and not kept.isdisjoint(unit.parameters)):
                 self.settle(number)
 
     def flush(self) -> None:
@@ -79,7 +80,7 @@ class Pending:
                 "This process was forked while an update was pending, and cannot finish it. Call "
                 "optimizer.flush() before starting a process that reads the weights."
             )
-        with self._lock, torch_private.plain_execution():
+        with self._lock, torch_private.plain_execution(), unwatched():
             if self.failure:
                 raise RuntimeError(self.failure)
             try:

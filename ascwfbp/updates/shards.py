@@ -10,14 +10,17 @@ import torch
 
 from ascwfbp import torch_private
 from ascwfbp.lanes import Lanes, part_range
+from ascwfbp.pages import own_pages
 from ascwfbp.reducer import Buffers, Entry, Run
 from ascwfbp.updates.stepper import Stepper
 
+# An update's temporaries are of this size. Larger ones miss the cache, and leave larger holes.
+CPU_PIECE_BYTES = 1 << 20
 MARK = "_ascwfbp_piece"
 NOT_CONSOLIDATED = (
     "With shard=True each rank holds only a part of the optimizer's state. Call "
-    "optimizer.consolidate_state_dict() on every rank first. Then any rank can save it, alone "
-    "or not, until the next step. If the sharding optimizer has been closed or dropped without "
+    "optimizer.consolidate_state_dict() on every rank first. Then any rank can use or save it "
+    "until the next step. If the sharding optimizer has been closed or dropped without "
     "that call, the other parts are gone: load a checkpoint, or call optimizer.state.clear()."
 )
 
@@ -60,7 +63,7 @@ class Shards:
                 lengths[message.dtype, message.device] += len(lanes.own_part(message))
             longest |= lengths
         # The groups are updated one by one, so their gradients can all pass through one place.
-        scratch = {key: torch.empty(n, dtype=key[0], device=key[1]) for key, n in longest.items()}
+        scratch = {key: own_pages(n, *key) for key, n in longest.items()}
         self._moves: list[list[tuple[torch.Tensor, torch.Tensor]]] = []
         self.pieces: list[list[Piece]] = []
         for group in buffers.groups:
@@ -87,9 +90,10 @@ class Shards:
 
     def _cut(self, message: torch.Tensor, runs: list[Run], gradients: torch.Tensor) -> list[Piece]:
         mine = part_range(len(message), self.lanes.rank, self.lanes.size)
+        most = CPU_PIECE_BYTES // message.element_size() if message.is_cpu else len(message)
         pieces = []
-        for whole in runs:
-            if run := whole.within(mine):
+        for whole in filter(None, (run.within(mine) for run in runs)):
+            for run in whole.cut(most):
                 weights = message[run.offset : run.offset + run.length].detach()
                 weights.grad = gradients[run.offset - mine.start :][: run.length]
                 setattr(weights, MARK, True)

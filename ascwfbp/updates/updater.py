@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections import defaultdict
+import itertools
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,12 +14,15 @@ from torch import nn
 
 from ascwfbp import torch_private
 from ascwfbp.errors import CommunicationError
+from ascwfbp.looks.attribute import unwatched
+from ascwfbp.pages import return_holes
 from ascwfbp.profiler.recorder import Recorder
 from ascwfbp.reducer import Buffers, Round
 from ascwfbp.updates import shard_state
 from ascwfbp.updates.pending import Pending, Unit
 from ascwfbp.updates.shards import Shards, is_piece, refuse_pieces
 from ascwfbp.updates.sources import GatheredWeights, SummedGradients
+from ascwfbp.updates.state import State, is_kept
 from ascwfbp.updates.stepper import Stepper
 from ascwfbp.updates.uses import Uses
 
@@ -33,12 +37,16 @@ class Updater:
         self._state_failure = ""
         self._units: WeakKeyDictionary[Buffers, tuple[object, list[Unit]]] = WeakKeyDictionary()
         self._shards: Shards | None = None
+        self._spent: Buffers | None = None
         self._whole_state: shard_state.State | None = None
+        self._in_pieces: set[torch.Tensor] = set()
+        self._is_whole = False  # Whether `optimizer.state` has been given the whole state.
+        self._state_was_used = True
         self._parameters: Mapping[str, torch.Tensor] | None = None
 
     def step(self, optimizer: torch.optim.Optimizer, sent: Round) -> None:
         """Update what is due now, and leave the rest to the modules that need it."""
-        with torch_private.plain_execution():
+        with torch_private.plain_execution(), unwatched():
             stepper = Stepper(optimizer, self._plain)
             if sent.buffers.sharded:
                 self._update_shards(optimizer, sent, stepper)
@@ -46,8 +54,35 @@ class Updater:
                 stepper.step((entry.parameter, entry.parameter) for entry in sent.sparse)
                 source = SummedGradients(sent, stepper)
                 self._pending = Pending(self._units_of(sent.buffers), source, sent.what)
-        assert self._pending is not None
-        self._pending.settle_due()
+            assert self._pending is not None
+            kept = self._kept(optimizer, sent.buffers) if self._uses else set()
+        self._pending.settle_due(kept)
+
+    def watch_state(self, *optimizers: torch.optim.Optimizer) -> None:
+        """Give all the first one's state. Loading replaces it, and so may the script."""
+        if not isinstance(state := optimizers[0].state, State):
+            state, self._state_was_used = State(self, state), True
+            self._in_pieces, self._whole_state, self._is_whole = set(), None, False
+        for optimizer in optimizers:
+            optimizer.state = state
+
+    def state_used(self, state: State) -> bool:
+        self.flush()
+        self._state_was_used = True
+        if self._whole_state is not None:
+            dict.update(state, self._whole_state)
+            self._whole_state, self._is_whole = None, True
+        return self._is_whole
+
+    def is_in_pieces(self, key: Any) -> bool:
+        return not self._is_whole and key in self._in_pieces
+
+    def drop_pieces(self, state: State, key: Any) -> None:
+        if key is None:
+            self._in_pieces.clear()
+        elif key in self._in_pieces and self._shards is not None:
+            self._in_pieces.remove(key)
+            shard_state.drop(state, self._shards, key)
 
     def step_ended(self, recorder: Recorder | None, parameters: Mapping[str, torch.Tensor]) -> None:
         if self._uses is not None:
@@ -57,10 +92,19 @@ class Updater:
                 self._uses.step_ended(recorder, parameters)
             self._parameters = parameters
 
+    def free_all_but(self, buffers: Buffers) -> None:
+        """After a change of schedule, the old pieces are needed only as keys of the state."""
+        if self._shards is not None and self._shards.buffers is not buffers:
+            self._spent = self._shards.buffers
+
     def flush(self) -> None:
         if (pending := self._pending) is not None:
             pending.flush()
             self._pending, self._state_failure = None, pending.failure or self._state_failure
+        if self._spent is not None:
+            self._spent.free()
+            self._spent = None
+            return_holes()
 
     def before_saving(self, *_: object) -> None:
         self.flush()
@@ -73,34 +117,27 @@ class Updater:
             # After a failure, its parameters raise until they are loaded too.
             with contextlib.suppress(CommunicationError):
                 pending.flush()
-        self._whole_state, self._state_failure = None, ""
+        self._state_failure = ""
 
     def consolidate(self, optimizer: torch.optim.Optimizer) -> None:
         self.before_saving()
         if self._shards is not None:
-            with torch_private.plain_execution():
-                self._whole_state = shard_state.consolidate(optimizer.state, self._shards)
+            with torch_private.plain_execution(), unwatched():
+                whole = shard_state.consolidate(optimizer.state, self._shards)
+            self._whole_state = None if self._is_whole else whole  # The script may hold that one.
 
-    @contextlib.contextmanager
-    def whole_state(self, optimizer: torch.optim.Optimizer) -> Iterator[None]:
-        """Inside, the optimizer has the consolidated state, if there is one."""
-        if self._whole_state is None:
-            yield
-            return
-        sharded, optimizer.state = optimizer.state, defaultdict(dict, self._whole_state)
-        try:
-            yield
-        finally:
-            optimizer.state = sharded
+    @property
+    def is_consolidated(self) -> bool:
+        return self._shards is None or self._is_whole or self._whole_state is not None
 
     def close(self, optimizer: torch.optim.Optimizer) -> None:
         """Leave the plain optimizer its whole state, if that has been consolidated."""
         if self._uses is not None:
             self._uses.close()
-        if self._whole_state is not None and any(map(is_piece, optimizer.state)):
-            with self.whole_state(optimizer):
-                saved = optimizer.state_dict()
-            optimizer.load_state_dict(saved)
+        if self._shards is not None and self.is_consolidated:
+            optimizer.load_state_dict(optimizer.state_dict())
+        if isinstance(optimizer.state, State):
+            optimizer.state = defaultdict(dict, dict.items(optimizer.state))
         if self._shards is not None and any(map(is_piece, optimizer.state)):
             refusal = optimizer.register_step_pre_hook(refuse_pieces)  # It would start afresh.
             optimizer.register_load_state_dict_post_hook(lambda _: refusal.remove())
@@ -110,30 +147,60 @@ class Updater:
         self, optimizer: torch.optim.Optimizer, sent: Round, stepper: Stepper
     ) -> None:
         buffers, state = sent.buffers, optimizer.state
-        self._whole_state = None
+        self._whole_state, self._is_whole = None, False
         buffers.streams.use()
         if self._shards is None or self._shards.buffers is not buffers:
             shards = Shards(sent.lanes, buffers)
             if self._shards is not None:
+                self._refuse_resized(state, self._shards)
+                sent.scratch.renew()  # That makes room for the state on its way.
                 shard_state.hand_over(state, self._shards, shards)
             self._shards = shards
+            return_holes()
+        self._in_pieces.update(e.parameter for e in buffers.entries if e.parameter in state)
         shard_state.cut_up(state, self._shards)
         rest = [entry.parameter for entry in sent.sparse]
         if sent.delivered:  # The script may have changed, dropped or made gradients since.
             sent.used = [entry.parameter.grad is not None for entry in buffers.entries]
             inside = {id(entry.parameter) for entry in buffers.entries}
             rest = [p for g in optimizer.param_groups for p in g["params"] if id(p) not in inside]
+        used = itertools.compress(buffers.entries, sent.used)
+        self._in_pieces.update(entry.parameter for entry in used)
         source = GatheredWeights(sent)
         self._pending = Pending(self._units_of(buffers)[::-1], source, sent.what)
         try:
             for number in reversed(range(len(buffers.groups))):  # The order that forward needs.
-                self._shards.update(number, stepper, sent.used, sent.delivered)
+                with shard_state.rehousing(state, self._shards.pieces[number]):
+                    self._shards.update(number, stepper, sent.used, sent.delivered)
                 source.issue(number)
             stepper.step((parameter, parameter) for parameter in rest)
         except BaseException as error:
             self._pending.fail(error)
             sent.lanes.close(f"raised {type(error).__name__} in its part of the update")
             raise
+
+    def _refuse_resized(self, state: shard_state.State, shards: Shards) -> None:
+        for entry in shards.buffers.entries:
+            parameter, shape = entry.parameter, entry.template.shape
+            if parameter.shape != shape and parameter in self._in_pieces and parameter not in state:
+                raise RuntimeError(
+                    f"{entry.name!r} has changed from shape {list(shape)} to "
+                    f"{list(parameter.shape)}, but its optimizer state has not. Call "
+                    "optimizer.state.pop(parameter, None) on every rank."
+                )
+
+    def _kept(self, optimizer: torch.optim.Optimizer, buffers: Buffers) -> set[torch.Tensor]:
+        """The parameters whose weights or state the script can reach with no tripwire."""
+        parameters = [entry.parameter for entry in buffers.entries]
+        kept = {parameter for parameter in parameters if torch_private.other_users(parameter)}
+        if kept:  # Parameters may lie side by side in one block of memory.
+            blocks = {parameter: parameter.untyped_storage().data_ptr() for parameter in kept}
+            sharing = Counter(blocks.values())
+            kept = {p for p in kept if torch_private.other_users(p) >= sharing[blocks[p]]}
+        if self._state_was_used and not buffers.sharded:
+            with_state = {p for p in parameters if is_kept(optimizer.state, p)}
+            kept, self._state_was_used = kept | with_state, bool(with_state)
+        return kept
 
     def _units_of(self, buffers: Buffers) -> list[Unit]:
         guards = self._uses.guards if self._uses else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import statistics
 import time
@@ -12,6 +13,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import ascwfbp
+from ascwfbp.looks.attribute import lifted
 from experiments.fusion.models import Model
 from experiments.idle import Threads
 
@@ -41,7 +43,8 @@ class Variant:
 
     def seconds(self, steps: int) -> float:
         """The mean step of the slowest rank, with all that it leaves pending."""
-        with self._threads.awake():
+        ours = isinstance(self._optimizer, ascwfbp.Optimizer)
+        with self._threads.awake(), contextlib.nullcontext() if ours else lifted():
             self._step()
             self._flush()
             self._backward_seconds.clear()

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from ascwfbp.profiler.graph.calls import Code
 from ascwfbp.profiler.graph.describing import describe, value_of
+from ascwfbp.profiler.graph.effects import Effects
 from ascwfbp.profiler.graph.in_place import make_functional
 from ascwfbp.profiler.graph.inputs import Inputs
 from ascwfbp.profiler.graph.reading import read_program
@@ -25,12 +26,17 @@ LEAST_TORCH = "2.11"  # On 2.8 clipping takes a wrong norm, and pipelines need 2
 
 @dataclass(frozen=True, eq=False)
 class Captured:
-    """`code.calls` and `graph.operators` are the same operators, in the same order."""
+    """`code.calls` and `graph.operators` are the same operators, in the same order.
+
+    The outputs are the result's tensors, and then the new values of the `changed_inputs`.
+    """
 
     graph: Graph
     code: Code
     result: Result
     batch_dimensions: dict[str, int]
+    changed_inputs: list[int]
+    effects: Effects
 
 
 def capture(model: torch.nn.Module, example_inputs: Any, parts: int = 1) -> Captured:
@@ -46,9 +52,12 @@ def capture(model: torch.nn.Module, example_inputs: Any, parts: int = 1) -> Capt
     slots, device = find_slots(model), device_of(model, inputs)
     if any(torch.nn.parameter.is_lazy(slot.get()) for slot in slots):
         raise CaptureError("The model has lazy modules. Run it once first, to give them shapes.")
-    program, result = export(model, slots, inputs, device, parts)
+    program, result, python = export(model, slots, inputs, device, parts)
     code = read_program(program, slots)
-    make_functional(code)
+    changed_inputs = make_functional(code)
+    count = len(code.outputs) - len(python.stored)
+    effects = Effects(python, replace(code, outputs=code.outputs[count:]), slots, device)
+    code.outputs = [*code.outputs[:count], *changed_inputs.values()]
     rewrite(code, torch.is_autocast_enabled(device.type))
     sources = [
         value_of(ref, PARAMETER if slot.is_parameter else CONSTANT, slot.get().requires_grad)
@@ -64,7 +73,8 @@ def capture(model: torch.nn.Module, example_inputs: Any, parts: int = 1) -> Capt
     given = list(zip(code.inputs, inputs.tensors, inputs.batched(), strict=True))
     sources += [value_of(ref, INPUT, tensor.requires_grad) for ref, tensor, _ in given]
     batch = {ref.name: 0 for ref, _, batched in given if batched}
-    return Captured(describe(code, sources, batch, inputs.batch * parts), code, result, batch)
+    graph = describe(code, sources, batch, inputs.batch * parts)
+    return Captured(graph, code, result, batch, list(changed_inputs), effects)
 
 
 def device_of(model: torch.nn.Module, inputs: Inputs) -> torch.device:

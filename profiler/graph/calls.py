@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,8 @@ from typing import Any
 import torch
 
 from ascwfbp.profiler.graph import torch_private
+
+SHAPED_BY_ANOTHER = "type_as view_as expand_as reshape_as"
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Call:
     no_grad: bool = False
     autocast: tuple[Any, ...] = ()  # The arguments of the model's own `torch.autocast`, if any.
     key: tuple[str, str, int] = ("", "", 0)  # Finds the same call in a capture of other shapes.
+    on_rows: bool = False  # Whether each micro-batch runs a part of it, and not all of it again.
 
     @property
     def operator(self) -> str:
@@ -60,6 +64,21 @@ class Call:
     @property
     def inputs(self) -> list[Ref]:
         return list(refs_in((self.args, self.kwargs)))
+
+    @property
+    def read(self) -> list[Ref]:
+        """The inputs whose values matter, and not only their shapes and types."""
+        if self.operator.startswith("new_") or self.operator.endswith("_like"):
+            return self.inputs[1:]
+        return self.inputs[:1] if self.operator in SHAPED_BY_ANOTHER.split() else self.inputs
+
+    @property
+    def is_random(self) -> bool:
+        if self["train"] is False or self["dropout_p"] == 0:
+            return False
+        if self.operator.endswith("dropout") and self["p"] == 0:
+            return False
+        return torch.Tag.nondeterministic_seeded in self.tags
 
     @property
     def changed(self) -> list[Ref]:
@@ -79,6 +98,19 @@ class Call:
         if self.operator == "instance_norm":
             return list(refs_in([self["running_mean"], self["running_var"]]))
         return self.changed
+
+    def in_its_modes(self) -> Callable[..., Any]:
+        if not (self.no_grad or self.autocast):
+            return self.function
+
+        def within(*args: Any, **kwargs: Any) -> Any:
+            with (
+                torch.no_grad() if self.no_grad else contextlib.nullcontext(),
+                torch.autocast(*self.autocast) if self.autocast else contextlib.nullcontext(),
+            ):
+                return self.function(*args, **kwargs)
+
+        return within
 
     def reading(self, others: dict[Ref, Ref]) -> Call:
         """The call, with some of its inputs replaced."""
@@ -109,6 +141,14 @@ class Code:
 
     def uses(self) -> Counter[Ref]:
         return Counter([*(ref for call in self.calls for ref in call.inputs), *self.outputs])
+
+    def drop_unused(self) -> None:
+        needed, kept = set(self.outputs), []
+        for call in reversed(self.calls):
+            if call.changed or not call.outputs or not needed.isdisjoint(call.outputs):
+                needed.update(call.inputs)
+                kept.append(call)
+        self.calls = kept[::-1]
 
 
 def refs_in(value: Any) -> Iterator[Ref]:

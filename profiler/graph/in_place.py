@@ -21,14 +21,19 @@ aten = torch.ops.aten
 SAME_ORDER = f"{RESHAPES} alias detach to type_as contiguous dropout"
 
 
-def make_functional(code: Code) -> None:
-    """Only buffers still change in place afterwards, and only as a whole."""
+def make_functional(code: Code) -> dict[int, Ref]:
+    """Only buffers still change in place afterwards, and only as a whole.
+
+    Returns the last value of each input that has changed, by its position.
+    """
     versions = _Versions(code)
     for number, call in enumerate(code.calls):
         versions.add(number, call)
     code.outputs = [versions.now(ref) for ref in code.outputs]
+    last = {at: new for at, ref in enumerate(code.inputs) if (new := versions.now(ref)) != ref}
     code.calls = versions.calls
     _keep_old_values(code)
+    return last
 
 
 class _Versions:
@@ -38,7 +43,7 @@ class _Versions:
         self.calls: list[Call] = []
         self._lasting = {*code.state, *code.constants}
         self._last_use = {ref: at for at, call in enumerate(code.calls) for ref in call.inputs}
-        self._last_use.update(dict.fromkeys(code.outputs, len(code.calls)))
+        self._last_use.update(dict.fromkeys([*code.outputs, *code.inputs], len(code.calls)))
         self._current: dict[Ref, Ref] = {}
         self._views: dict[Ref, Call] = {}
         self._renamed: dict[Ref, Ref] = {}  # The result of a change is the tensor that changed.

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,10 +16,14 @@ PLAIN = (type(None), bool, int, float, str, torch.dtype, torch.device)
 
 @dataclass(frozen=True)
 class Inputs:
-    """The batch is the first dimension of the first tensor, and of each other one that matches."""
+    """The batch is the first dimension of the first tensor, and of each other one that matches.
+
+    With a `loss_fn`, the call goes on to the loss.
+    """
 
     leaves: list[Any]
     structure: Any
+    loss_fn: Callable[..., Any] | None = None
 
     @classmethod
     def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Inputs:
@@ -60,15 +64,20 @@ class Inputs:
     def holding(self, tensors: Sequence[torch.Tensor]) -> Inputs:
         rest = iter(tensors)
         leaves = [next(rest) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]
-        return Inputs(leaves, self.structure)
+        return replace(self, leaves=leaves)
 
-    def rows(self, start: int, stop: int) -> Inputs:
-        pairs = zip(self.tensors, self.batched(), strict=True)
-        return self.holding([tensor[start:stop] if has else tensor for tensor, has in pairs])
+    def with_loss(self, loss_fn: Callable[..., Any], targets: Sequence[Any]) -> Inputs:
+        """The targets' leaves follow all the others."""
+        args, kwargs = self.arguments
+        both = Inputs.of((args, kwargs, tuple(targets)), {})
+        return replace(both, loss_fn=loss_fn)
 
     def call(self, model: torch.nn.Module, defaults: Mapping[str, Any]) -> Any:
         args, kwargs = self.arguments
-        return model(*args, **{**defaults, **kwargs})
+        if self.loss_fn is None:
+            return model(*args, **{**defaults, **kwargs})
+        args, kwargs, targets = args
+        return self.loss_fn(model(*args, **{**defaults, **kwargs}), *targets)
 
 
 def default_keywords(model: torch.nn.Module) -> dict[str, Any]:

@@ -106,3 +106,8 @@ def track(sums: Tensor, means: Tensor, variances: Tensor, count: int, momentum: 
 def _statistics(sums: Tensor, count: int) -> tuple[Tensor, Tensor]:
     average, squares = sums / count
     return average, (squares - average * average).clamp(min=0)
+
+
+def rows(x: Tensor, dim: int, number: Tensor, count: int) -> Tensor:
+    """One micro-batch's part of a value that each of them computes whole."""
+    return x.chunk(count, dim)[int(number)]

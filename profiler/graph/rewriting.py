@@ -35,12 +35,8 @@ def rewrite(code: Code, autocast: bool) -> None:
             else:
                 calls.append(call)
     code.outputs = [same.get(ref, ref) for ref in code.outputs]
-    needed, code.calls = set(code.outputs), []
-    for call in reversed(calls):
-        if call.changed or not call.outputs or not needed.isdisjoint(call.outputs):
-            needed.update(call.inputs)
-            code.calls.append(call)
-    code.calls.reverse()
+    code.calls = calls
+    code.drop_unused()
 
 
 def _unflatten_linears(code: Code) -> None:

@@ -36,12 +36,6 @@ class Slot:
         for table, key in self.places:
             table[key] = tensor
 
-    def adopt(self, value: torch.Tensor) -> None:
-        """Hold this value from now on. A tensor that already has its memory stays."""
-        old = self.get()
-        if type(value) is not torch.Tensor or old.data_ptr() != value.data_ptr():
-            self.put(value, old.requires_grad)
-
 
 def find_slots(model: torch.nn.Module) -> list[Slot]:
     slots: dict[int, Slot] = {}

@@ -3,16 +3,47 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.nn.modules import module as torch_module
 from torch.utils import _pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+READ_BY_EVERY_CALL = ("_modules", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks")
+KEPT_BY_TORCH = ("_parameters", "_buffers", "_flat_weights", "_flat_weight_refs")
+"""Where modules hold their own tensors, which a capture replaces with stand-ins."""
 
 
 def fake_tensors() -> contextlib.AbstractContextManager[Any]:
     """Tensors made inside have a device, but no memory."""
     return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def is_fake(value: Any) -> bool:
+    return issubclass(type(value), FakeTensor)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A count of the in-place changes to a tensor."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+@contextlib.contextmanager
+def untraced() -> Iterator[None]:
+    """Operators inside run on real tensors, even during a capture."""
+    with torch._C.DisableTorchFunction(), _disable_current_modes():
+        yield
+
+
+def global_forward_hooks() -> list[dict[int, Any]]:
+    return [torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks]
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
 def flatten(tree: Any) -> tuple[list[Any], Any]:

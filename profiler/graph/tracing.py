@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +14,11 @@ from torch.overrides import TorchFunctionMode
 
 from ascwfbp.profiler.graph import torch_private
 from ascwfbp.profiler.graph.inputs import PLAIN, Inputs, default_keywords
+from ascwfbp.profiler.graph.python_state import PythonState
 from ascwfbp.profiler.graph.slots import Slot, find_slots, replaced
 
 PREFIX = "model."
+HOOK_FIX = "It would not run under a layout. Remove it, or hook a parameter or the model's output."
 
 
 class CaptureError(ValueError):
@@ -36,12 +39,14 @@ class Result:
 
 
 class _Flat(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module, inputs: Inputs, results: list[Result]) -> None:
+    def __init__(
+        self, model: torch.nn.Module, inputs: Inputs, python: PythonState, results: list[Result]
+    ) -> None:
         super().__init__()
         self.model = model
         # Export warns of changed attributes, and restores them. It does not look into closures.
         self.run: Callable[..., tuple[torch.Tensor, ...]]
-        self.run = lambda tensors: _run(model, inputs.holding(tensors), results)
+        self.run = lambda tensors: _run(model, inputs.holding(tensors), python, results)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return self.run(tensors)
@@ -49,8 +54,11 @@ class _Flat(torch.nn.Module):
 
 def export(
     model: torch.nn.Module, slots: list[Slot], inputs: Inputs, device: torch.device, parts: int
-) -> tuple[torch.export.ExportedProgram, Result]:
-    """The batch of the result is `parts` times that of the inputs."""
+) -> tuple[torch.export.ExportedProgram, Result, PythonState]:
+    """The batch of the result is `parts` times that of the inputs.
+
+    The program returns the result's tensors, and then those that the forward has stored.
+    """
 
     def stand_in(tensor: torch.Tensor, batched: bool = False) -> torch.Tensor:
         shape = (len(tensor) * parts, *tensor.shape[1:]) if batched else tensor.shape
@@ -58,15 +66,20 @@ def export(
             shape, dtype=tensor.dtype, device=device, requires_grad=tensor.requires_grad
         )
 
+    for name, module in model.named_modules():
+        if torch_private.has_backward_hooks(module):
+            raise CaptureError(f"{name or 'The model'} has a backward hook. {HOOK_FIX}")
     results: list[Result] = []
+    python = PythonState({"model": model, "loss_fn": inputs.loss_fn})
     with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         with torch_private.fake_tensors():
             state = [stand_in(slot.get()) for slot in slots]
             tensors = tuple(map(stand_in, inputs.tensors, inputs.batched()))
         try:
-            with replaced(slots, state):
-                program = torch.export.export(_Flat(model, inputs, results), tensors, strict=False)
+            with replaced(slots, state), _same_attributes(model):
+                flat = _Flat(model, inputs, python, results)
+                program = torch.export.export(flat, tensors, strict=False)
         except CaptureError:
             raise
         except Exception as error:
@@ -76,17 +89,36 @@ def export(
                 "Check that it runs on these inputs, and that neither its control flow nor its "
                 "shapes depend on a tensor's values."
             ) from error
-    return program, results[-1]
+    python.start_from_now()
+    return program, results[-1], python
+
+
+@contextlib.contextmanager
+def _same_attributes(model: torch.nn.Module) -> Iterator[None]:
+    """Export leaves copies in place of the modules' lists and dicts, which a script may share."""
+    tables = [(vars(module), dict(vars(module))) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for table, before in tables:
+            table.update(before)
 
 
 class _SeeData(TorchFunctionMode):
-    """Export would take `tensor.data` for a constant, and miss an assignment to it."""
+    """Export would take `tensor.data` for a constant, and miss an assignment to it, or a hook."""
+
+    def __init__(self, python: PythonState) -> None:
+        super().__init__()
+        self._python = python
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if func is torch.Tensor.register_hook:
+            raise CaptureError(f"The model's forward puts a hook on a tensor. {HOOK_FIX}")
         if getattr(func, "__self__", None) is not torch.Tensor.data:
-            return func(*args, **kwargs or {})
+            with self._python.paused():
+                return func(*args, **kwargs or {})
         return args[0].detach() if len(args) == 1 else _assign(*args)
 
 
@@ -100,10 +132,14 @@ def _assign(old: torch.Tensor, new: torch.Tensor) -> None:
     old.copy_(new.detach())
 
 
-def _run(model: torch.nn.Module, inputs: Inputs, results: list[Result]) -> tuple[Any, ...]:
+def _run(
+    model: torch.nn.Module, inputs: Inputs, python: PythonState, results: list[Result]
+) -> tuple[Any, ...]:
+    defaults = default_keywords(model)
     before = {slot: slot.get() for slot in find_slots(model)}
-    with _SeeData():
-        leaves, structure = torch_private.flatten(inputs.call(model, default_keywords(model)))
+    with _SeeData(python), python.watching():
+        output = inputs.call(model, defaults)
+    leaves, structure = torch_private.flatten(output)
     for slot, old in before.items():
         if slot.get() is not old:  # As in `self.average = ...`, which export would drop.
             _assign(old, slot.get())
@@ -118,7 +154,7 @@ def _run(model: torch.nn.Module, inputs: Inputs, results: list[Result]) -> tuple
     _refuse_custom_backward(tensors)
     marked = [torch.Tensor if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
     results.append(Result(marked, structure))
-    return tuple(tensors)
+    return (*tensors, *python.stored)
 
 
 def _refuse_custom_backward(outputs: list[torch.Tensor]) -> None:

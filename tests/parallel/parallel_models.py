@@ -71,11 +71,12 @@ def gpt2(width=16):
 
 
 def sentences(rows, generator, length=8):
-    """Each row has two padded words, so that micro-batches weigh the same."""
+    """Each row has two padded words, and the first rows have fewer labels than the rest."""
     ids = torch.randint(WORDS, (rows, length), generator=generator)
     gaps = torch.randint(1, length - 1, (rows, 1), generator=generator)
     mask = torch.ones_like(ids).scatter(1, torch.cat([gaps, gaps + 1], 1), 0)
     labels = ids.masked_fill(mask == 0, -100)
+    labels[: rows // 2, 3:] = -100
     return {"input_ids": ids, "attention_mask": mask, "labels": labels}, None
 
 

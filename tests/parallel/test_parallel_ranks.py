@@ -3,12 +3,12 @@
 import re
 
 import pytest
-from launching import ROOT, command, launches, run, under
+from launching import ROOT, again, command, launches, run, under
 from ranks import layouts, layouts_3d
 from ranks.jobs import cases_of
 
 on_four = launches("layouts", under("torchrun", 4))
-on_eight = launches("layouts_3d", under("torchrun", 8))
+on_eight = launches("layouts_3d", again("torchrun", 8))
 
 
 @pytest.mark.parametrize("case", cases_of(layouts))

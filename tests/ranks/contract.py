@@ -90,8 +90,8 @@ scheduler_built_after = scheduled(lambda optimizer: OneCycleLR(optimizer, 0.3, 2
 
 
 @case
-def backward_leaves_the_gradient_local(job):
-    model, optimizer = fresh(job)
+def sync_step_leaves_the_gradient_local(job):
+    model, optimizer = fresh(job, sync="step")
     train(job, model, optimizer, steps=range(4))
     twin = copy.deepcopy(model)
     for each in (model, twin):
@@ -135,7 +135,7 @@ def groups_leave_during_backward_and_only_once(job):
             with pytest.warns(UserWarning, match="skip_synchronize"):
                 optimizer.step()
         if step > 1:
-            assert (after_first, after_second, sent.call_count) == (0, 7, 8)
+            assert (after_first, after_second, sent.call_count) == (0, 8, 8)
 
 
 @like_one_process
@@ -163,7 +163,7 @@ def skipping_without_synchronize_still_reduces(job):
 
 
 @case
-def changing_a_local_gradient_is_an_error(job):
+def changing_a_local_gradient_is_an_error_in_any_step(job):
     def scale(model, optimizer):
         scaler = torch.amp.GradScaler("cpu")
         scaler.scale(torch.ones(()))
@@ -178,18 +178,24 @@ def changing_a_local_gradient_is_an_error(job):
         model[0][0].weight.grad.data.clamp_(-1e-4, 1e-4)
         optimizer.step()
 
+    def negate_data(model, optimizer):
+        model[3][0].weight.grad.data.neg_()
+        optimizer.step()
+
     for misuse, steps, fused in (
         (clip, 4, None),
         (scale, 0, None),
         (scale, 4, True),
-        (clamp_data, 1, None),
+        (scale, 5, None),
+        (clamp_data, 6, None),
+        (negate_data, 7, None),
     ):
-        model, optimizer = fresh(job, lambda parameters: sgd(parameters, fused=fused))
+        model, optimizer = fresh(job, lambda parameters: sgd(parameters, fused=fused), sync="step")
         train(job, model, optimizer, steps=range(steps))
         before = copy.deepcopy(model.state_dict())
         optimizer.zero_grad()
         loss(model, job.rank, 0).backward()
-        with pytest.raises(RuntimeError, match=r"sync='backward'.*optimizer.synchronize\(\)"):
+        with pytest.raises(RuntimeError, match=r"Leave sync='step' out.*optimizer.synchronize\(\)"):
             misuse(model, optimizer)
         torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
         train(job, model, optimizer, steps=[5])  # The job can go on.
@@ -275,21 +281,23 @@ def parameters_listed_in_another_order(job):
 
 
 @case
-def different_weights_get_a_warning(job):
+def different_weights_are_refused_before_any_update(job):
     model, optimizer = fresh(job)
     with torch.no_grad():
         model[2][0].bias += job.rank == 1
-    with pytest.warns(UserWarning, match=r"weights on rank 1 differ .* '2\.0\.bias'"):
+    with pytest.raises(ascwfbp.MismatchError, match=r"step 1 .* on rank 1 differ .* '2\.0\.bias'"):
         train(job, model, optimizer, steps=range(3))
+    ascwfbp.broadcast_parameters(model)
+    assert_same(train(job, model, optimizer), train(OneProcess(), *fresh(OneProcess())))
 
 
 @case
-def unnamed_parameters_in_another_order_get_a_warning(job):
+def unnamed_parameters_in_another_order_are_refused(job):
     torch.manual_seed(0)
     model = layers()
     order = reversed(model) if job.rank else model
     optimizer = ascwfbp.Optimizer(sgd([p for layer in order for p in layer.parameters()]))
-    with pytest.warns(UserWarning, match="pass named_parameters"):
+    with pytest.raises(ascwfbp.MismatchError, match="Pass named_parameters"):
         train(job, model, optimizer, steps=range(3))
 
 
@@ -298,10 +306,10 @@ def a_step_skipped_on_one_rank_is_an_error(job):
     model, optimizer = fresh(job)
     train(job, model, optimizer, steps=range(2))
     optimizer.synchronize()
-    if job.rank != 1:
-        with optimizer.skip_synchronize():
-            optimizer.step()
-    with pytest.raises(ascwfbp.MismatchError, match="Rank 1 is at step 3 but rank 0 is at step 4"):
+    with pytest.raises(ascwfbp.MismatchError, match="Rank 0 takes step 3, but rank 1 dropped"):
+        if job.rank != 1:
+            with optimizer.skip_synchronize():
+                optimizer.step()
         train(job, model, optimizer, steps=[3])
 
 

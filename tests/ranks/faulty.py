@@ -35,13 +35,14 @@ ascwfbp.broadcast_parameters(model, 0)  # Ranks start at different times, and TI
 if fault == "absent" and job.rank == int(victim):
     time.sleep(TIMEOUT + 2)
     sys.exit()
-optimizer = job.wrap(sgd(model.parameters()), model, timeout=60 if fault == "ctrl-c" else TIMEOUT)
+patient = fault in ("ctrl-c", "killed-connecting")  # These must not wait for the timeout.
+optimizer = job.wrap(sgd(model.parameters()), model, timeout=60 if patient else TIMEOUT)
 train(job, model, optimizer, steps=range(4))
 
 
-def misbehave(parameter):
+def misbehave(*_):
     """In the middle of backward, when some of the step's transfers have left."""
-    if fault == "killed":
+    if fault in ("killed", "killed-connecting"):
         os.kill(os.getpid(), signal.SIGKILL)
     elif fault == "frozen":
         os.kill(os.getpid(), signal.SIGSTOP)
@@ -75,6 +76,8 @@ def die_before_the_last_transfers(lanes):
 
 if job.rank == int(victim) and fault == "killed-late":
     die_before_the_last_transfers(optimizer._ascwfbp.synchronizer.lanes)
+elif job.rank == int(victim) and fault == "killed-connecting":
+    optimizer._ascwfbp.synchronizer.lanes._connect_all = misbehave
 elif job.rank == int(victim):
     model[1][0].weight.register_post_accumulate_grad_hook(misbehave)
 elif fault == "ctrl-c":
@@ -82,6 +85,8 @@ elif fault == "ctrl-c":
 optimizer.zero_grad()
 loss(model, job.rank, 4).backward()
 try:
+    if fault == "killed-connecting":
+        optimizer._ascwfbp.synchronizer.lanes.open([torch.device("cpu")], 3, None)
     optimizer.step()
     loss(model, job.rank, 5)
 except BaseException as error:
@@ -90,6 +95,11 @@ except BaseException as error:
             with pytest.raises(RuntimeError, match="Step 5 was cut short"):
                 save()
     else:
-        assert_same(model, reference, gradients=not mode)  # Nothing of the step was applied.
+        assert_same(model, reference, gradients=False)  # Nothing of the step was applied.
+    if isinstance(error, ascwfbp.CommunicationError) and not mode:
+        with pytest.raises(ascwfbp.CommunicationError):
+            model[0][0].weight.grad.norm()  # This rank's own must not pass for the mean.
+        optimizer.close()
+        assert model[0][0].weight.grad.norm() > 0
     Path(f"error.{job.rank}.json").write_text(json.dumps(f"{type(error).__name__}: {error}"))
     raise

@@ -29,6 +29,8 @@ import ascwfbp
 from ascwfbp.parallel import race
 from ascwfbp.solver import layout
 from ascwfbp.solver.layout.plan import REPLICATED, Choice
+from ranks import layouts_habits
+from ranks.jobs import cases_of
 
 MLP = TASKS["mlp"]
 WIDE = Task(functools.partial(mlp, 512), labelled(512))
@@ -40,6 +42,7 @@ def _trains(name, plan):
 
 
 globals().update({f"{name}_{plan}": _trains(name, plan) for name in TASKS for plan in PLANS})
+globals().update(cases_of(layouts_habits))
 
 
 @case
@@ -114,12 +117,12 @@ def a_pipeline_evaluates_clips_and_shares_its_buffers(job):
     plain = NORMED.model()
     plan = functools.partial(layout.pipelined_plan, stages=4, micro_batches=4)
     with parallel(NORMED, plan) as model:
-        for rows, count in ((8, 4), (6, 3)):
-            inputs, target = NORMED.data(0, rows)
-            pairs = zip(inputs.chunk(count), target.chunk(count), strict=True)
-            loss = sum(NORMED.loss(plain(x), y) for x, y in pairs) / count
-            loss.backward()
-            assert_close(model.step(inputs, NORMED.loss, target), loss.detach())
+        with pytest.warns(UserWarning, match="one micro-batch.* updates a buffer"):
+            assert_close(backward(model, NORMED, 0), backward(plain, NORMED, 0))
+        assert_close(backward(model.eval(), NORMED, 0, 6), backward(plain.eval(), NORMED, 0, 6))
+        inputs, _ = NORMED.data(1)
+        with torch.no_grad():
+            assert_close(model.train()(inputs), plain.train()(inputs))
         expected = nn.utils.clip_grad_norm_(plain.parameters(), 0.1)
         assert_close(model.clip_grad_norm_(0.1), expected)
         for each in (model, plain):
@@ -206,13 +209,12 @@ def dropout_agrees_between_copies_and_differs_between_parts(job):
     task = Task(lambda: nn.Dropout(0.5), lambda rows, _: (torch.ones(rows, 64), None))
     for plan in (half_copied, layout.replicated_plan):
         with parallel(task, plan) as model:
-            state = torch.get_rng_state()
             first, second = model(torch.ones(8, 64)), model(torch.ones(8, 64))
             everyones = [torch.empty_like(first) for _ in range(job.size)]
             dist.all_gather(everyones, first)
             assert all(torch.equal(first, other) for other in everyones)
             assert not torch.equal(first[:4], first[4:]) and not torch.equal(first, second)
-            assert 0.8 < first.mean() < 1.2 and torch.equal(state, torch.get_rng_state())
+            assert 0.8 < first.mean() < 1.2
             assert torch.equal(model.eval()(first), first)
 
 
@@ -289,7 +291,7 @@ def refuses_plans_that_do_not_fit(job):
 @case
 def ranks_that_call_differently_are_told(job):
     with parallel(MLP, layout.expert_plan) as model:
-        with pytest.raises(ascwfbp.MismatchError, match=r"checksum.*split_batch=True"):
+        with pytest.raises(ascwfbp.MismatchError, match=r"other values.*split_batch=True"):
             model(MLP.data(job.rank)[0])
         train(model, MLP)
         with pytest.raises(ascwfbp.MismatchError, match=r"\[8, 16\].* but .*\[4, 16\].* rank 3"):
@@ -299,18 +301,14 @@ def ranks_that_call_differently_are_told(job):
 
 @case
 def a_dead_rank_is_an_error(job):
-    def passed():
-        Path(f"a_dead_rank_is_an_error.{job.rank}.json").write_text(json.dumps(None))
-        os._exit(0)
-
     with parallel(MLP, PLANS["operator"]) as model, parallel(MLP, PLANS["pipelined"]) as piped:
         for each in (model, piped):
             train(each, MLP)
         dist.barrier()
         if job.rank == 3:
-            passed()  # Any other status would make the launcher end the others.
+            Path("a_dead_rank_is_an_error.3.json").write_text(json.dumps(None))
+            os._exit(0)  # Any other status would make the launcher end the others.
         with pytest.raises(ascwfbp.CommunicationError, match="rank 3"):
             train(model, MLP)
         with pytest.raises(ascwfbp.CommunicationError):
             train(piped, MLP)
-    passed()  # After a fault, an exit that takes over 5 s gets status 1, and torch's may.

@@ -14,6 +14,7 @@ import pytest
 import torch
 from program.program_property import check_seed
 from torch.nn import functional as F
+from torch.nn.utils import clip_grad_norm_
 from torch.testing import assert_close
 
 sys.path.append(str(Path(__file__).resolve().parents[2]))
@@ -21,6 +22,7 @@ sys.path.append(str(Path(__file__).resolve().parents[2]))
 import ascwfbp
 from ascwfbp import program as pg
 from ascwfbp.program import torch_private
+from ascwfbp.program.nodes import same
 from examples import program_layer, program_optimizers, program_pipeline
 from ranks.jobs import case
 
@@ -237,3 +239,83 @@ def a_wrong_shape_on_one_rank_reaches_the_others(job):
         run(**inputs | ({"b": torch.ones(2)} if job.rank == 1 else {}))
     assert time.monotonic() - began < 60
     assert_close(program.compile()(**inputs), expected)
+
+
+@case
+def calls_in_different_orders_are_refused(job):
+    def summing(length):
+        return pg.Program(pg.all_reduce(pg.input("x", (length,), pg.Local))).compile()
+
+    first = summing(4)
+    for length in (4, 4000):
+        run, x = (summing(length), torch.ones(length))
+        with pytest.raises(ascwfbp.MismatchError, match=r"the program is number.* in one order"):
+            run(x=x) if job.rank == 1 else first(x=torch.ones(4))
+        assert_close(run(x=x), x * job.size)
+
+
+@case
+def replicated_values_that_differ_are_refused_in_any_call(job):
+    program, inputs, expected = _snippet(job)
+    run, bias = program.compile(), inputs["b"]
+    for _ in range(3):
+        assert_close(run(**inputs | {"b": bias * (1 + 1e-12 * job.rank)}), expected)
+    with pytest.raises(ascwfbp.MismatchError, match=r"input b has other values on rank 1 "):
+        run(**inputs | {"b": bias + (job.rank == 1)})
+    bias.requires_grad_()
+    with pytest.raises(ascwfbp.MismatchError, match="gradient of output 0 has other values"):
+        (run(**inputs) * job.rank).sum().backward()
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(run(**inputs).sum(), bias, create_graph=True)
+    run = pg.Program(pg.state("total", (2,)).add_(1)).compile()
+    run.load_state_dict(run.state_dict() | {"state": {"total": torch.ones(2) * job.rank}})
+    with pytest.raises(ascwfbp.MismatchError, match="loaded state total"):
+        run()
+
+
+@case
+def slices_are_clipped_together_and_never_averaged(job):
+    program, inputs, _ = _snippet(job, k=2 * job.size)
+    run = program.compile()
+    torch.manual_seed(0)
+    x, weight, bias = torch.randn(7, 2 * job.size), torch.randn(2 * job.size, 6), torch.randn(6)
+
+    def train(forward, tensors, wrap, clip):
+        parameters = [torch.nn.Parameter(tensor.clone()) for tensor in (*tensors, torch.ones(6))]
+        optimizer = wrap(torch.optim.SGD(parameters, lr=0.5))
+        for _ in range(4):
+            optimizer.zero_grad()
+            (forward(*parameters[:2]) * parameters[2]).square().mean().backward()
+            norm = clip(optimizer, parameters)
+            optimizer.step()
+        return norm, *(parameter.detach() for parameter in parameters)
+
+    def ours(w, b):
+        return run(x=inputs["x"], w=w.T.T, b=b)
+
+    def by_torch(optimizer, parameters):
+        return clip_grad_norm_(parameters, 0.5)
+
+    norm, whole, *rest = train(lambda w, b: torch.relu(x @ w + b), (weight, bias), same, by_torch)
+    expected = (norm, whole.chunk(job.size)[job.rank], *rest)
+    assert_close(train(ours, (inputs["w"], bias), same, by_torch), expected)
+    found = train(ours, (inputs["w"], bias), ascwfbp.Optimizer, lambda o, _: o.clip_grad_norm_(0.5))
+    assert_close(found, expected)
+    sharded = functools.partial(ascwfbp.Optimizer, shard=True)
+    with pytest.raises(ValueError, match=r"is a slice.*plain optimizer"):
+        train(ours, (inputs["w"], bias), sharded, lambda *_: None)
+    if total_norm := getattr(torch.nn.utils, "get_total_norm", None):
+        with pytest.raises(RuntimeError, match="only this rank's part"):
+            train(ours, (inputs["w"], bias), same, lambda _, ps: total_norm([p.grad for p in ps]))
+
+
+@case
+def one_groups_mismatch_reaches_the_others(job):
+    if job.size != 3:
+        return
+    run = program_pipeline.boundary(7, 3, [0, 1], [2], dropout=0.0).compile()
+    values = torch.ones(7, 3)
+    inputs = {"share": values, "bias": torch.ones(3) * job.rank, "residual": values}
+    errors = ascwfbp.MismatchError, ascwfbp.CommunicationError
+    with pytest.raises(errors, match="input bias has other values"):
+        run(**inputs if job.rank < 2 else {})

@@ -9,6 +9,7 @@ import torch
 import ascwfbp
 
 model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))
+ascwfbp.broadcast_parameters(model)
 optimizer = ascwfbp.Optimizer(torch.optim.SGD(model.parameters(), lr=0.1), model.named_parameters())
 rank = ascwfbp.rank()
 for _ in range(34):

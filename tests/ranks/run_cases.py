@@ -1,5 +1,6 @@
 """Usage: run_cases.py LAUNCHER MODULE [key=value ...]. Writes each case's error, or null."""
 
+import gc
 import importlib
 import json
 import sys
@@ -31,7 +32,9 @@ if options.pop("device", None) == "cuda":
     torch.set_default_device(device)
 assert ascwfbp.size() > 1
 
-for name, case in cases_of(importlib.import_module(f"ranks.{module}")).items():
+cases = cases_of(importlib.import_module(f"ranks.{module}"))
+gc.freeze()  # Or each collection, and the exit, would scan all that was imported.
+for name, case in cases.items():
     if only is not None and name not in only.split(","):
         continue
     job, error = Job(**options), None

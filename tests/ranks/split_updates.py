@@ -9,6 +9,7 @@ import pickle
 import socket
 import struct
 import time
+import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -19,7 +20,10 @@ from torch import nn
 from torch.optim.lr_scheduler import OneCycleLR
 
 import ascwfbp
+from ascwfbp import pages
 from ascwfbp.lanes import Lanes
+from ascwfbp.reducer import buffers, scratch
+from ascwfbp.updates import shards
 from ascwfbp.updates.checks import SCOPES
 from ascwfbp.world import find_world
 from ranks.contract import Halve, fresh, uneven
@@ -220,7 +224,7 @@ def clipping_through_the_optimizer(job):
 
 @case
 def clipping_a_local_gradient_is_an_error(job):
-    model, optimizer = fresh(job)
+    model, optimizer = fresh(job, sync="step")
     train(job, model, optimizer, steps=range(5))
     optimizer.zero_grad()
     loss(model, job.rank, 0).backward()
@@ -294,6 +298,38 @@ def the_state_follows_the_tuner(job):
 
 
 @like_one_process
+def long_messages_are_cut_inside_parameters(job):
+    model = layers()
+    with mock.patch.object(buffers, "SHARDED_BYTES", 100):
+        optimizer = job.wrap(adam(model.parameters()), model, schedule="single")
+        train(job, model, optimizer, steps=range(10))
+        optimizer.consolidate_state_dict()
+        optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+        train(job, model, optimizer, steps=range(10, 12))
+    if "shard" in getattr(job, "mode", ""):
+        assert max(piece.nbytes for piece in optimizer.state) <= 100
+    return model
+
+
+@like_one_process
+@mock.patch.object(scratch, "LEAST_BYTES", 0)
+@mock.patch.object(shards, "CPU_PIECE_BYTES", 48)
+@mock.patch.object(pages, "SMALLEST_BYTES", 16)
+def groups_take_turns_in_a_small_scratch_while_the_state_moves(job):
+    model = layers()
+    model[1].requires_grad_(False)
+    optimizer = adam(model.parameters())
+    optimizer = job.wrap(optimizer, model, schedule="wfbp")
+    train(job, model, optimizer, steps=range(10))
+    model[1].requires_grad_(True)
+    train(job, model, optimizer, steps=range(10, 22))
+    if "shard" in getattr(job, "mode", ""):
+        assert max(piece.nbytes for piece in optimizer.state) <= 48
+        assert any(optimizer._ascwfbp.synchronizer.reducer._scratch.after)
+    return model
+
+
+@like_one_process
 def dropping_the_optimizer_finishes_its_updates(job):
     model, optimizer = fresh(job)
     train(job, model, optimizer, steps=range(5))
@@ -325,13 +361,97 @@ def a_broadcast_or_a_look_at_the_state_loses_none_of_it(job):
     model, optimizer = fresh(job, adam)
     for steps in (range(4), range(4, 6), range(6, 8)):
         train(job, model, optimizer, steps=steps)
-        optimizer.state[model[0][0].weight].get("exp_avg")
+        assert model[0][0].weight in optimizer.state
         for _ in range(0 if isinstance(job, OneProcess) else 2):
             ascwfbp.broadcast_optimizer_state(optimizer, 0)
         if steps[0]:  # Other groups, and so other owners.
             model.append(nn.Linear(8, 8))
             optimizer.add_param_group({"params": model[-1].parameters()})
     return model
+
+
+@like_one_process
+def the_state_is_reset_edited_and_kept(job):
+    model, optimizer = fresh(job, adam)
+    first, second, kept, seen = model[0][0].weight, model[1][0].weight, None, []
+    for step in range(14):
+        train(job, model, optimizer, steps=[step])
+        if step == 4:
+            del optimizer.state[first]
+        if step == 6:
+            if "shard" in job.mode:
+                with pytest.raises(RuntimeError, match=r"consolidate_state_dict\(\) on every"):
+                    optimizer.state[second]["exp_avg"].zero_()
+            optimizer.consolidate_state_dict()
+            optimizer.state[second]["exp_avg"].mul_(0.5)
+            kept = None if "shard" in job.mode else optimizer.state[first]["exp_avg"]
+        if step == 8:
+            for values in optimizer.state.values():
+                values["exp_avg_sq"].mul_(2)
+        if kept is not None and step > 8:
+            seen.append(kept.clone())
+            optimizer.flush()
+            assert torch.equal(kept, seen[-1])
+    return model
+
+
+@case
+def an_average_of_kept_weights_needs_no_flush(job):
+    def run(job):
+        model, optimizer = fresh(job)
+        kept, average = model.state_dict()["2.0.weight"], torch.zeros(8, 8)
+        for step in range(8):
+            train(job, model, optimizer, steps=[step])
+            average.lerp_(kept, 0.5)
+        return average
+
+    torch.testing.assert_close(run(job), run(OneProcess()))
+
+
+@like_one_process
+def a_table_grows(job):
+    model = nn.Sequential(nn.Embedding(9, 8), layers(1))
+    optimizer, table = job.wrap(adam(model.parameters()), model, schedule="wfbp"), model[0].weight
+    for step in range(9):
+        if step in (3, 6):
+            table.data = torch.cat([table.data, batch(0, step, 2, 8)])
+        if step == 3:
+            optimizer.state.pop(table)
+        if step == 6:
+            optimizer.consolidate_state_dict()
+            for key in ("exp_avg", "exp_avg_sq"):
+                old = optimizer.state[table][key]
+                optimizer.state[table][key] = torch.cat([old, torch.zeros(2, 8)])
+        rows = lambda rank: torch.tensor([rank, step, len(table) - 1])  # noqa: E731
+        train(job, model, optimizer, lambda m, rank, _: m(rows(rank)).square().sum(), [step])
+    return model
+
+
+@like_one_process
+def torchs_checkpoint_recipe(job):
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+    model, optimizer = fresh(job, adam)
+    train(job, model, optimizer, steps=range(4))
+    weights, state = copy.deepcopy(get_state_dict(model, optimizer))
+    job.close()
+    model, optimizer = fresh(job, adam)
+    assert get_state_dict(model, optimizer)[1]["state"].keys() == state["state"].keys()
+    set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+    return train(job, model, optimizer, steps=range(4, 8))
+
+
+@case
+def overlap_says_when_clipping_cancels_it(job):
+    model, optimizer = fresh(job)
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        for step in range(10):
+            optimizer.zero_grad()
+            loss(model, job.rank, step).backward()
+            optimizer.clip_grad_norm_(1.0)
+            optimizer.step()
+    assert sum("as clipping does" in str(w.message) for w in seen) == (job.mode == "overlap")
 
 
 @like_one_process

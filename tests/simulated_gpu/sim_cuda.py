@@ -78,7 +78,7 @@ class Gpu(_python_dispatch.TorchDispatchMode):
             kwargs["device"] = torch.device("cpu")
         results = self._run(op, args, kwargs, inputs, stream, target.type == "cuda")
         crosses = kind in COPIES and (target.type == "cpu" or any(x.is_cpu for x in inputs))
-        if crosses or kind in READ_ON_HOST:
+        if (crosses and not kwargs.get("non_blocking")) or kind in READ_ON_HOST:
             streams.stop_host(stream)
         return results
 

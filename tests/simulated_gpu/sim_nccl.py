@@ -159,6 +159,8 @@ def _staging(name):
 class Ddp(torch.nn.Module):
     """torch's own times itself with CUDA events from C++."""
 
+    parameters_to_ignore, process_group = (), None
+
     def __init__(self, module, **options):
         super().__init__()
         self.module, self.forward = module, module.forward

@@ -1,0 +1,166 @@
+"""Keeps a program for each kind of call, for as long as the model's Python would do the same."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import types
+import warnings
+import zlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ascwfbp.parallel.fitting import Fitter
+from ascwfbp.parallel.mesh import Mesh
+from ascwfbp.parallel.program import Program
+from ascwfbp.profiler.graph import Captured, CaptureError, Inputs, capture, places
+from ascwfbp.profiler.graph.calls import Code, Ref, map_leaves
+from ascwfbp.profiler.graph.inputs import PLAIN
+from ascwfbp.profiler.graph.micro_batches import MicroBatches, cut
+from ascwfbp.profiler.graph.slots import Slot
+from ascwfbp.profiler.graph.torch_private import own_tensors
+
+KEPT = 64
+WARN_AFTER = 4
+Modules = Iterable[tuple[str, torch.nn.Module]]
+
+
+@dataclass(frozen=True, eq=False)
+class Ready:
+    """With `batches`, the program is one micro-batch's, and returns its share of the loss."""
+
+    key: list[Any]
+    captured: Captured
+    program: Program
+    batches: MicroBatches | None
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return _digest(self.captured.code)
+
+    @functools.cached_property
+    def is_random(self) -> bool:
+        return any(call.is_random for call in self.captured.code.calls)
+
+
+class Captures:
+    def __init__(
+        self, model: torch.nn.Module, slots: list[Slot], fitter: Fitter, mesh: Mesh, parts: int
+    ) -> None:
+        self._model, self._slots, self._fitter, self._mesh = model, slots, fitter, mesh
+        self._modules, self._parts = list(model.named_modules()), parts
+        self._held = _tensors_of(model.named_modules())
+        self._kept: list[Ready] = []
+        self._cause, self._in_a_row = "", 0
+
+    def facts(self, inputs: Inputs) -> dict[str, str]:
+        """What a capture depends on, besides the values that it watches."""
+        self._require_same_tensors(self._modules)
+        kind = self._mesh.device.type
+        modes = bytes([module.training for _, module in self._modules])
+        tensors = [slot.get() for slot in self._slots]
+        frozen = bytes([tensor.requires_grad + 2 * tensor.itemsize for tensor in tensors])
+        leaves = [
+            (list(x.shape), x.dtype, x.requires_grad) if isinstance(x, torch.Tensor) else x
+            for x in inputs.leaves
+        ]
+        return {
+            "the list of inputs": str(leaves),
+            "the way they are passed": " ".join(str(inputs.structure).split()),
+            "the digest of train() and eval() modes": str(zlib.crc32(modes)),
+            "the digest of frozen parameters": str(zlib.crc32(frozen)),
+            "autocast": str(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)),
+        }
+
+    def keep(self, inputs: Inputs, captured: Captured) -> None:
+        if not captured.effects:
+            self._kept.append(self._prepare([self.facts(inputs), code_of(None), None], captured, 1))
+
+    def find(self, inputs: Inputs, facts: dict[str, str], count: int = 1) -> Ready:
+        """Nothing that the model's Python does shows until `use`."""
+        key, cause = [facts, code_of(inputs.loss_fn), _likeness(inputs.loss_fn)], ""
+        for ready in reversed(self._kept):
+            if places.same(ready.key, key):
+                if not (changed := ready.captured.effects.outdated_by()):
+                    self._kept.remove(ready)
+                    self._in_a_row = 0
+                    return ready
+                cause = cause or changed
+            elif ready is self._kept[-1] and ready.key[:2] == key[:2]:
+                cause = "the variables of loss_fn"
+        self._note_capture(cause or self._cause)
+        self._require_same_tensors(self._model.named_modules())
+        return self._prepare(key, capture(self._model, inputs, self._parts), count)
+
+    def use(self, ready: Ready) -> None:
+        self._cause = ready.captured.effects.perform()
+        if not self._cause:
+            self._kept = [*self._kept[1 - KEPT :], ready]
+
+    def _prepare(self, key: list[Any], captured: Captured, count: int) -> Ready:
+        if count > 1 and captured.effects.stores_activations:
+            raise CaptureError("The model or the loss stores a tensor for later.")
+        batches = cut(captured, count) if count > 1 else None
+        layout = self._fitter.fit(batches.each if batches else captured)
+        return Ready(key, captured, Program(layout, self._mesh), batches)
+
+    def _require_same_tensors(self, modules: Modules) -> None:
+        if changed := self._held ^ _tensors_of(modules):
+            path, name, _ = min(changed)
+            raise ValueError(
+                f"{f'{path}.{name}'.lstrip('.')!r} has been added, removed or replaced since "
+                "parallelize(). Change the model first, and then call parallelize()."
+            )
+
+    def _note_capture(self, cause: str) -> None:
+        self._in_a_row = self._in_a_row + 1 if cause else 0
+        if self._in_a_row == WARN_AFTER:
+            warnings.warn(
+                f"The model is captured again in every call, which is slow, because of {cause}. "
+                "Pass a value that changes as a tensor, or keep it in a buffer, and draw random "
+                "numbers with torch.",
+                stacklevel=2,
+            )
+
+
+def code_of(function: Any) -> object:
+    return getattr(getattr(function, "func", function), "__code__", type(function))
+
+
+def _tensors_of(modules: Modules) -> set[tuple[str, str, int]]:
+    return {
+        (path, name, id(table))
+        for path, module in modules
+        for table in own_tensors(module)
+        for name, tensor in table.items()
+        if tensor is not None
+    }
+
+
+def _likeness(value: Any, depth: int = 4) -> Any:
+    """What `places.same` takes for equal in two functions, such as a lambda in each step."""
+    inner: Callable[[Any], Any] = functools.partial(_likeness, depth=depth - 1)
+    if depth and isinstance(value, types.FunctionType):
+        cells = [inner(places.in_cell(cell)) for cell in value.__closure__ or ()]
+        return [value.__code__, cells, value.__defaults__, value.__kwdefaults__]
+    if depth and isinstance(value, functools.partial):
+        return [inner(value.func), value.args, value.keywords]
+    if depth and isinstance(value, types.MethodType):
+        return [value.__func__, value.__self__]
+    if type(value).__module__ == torch.nn.modules.loss.__name__:
+        options = {name: item for name, item in vars(value).items() if not name.startswith("_")}
+        return [type(value), options, list(value.buffers())]
+    return value
+
+
+def _digest(code: Code) -> str:
+    def text(leaf: Any) -> str:
+        if isinstance(leaf, torch.device):
+            return leaf.type
+        return repr(leaf) if isinstance(leaf, (Ref, *PLAIN)) else type(leaf).__name__
+
+    calls = [(c.function.__name__, map_leaves((c.args, c.kwargs), text)) for c in code.calls]
+    return hashlib.sha256(repr((calls, code.outputs)).encode()).hexdigest()[:8]

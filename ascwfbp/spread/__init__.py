@@ -1,0 +1,1 @@
+"""What layouts and programs share: ranks that hold one model between them, not a copy each."""

@@ -1,0 +1,80 @@
+"""The most memory that a rank holds under Adam, with `shard=True` and with DDP.
+
+Four new ranks on loopback for each trial, since a process's peak never falls.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib
+import multiprocessing
+import os
+import resource
+import sys
+import tempfile
+from statistics import median
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from tqdm import tqdm
+
+import ascwfbp
+from experiments import markdown
+
+RANKS, WIDTH, SETTLED_STEPS, TRIAL_SECONDS = 4, 1024, 4, 600
+PEERS = SHARDED, DDP, DDP_VIEWS = ("`shard=True`", "DDP", "DDP with `gradient_as_bucket_view`")
+
+
+def peak_bytes() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def train(rank: int, store: str, peer: str, layers: int) -> float:
+    """The peak above that of the imports, in model sizes. Ours includes all of its tuning."""
+    torch.set_num_threads(1)
+    for module in ("scipy.optimize", "torch._dynamo", "ascwfbp.optimizer"):
+        importlib.import_module(module)
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=RANKS)
+    before = peak_bytes()
+    torch.manual_seed(0)
+    model: nn.Module = nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(layers)))
+    optimizer: torch.optim.Optimizer = torch.optim.Adam(model.parameters(), lr=1e-5)
+    if peer == SHARDED:
+        optimizer = ascwfbp.Optimizer(optimizer, model.named_parameters(), shard=True)
+    else:
+        model = DistributedDataParallel(model, gradient_as_bucket_view=peer == DDP_VIEWS)
+    settled = 0
+    while settled < SETTLED_STEPS:
+        settled += not getattr(optimizer, "tuning", False)
+        optimizer.zero_grad()
+        model(torch.ones(1, WIDTH)).sum().backward()
+        optimizer.step()
+    dist.barrier()
+    return (peak_bytes() - before) / sum(p.nbytes for p in model.parameters())
+
+
+def trial(peer: str, layers: int) -> float:
+    context = multiprocessing.get_context("spawn")
+    with tempfile.TemporaryDirectory() as folder, context.Pool(RANKS) as pool:
+        jobs = [(rank, f"{folder}/store", peer, layers) for rank in range(RANKS)]
+        return max(pool.starmap_async(train, jobs, chunksize=1).get(TRIAL_SECONDS))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m experiments.peak_memory", description=__doc__)
+    parser.add_argument("--layers", type=int, choices=range(1, 1000), default=48, metavar="N")
+    parser.add_argument("--rounds", type=int, choices=range(1, 1000), default=5, metavar="N")
+    args = parser.parse_args()
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    peaks: dict[str, list[float]] = {peer: [] for peer in PEERS}
+    for peer in tqdm(PEERS * args.rounds):
+        peaks[peer].append(trial(peer, args.layers))
+        tqdm.write(f"{peer}: {peaks[peer][-1]:.2f}", sys.stderr)
+    row = {peer: f"{median(p):.2f} ({min(p):.2f}-{max(p):.2f})" for peer, p in peaks.items()}
+    print(markdown.table([row]))
+
+
+if __name__ == "__main__":
+    main()

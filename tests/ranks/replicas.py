@@ -1,0 +1,219 @@
+"""Ranks that part are told so within a few steps, and those that merely round unlike are not."""
+
+# ruff: noqa: B023
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim.lr_scheduler import LambdaLR, StepLR
+
+import ascwfbp
+from ascwfbp.voting import Replicas
+from ranks.contract import count_transfers, fresh
+from ranks.habits import clip, scripts_all_reduce
+from ranks.jobs import (
+    OneProcess,
+    assert_same,
+    batch,
+    case,
+    layers,
+    like_one_process,
+    loss,
+    sgd,
+    train,
+)
+
+
+def parting(change, message):
+    @case
+    def check(job):
+        for first in (0, 2, 12):
+            torch.manual_seed(0)
+            model = nn.Sequential(layers(), nn.Linear(8, 400), nn.Linear(400, 8))
+            model[0][1].requires_grad_(False)
+            trained = [p for p in model.parameters() if p.requires_grad]
+            optimizer = job.wrap(sgd(trained, lr=0.01), model)
+            train(job, model, optimizer, steps=range(first))
+            if job.rank == 1:
+                with torch.no_grad():
+                    change(model, optimizer)
+            with pytest.raises(ascwfbp.MismatchError, match=message):
+                train(job, model, optimizer, steps=range(6))
+            job.close()
+
+    return check
+
+
+a_frozen_layer = parting(
+    lambda m, o: m[0][1][0].bias.data.add_(0.01), r"on rank 1 differ .* '0\.1\.0\.bias'"
+)
+one_element = parting(
+    lambda m, o: m[1].weight[399, 7].add_(0.1), r"on rank 1 differ .* '1\.weight'"
+)
+a_learning_rate = parting(
+    lambda m, o: o.param_groups[0].update(lr=0.001),
+    "'lr' of group 0 is 0.01 on rank 0 but 0.001 on rank 1",
+)
+
+
+@case
+def a_layer_that_is_added_with_other_weights(job):
+    model, optimizer = fresh(job)
+    train(job, model, optimizer, steps=range(4))
+    torch.manual_seed(job.rank)
+    optimizer.add_param_group({"params": model.append(nn.Linear(8, 8))[-1].parameters()})
+    with pytest.raises(ascwfbp.MismatchError, match=r"In step 5 .* 'group1\.parameter0'"):
+        train(job, model, optimizer, steps=[4])
+
+
+@case
+def ranks_that_round_unlike_train_on_with_no_further_message(job):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(9, 8, max_norm=0.5), layers()).float()
+    optimizer = job.wrap(sgd(model.parameters()), model)
+    torch.manual_seed(job.rank)
+    compare = Replicas._compare_weights
+    with mock.patch.object(
+        Replicas, "_compare_weights", autospec=True, side_effect=compare
+    ) as whole:
+        for step in range(60):
+            rows = torch.tensor([job.rank, 3 + step % 6])
+            train(job, model, optimizer, lambda m, r, s: (m(rows) - 1).square().mean(), [step])
+            for parameter in model.parameters():
+                parameter.data.mul_(1 + 1.2e-7 * torch.randint_like(parameter, -1, 2))
+    assert whole.call_count <= 3
+
+
+@like_one_process
+def join_keeps_what_was_accumulated_and_the_schedulers(job):
+    """Windows of two span the epochs, in the first of which rank 1 runs out inside a window."""
+    model, optimizer = fresh(job)
+    schedulers = [LambdaLR(optimizer, lambda step: 1 / (1 + step)), StepLR(optimizer, 2, 0.9)]
+    for epoch, (most, fewest) in enumerate([(7, 3), (3, 3), (4, 4)]):
+        done = sum((7, 3)[:epoch])
+        for number in range(done, done + (fewest if job.ranks == [1] else most)):
+            has_batch = lambda rank: rank != 1 or number < done + fewest  # noqa: E731
+            job.backward(lambda rank: loss(model, rank, number) if has_batch(rank) else None)
+            if number % 2:
+                clip(model)
+                optimizer.step()
+                optimizer.zero_grad()
+                for scheduler in schedulers:
+                    scheduler.step()
+        if not isinstance(job, OneProcess):
+            ascwfbp.join()
+    return model
+
+
+def step_masters(job, model, masters, optimizer, loss_of):
+    model.zero_grad()
+    job.backward(loss_of)
+    for master, parameter in zip(masters, model.parameters(), strict=True):
+        master.grad = parameter.grad.clone()
+    optimizer.step()
+    for master, parameter in zip(masters, model.parameters(), strict=True):
+        parameter.data.copy_(master)
+
+
+def masters_of(job, model):
+    masters = [nn.Parameter(p.detach().clone()) for p in model.parameters()]
+    return masters, job.wrap(sgd(masters), nn.ParameterList(masters))
+
+
+@like_one_process
+def join_renews_the_copies_of_master_weights(job):
+    model = layers()
+    masters, optimizer = masters_of(job, model)
+    for epoch in range(2):
+        for step in range(2 if job.ranks == [1] else 4):
+            mine = lambda r: loss(model, r, 4 * epoch + step) if r != 1 or step < 2 else None  # noqa: E731
+            step_masters(job, model, masters, optimizer, mine)
+        if not isinstance(job, OneProcess):
+            ascwfbp.join()
+    return model
+
+
+@case
+def models_may_differ_behind_their_masters_only_on_all_ranks(job):
+    for adapted in ([1], range(ascwfbp.size())):  # The second is an inner loop.
+        torch.manual_seed(0)
+        model = layers()
+        masters, optimizer = masters_of(job, model)
+        model[2][0].bias.data.add_((1 + job.rank) * (job.rank in adapted))
+        refusal = pytest.raises(ascwfbp.MismatchError, match=r"master weight '5' .* on rank 1\.")
+        with refusal if len(adapted) == 1 else contextlib.nullcontext():
+            step_masters(job, model, masters, optimizer, lambda rank: loss(model, rank, 0))
+        job.close()
+
+
+@case
+def state_on_one_rank_alone_shows_in_the_third_step(job):
+    model, optimizer = fresh(job)
+    for parameter in model.parameters() if job.rank == 0 else ():
+        optimizer.state[parameter]["momentum_buffer"] = torch.ones_like(parameter)
+    with pytest.raises(ascwfbp.MismatchError, match=r"In step 3 .* broadcast_optimizer_state"):
+        train(job, model, optimizer)
+
+
+@case
+def join_leaves_the_profile_whole(job):
+    model, optimizer = fresh(job, schedule="wfbp")
+    for steps in (4, 6):
+        train(job, model, optimizer, steps=range(steps))
+        ascwfbp.join()
+    assert optimizer.schedule.strategy == "wfbp"
+
+
+@case
+def sync_batch_norm_needs_a_process_group(job):
+    model = nn.Sequential(nn.Linear(8, 8), nn.SyncBatchNorm(8))
+    ascwfbp.broadcast_parameters(model)
+    with pytest.raises(RuntimeError, match=r"SyncBatchNorm.*init_process_group\(\)"):
+        train(job, model, job.wrap(sgd(model.parameters()), model))
+
+
+@case
+def a_torch_group_is_no_process_set(job):
+    scripts_all_reduce(job)
+    with pytest.raises(ValueError, match=r"process_set is a ProcessGroup.*hvd\.add_process_set"):
+        fresh(job, process_set=torch.distributed.group.WORLD)
+
+
+@case
+def a_model_in_ddp_is_reduced_once(job):
+    scripts_all_reduce(job)
+    for ddp_first in (True, False):
+        torch.manual_seed(0)
+        model = layers()
+        wrap = lambda: DistributedDataParallel(model, gradient_as_bucket_view=True)  # noqa: E731
+        ddp = wrap() if ddp_first else None
+        optimizer = job.wrap(sgd(model.parameters()), model, sync="backward")
+        with count_transfers() as sent, pytest.warns(UserWarning, match="DistributedDataParallel"):
+            train(job, ddp or wrap(), optimizer)
+        assert sent.call_count == 0
+        assert_same(model, train(OneProcess(), *fresh(OneProcess())))
+
+
+@case
+def a_ddp_that_cannot_take_over_is_refused(job):
+    scripts_all_reduce(job)
+    model, _ = fresh(job)
+    with pytest.raises(ValueError, match=r"\(DDP\).* does not hold \['0\.0\.weight'\]"):
+        DistributedDataParallel(model[1:])(batch(0, 0))
+
+
+class ToHalf:
+    compress = staticmethod(lambda tensor: (tensor.half(), tensor.dtype))
+    decompress = staticmethod(lambda tensor, dtype: tensor.to(dtype))
+
+
+@case
+def the_largest_half_survives_compression(job):
+    model = nn.ParameterList([torch.zeros(3)])
+    job.wrap(sgd(model.parameters()), model, compression=ToHalf)
+    (65504 * model[0].sum()).backward()
+    torch.testing.assert_close(model[0].grad, torch.full((3,), 65504.0), rtol=1e-3, atol=0)
