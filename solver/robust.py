@@ -18,8 +18,8 @@ from ascwfbp.solver.workload import Workload
 SCENARIOS = ((1.0, 0.7), (1.0, 0.85), (2.0, 1.0), (4.0, 1.15), (4.0, 1.4))
 # Which scenario each candidate is solved for, and the share of all bytes that caps its groups.
 CANDIDATES = ((2, 11), (4, 4), (0, 11), (2, 7), (4, 1), (2, 16))
-# The share of the largest fused group's time that a real step loses. A large group mostly travels
-# alone, and whenever one rank is late the link then has nothing else to carry.
+# The share of a fused group's time that the link loses. A large group mostly travels alone, and
+# whenever one rank is late the link then has nothing else to carry.
 STALL_SHARE = 0.4
 
 
@@ -52,9 +52,7 @@ def solve_robustly(
 
     def cost(schedule: Schedule) -> float:
         slowed = _slowed(workload, group_seconds * len(schedule.transfers))
-        steps = [simulate(schedule, slowed, world).step_seconds for world in worlds]
-        largest = max((t.bytes for t in schedule.transfers if len(t.slices) > 1), default=0)
-        return statistics.mean(steps) + STALL_SHARE * float(network.link(largest))
+        return statistics.mean(_stalled_step(schedule, slowed, world) for world in worlds)
 
     best = min([*candidates, optimum if optimum.lanes == 1 else dealt(optimum, most)], key=cost)
     return replace(
@@ -62,6 +60,18 @@ def solve_robustly(
         step_seconds=simulate(best, workload, network).step_seconds,
         lower_bound_seconds=optimum.lower_bound_seconds,
     )
+
+
+def _stalled_step(schedule: Schedule, workload: Workload, network: Network) -> float:
+    """The step with its worst stall, of which the link makes up as much as it would idle later."""
+    timeline = simulate(schedule, workload, network)
+    due, worst = timeline.step_seconds - workload.update_seconds, 0.0
+    for transfer, span in zip(schedule.transfers[::-1], timeline.transfers[::-1], strict=True):
+        seconds = network.link(transfer.bytes)
+        if len(transfer.slices) > 1:
+            worst = max(worst, STALL_SHARE * seconds - max(due - span.end_seconds, 0.0))
+        due -= seconds
+    return timeline.step_seconds + worst
 
 
 def _slowed(workload: Workload, seconds: float) -> Workload:

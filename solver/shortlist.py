@@ -11,7 +11,7 @@ from ascwfbp.solver.network import Network
 from ascwfbp.solver.robust import scaled, solve_robustly
 from ascwfbp.solver.schedule import Schedule
 from ascwfbp.solver.simulator import simulate
-from ascwfbp.solver.split import dealt, split_large
+from ascwfbp.solver.split import dealt, split_large, split_large_tensors
 from ascwfbp.solver.strategies import solve
 from ascwfbp.solver.workload import Workload
 
@@ -90,7 +90,7 @@ class _Makers:
             group_seconds=self.group_seconds,
             budget_seconds=self.budget_seconds,
         )
-        return split_large(plan, self._cap(8), self.most) if self.most > 1 else plan
+        return split_large_tensors(plan, self._cap(8), self.most) if self.most > 1 else plan
 
     def cycles(self, counts: tuple[int, ...], shard: bool, overlap: bool) -> list[Schedule]:
         """Lanes share the link evenly, so each more slows the group that forward needs first."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
@@ -19,9 +19,24 @@ def split_large(schedule: Schedule, max_bytes: int, lanes: int) -> Schedule:
 
     If that changes the schedule, it loses its predicted time and bound.
     """
+    return _split(schedule, max_bytes, lanes, sum)
+
+
+def split_large_tensors(schedule: Schedule, max_bytes: int, lanes: int) -> Schedule:
+    """`split_large`, but a transfer that is large only because it fuses many stays whole."""
+    return _split(schedule, max_bytes, lanes, max)
+
+
+def _split(
+    schedule: Schedule, max_bytes: int, lanes: int, size: Callable[[list[int]], int]
+) -> Schedule:
     lanes = checks.whole(lanes, "lanes", low=1, high=MAX_LANES)
     limit = piece_limit(max_bytes, "max_bytes", sum(t.bytes for t in schedule.transfers))
-    pieces = (replace(t, slices=s) for t in schedule.transfers for s in _pieces(t.slices, limit))
+    pieces = []
+    for transfer in schedule.transfers:
+        is_large = size([part.bytes for part in transfer.slices]) > limit
+        parts = _pieces(transfer.slices, limit) if is_large else [transfer.slices]
+        pieces += [replace(transfer, slices=slices) for slices in parts]
     cut = dealt(Schedule(tuple(pieces), schedule.strategy), lanes)
     return schedule if cut.transfers == schedule.transfers else cut
 

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from ascwfbp import tuning
-from ascwfbp.solver import Gradient, Network, Workload, simulate
+from ascwfbp.solver import Curve, Gradient, Network, Workload, simulate
 from ascwfbp.solver.shortlist import shortlist
 
 
@@ -68,3 +68,21 @@ def test_the_shortlist_is_valid_and_has_plain_buckets(overlap, shard, lanes):
         assert plan.sharded == shard and plan.lanes <= (lanes or 3)
         assert plan.lower_bound_seconds <= plan.step_seconds * (1 + 1e-9)
         assert plan.step_seconds == simulate(plan, workload, network).step_seconds
+
+
+def favourite(sizes, seconds_per_byte):
+    gradients = [Gradient(f"g{i}", n, 0.1 + 0.2 * i / len(sizes)) for i, n in enumerate(sizes)]
+    alone, link = (Curve((0, 10**9), (s, s + 10**9 * seconds_per_byte)) for s in (3e-3, 1e-3))
+    workload, network = Workload(gradients, 0.1, 0.2), Network(2e-3, alone, link)
+    options = {"max_lanes": 3, "overlap": False, "shard": False, "budget_seconds": 60}
+    return shortlist(workload, network, "optimal", None, **options)[0].transfers
+
+
+def test_a_link_with_time_to_spare_gets_fewer_groups_than_a_full_one():
+    spare, full = (favourite([100_000] * 100, per_byte) for per_byte in (4e-9, 40e-9))
+    assert len(spare) < 8 < len(full)
+
+
+def test_the_favourite_splits_a_large_tensor_over_the_lanes():
+    transfers = favourite([100_000] * 40 + [9_000_000], 12e-9)
+    assert {t.lane for t in transfers if "g40" in t.tensors} == {0, 1, 2}
