@@ -33,6 +33,7 @@ class Launch:
     ranks: int
     address: str | None = None
     environment: dict[str, str] = field(default_factory=dict)
+    code: Path = ROOT  # The folder that the ranks import from.
 
 
 class Cluster:
@@ -42,7 +43,7 @@ class Cluster:
             server, address = _listen(launch, stack)
             self._launcher = subprocess.Popen(
                 [*launch.command, sys.executable, "-m", "experiments.worker", address],
-                cwd=ROOT,
+                cwd=launch.code,
                 env=os.environ
                 | launch.environment
                 | {"PATH": search_path(), "EXPERIMENTS_TOKEN": token},

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from ascwfbp.solver import Gradient, Workload
-from experiments import bench, cli, links, report, sweeps
+from experiments import against, bench, cli, links, report, sweeps
 from experiments.comparison import comparisons
 from experiments.launches import read_hostfile
 from experiments.results import Results, write
@@ -257,3 +257,25 @@ def test_hostfiles(tmp_path):
         path.write_text(text)
         with pytest.raises(ValueError, match="Give 2 to"):
             read_hostfile(path)
+
+
+@pytest.mark.parametrize("commit", ["no-such-commit", "--list"])
+def test_a_comparison_needs_a_commit_that_exists(commit, capfd):
+    assert against.main(["--", commit]) == 2
+    assert f"git cannot export {commit!r}" in capfd.readouterr().err
+
+
+def test_a_comparison_tunes_both_sides_and_alternates_their_turns():
+    asked = []
+
+    class Side:
+        def __init__(self, name, *seconds):
+            self.name, self.seconds = name, iter(seconds)
+
+        def ask(self, request, *_, **__):
+            asked.append(self.name if request == "trial" else ".")
+            return [{"step_seconds": 0.0}, {"step_seconds": next(self.seconds, None)}]
+
+    sides = [Side("a", 99, 1, 2, 9), Side("b", 99, 6, 5, 4)]
+    assert against.one_round(sides, "cnn", first=1, turns=3) == [2, 5]
+    assert "".join(asked) == "ba" + "ab" + "ba" + "ab" + ".."

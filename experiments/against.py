@@ -1,0 +1,103 @@
+"""The speed of this checkout over that of an earlier commit, on `make bench`'s jobs.
+
+Separate runs differ by more than a change usually does, so both sides' ranks stay up on testbeds
+of their own and take short turns. Both tune afresh in each round, as luck has a part in a plan.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import itertools
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from statistics import geometric_mean, median
+
+from ascwfbp.tools.processes import CommandError
+from experiments import markdown
+from experiments.catalog import EXPERIMENTS
+from experiments.cluster import ROOT, Cluster
+from experiments.launches import on_testbed
+from experiments.results import progress
+from experiments.trials import Cell, Settings, Trial, TrialError
+from experiments.workloads import MODELS
+
+TURN_STEPS, BITS_PER_SECOND, INSTALL_SECONDS = 3, 10**9, 300
+
+
+def install(commit: str, folder: Path) -> Path:
+    """Returns a folder from which that commit's package and experiments can be imported."""
+    source, code = folder / "source", folder / "code"
+    git = ["git", "-C", str(ROOT), "archive", f"--output={folder}/source.tar", "--end-of-options"]
+    if subprocess.run([*git, commit], timeout=INSTALL_SECONDS, check=False).returncode:
+        raise CommandError(f"git cannot export {commit!r}. Name a commit that `git log` shows")
+    shutil.unpack_archive(folder / "source.tar", source)
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", f"--target={code}"]
+    subprocess.run([*pip, str(source)], timeout=INSTALL_SECONDS, check=True)
+    shutil.copytree(source / "experiments", code / "experiments")
+    return code
+
+
+def one_round(sides: Sequence[Cluster], model: str, first: int, turns: int) -> list[float]:
+    """Each side's median turn, in seconds a step."""
+    trial, order = asdict(Trial(model, "ours", TURN_STEPS)), [first, 1 - first]
+    seconds: list[list[float]] = [[], []]
+    for side in order:
+        sides[side].ask("trial", f"tuning {model}", trial=trial)
+    for _ in range(turns):
+        order.reverse()
+        for side in order:
+            answers = sides[side].ask("trial", model, trial=trial)
+            seconds[side].append(max(answer["step_seconds"] for answer in answers))
+    for cluster in sides:
+        cluster.ask("keep", f"the end of {model}", trials=[])
+    return [median(times) for times in seconds]
+
+
+def measure(earlier: Path, models: list[str], rounds: int, turns: int) -> dict[str, list[float]]:
+    """For each model's title, the speed in each round."""
+    speeds: dict[str, list[float]] = {MODELS[model].title: [] for model in models}
+    for hosts, alike in itertools.groupby(models, lambda model: MODELS[model].hosts):
+        launch = on_testbed(Cell("", "1gbit", hosts, hosts, BITS_PER_SECOND), "gloo")
+        with contextlib.ExitStack() as stack:
+            sides = []
+            for code in (earlier, ROOT):
+                sides.append(Cluster(replace(launch, code=code), Settings()))
+                stack.callback(sides[-1].close)
+            for number, model in itertools.product(range(rounds), alike):
+                then, now = one_round(sides, model, number % 2, turns)
+                speeds[MODELS[model].title].append(then / now)
+                progress(f"{model}: {then * 1e3:.1f} ms then, {now * 1e3:.1f} ms now")
+    return speeds
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m experiments.against", description=__doc__)
+    parser.add_argument("commit", help="the one to compare with")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=EXPERIMENTS["bench"].models)
+    parser.add_argument("--rounds", type=int, choices=range(1, 100), default=7, metavar="N")
+    parser.add_argument("--turns", type=int, choices=range(1, 100), default=5, metavar="N")
+    args = parser.parse_args(argv)
+    try:
+        with tempfile.TemporaryDirectory(prefix="experiments-") as folder:
+            earlier = install(args.commit, Path(folder))
+            speeds = measure(earlier, list(dict.fromkeys(args.models)), args.rounds, args.turns)
+    except (CommandError, TrialError, subprocess.SubprocessError) as error:
+        print(f"experiments: {error}.", file=sys.stderr)
+        return 2
+    speeds["Geometric mean"] = list(map(geometric_mean, zip(*speeds.values(), strict=True)))
+    rows = [
+        {"Model": title, "Speed": f"{median(some):.3f}x ({min(some):.3f}-{max(some):.3f})"}
+        for title, some in speeds.items()
+    ]
+    print(markdown.table(rows))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
