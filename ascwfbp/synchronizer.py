@@ -10,7 +10,7 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from ascwfbp import devices, horovod_support
-from ascwfbp.agreement import require_same
+from ascwfbp.agreement import require_same, warn_of_same_data
 from ascwfbp.arrivals import Arrivals
 from ascwfbp.backward_end import BackwardEnd
 from ascwfbp.lanes import Lanes
@@ -22,6 +22,7 @@ from ascwfbp.planner import Planner
 from ascwfbp.profiler.observation import Observation
 from ascwfbp.profiler.recorder import Recorder
 from ascwfbp.reducer import Entry, Reducer, agree_on_layout, describe
+from ascwfbp.reducer.snapshot import grads_of
 from ascwfbp.reporting import Reports
 from ascwfbp.solver import Schedule
 from ascwfbp.sums import Sums
@@ -264,6 +265,8 @@ class Synchronizer:
         """A collective. Agree on which gradients travel, and start planning anew."""
         self._drop_plan()
         self._compare_ranks(lanes)
+        if not self._laid_out:
+            warn_of_same_data(lanes, grads_of(p for _, p in sorted(self.parameters.items())))
         wire = self.options.wire(lanes.size)
         self.layout = agree_on_layout(lanes, self.parameters, wire, self.layout)
         if self.options.splits_update:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch.multiprocessing.spawn import _wrap
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import optimizer as torch_optimizer
 from torch.utils import _foreach_utils
 from torch.utils._python_dispatch import _disable_current_modes
@@ -51,6 +52,16 @@ def allow_foreach(kind: Any) -> None:
     """Let torch's clipping and optimizers treat this subclass as a plain tensor."""
     _foreach_utils._foreach_supported_types.append(kind)
     torch_optimizer._foreach_supported_types.append(kind)
+
+
+def reduced_by(ddp: DistributedDataParallel) -> set[torch.Tensor]:
+    """The parameters in its buckets, which are those that trained when it was built."""
+    buckets = ddp.reducer._get_zeros_like_grad_buckets() if hasattr(ddp, "reducer") else ()
+    return {parameter for bucket in buckets for parameter in bucket.parameters()}
+
+
+def is_in_ddp_forward() -> bool:
+    return DistributedDataParallel._active_ddp_module is not None
 
 
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:

@@ -13,16 +13,17 @@ import torch
 
 from ascwfbp import horovod_support, neighbours, torch_private
 from ascwfbp.agreement import require_same
+from ascwfbp.beside_ddp import BesideDDP
 from ascwfbp.broadcast import send_state, send_tensors
 from ascwfbp.deadlines import in_background
 from ascwfbp.lanes import Lanes
-from ascwfbp.voting import Intent, Masters, Settler
+from ascwfbp.voting import Intent, Replicas, Settler
 from ascwfbp.world import rank
 
 Optimizer = torch.optim.Optimizer
 PROGRESS = ("last_epoch", "_step_count", "_last_lr", "_schedulers")
 
-_live = weakref.WeakKeyDictionary[Optimizer, tuple[Optimizer, Settler, Masters]]()
+_live = weakref.WeakKeyDictionary[Optimizer, tuple[Optimizer, Settler, Replicas, BesideDDP]]()
 
 
 def join() -> int:
@@ -33,7 +34,9 @@ def join() -> int:
     date from the last.
     """
     gc.collect()  # A dropped optimizer must be gone on every rank, or on none.
-    live = [(optimizer, settler) for optimizer, (_, settler, _) in list(_live.items())]
+    for *_, beside in list(_live.values()):
+        beside.refuse_join()
+    live = [(optimizer, settler) for optimizer, (_, settler, _, _) in list(_live.items())]
     live = [(optimizer, settler) for optimizer, settler in live if not settler.synchronizer.closed]
     # The other ranks may step their optimizers in any order, so each is served by a thread.
     # Connecting is not: it must happen in one order.
@@ -50,9 +53,15 @@ def join() -> int:
     return last[0] if last else rank()
 
 
-def register(optimizer: Optimizer, original: Optimizer, settler: Settler, masters: Masters) -> None:
+def register(
+    optimizer: Optimizer,
+    original: Optimizer,
+    settler: Settler,
+    replicas: Replicas,
+    beside: BesideDDP,
+) -> None:
     """Have `join` serve this optimizer, and `hvd.join`, which by itself serves only Horovod."""
-    _live[optimizer] = original, settler, masters
+    _live[optimizer] = original, settler, replicas, beside
     if (hvd := horovod_support.loaded()) is not None:
         hvd.join = _horovod_join
 
@@ -84,15 +93,25 @@ def _catch_up(optimizer: Optimizer, settler: Settler, missed: int, in_all: int) 
     source = min(range(lanes.size), key=lambda other: rows[other][:2])
     synchronizer.step = rows[source][2]
     if any(row[0] for row in rows):
-        original, _, masters = _live[optimizer]
-        copies = masters.copies()  # The script has missed its chances to renew them.
+        original, _, replicas, _ = _live[optimizer]
+        copies = replicas.masters.copies()  # The script has missed its chances to renew them.
         send_tensors(lanes, synchronizer.parameters, source)
+        if replicas.freeze_alike:
+            _send_frozen(lanes, synchronizer.parameters, source)
         for master, copy in copies.items():
             copy.detach().copy_(master.detach())
         send_state(lanes, optimizer, source)
         _send_companions(lanes, (optimizer, original), source)
         settler.caught_up(lanes, source)
     return rows[source][3]
+
+
+def _send_frozen(lanes: Lanes, parameters: dict[str, torch.Tensor], source: int) -> None:
+    """The script may have frozen or unfrozen a layer in a step that this rank missed."""
+    ordered = [parameters[name] for name in sorted(parameters)]
+    flags = lanes.broadcast(bytes(p.requires_grad for p in ordered), source, "Joining")
+    for parameter, trains in zip(ordered, flags, strict=True):
+        parameter.requires_grad_(bool(trains))
 
 
 def _send_companions(lanes: Lanes, optimizers: tuple[Optimizer, ...], source: int) -> None:

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from ascwfbp import neighbours, torch_private, uneven
+from ascwfbp.beside_ddp import BesideDDP
 from ascwfbp.looks.attribute import unwatched
 from ascwfbp.looks.looks import Looks
 from ascwfbp.options import Options
@@ -19,6 +19,7 @@ from ascwfbp.parameters import Parameters
 from ascwfbp.reducer.snapshot import grads_of
 from ascwfbp.synchronizer import Synchronizer
 from ascwfbp.updates import Updater, clip_parts, refuse_pieces
+from ascwfbp.updates.state import State
 from ascwfbp.voting import NEEDS_REDUCED, Intent, Replicas, Settler
 
 WHOLE_STEPS = 8  # So many in a row that overlap nothing get a warning.
@@ -40,9 +41,9 @@ class Wrapping:
         self.saved_grads: dict[torch.Tensor, torch.Tensor | None] | None = None
         self._parameters = parameters
         self._whole_steps = 0
-        self._beside: dict[int, object] = {}  # For each DDP, the parameters last checked.
         self.updater = Updater(type(original), options.overlap)
         self.synchronizer = Synchronizer(options, parameters, self.updater)
+        self.beside = BesideDDP(self.synchronizer)
         keys = list(getattr(original, "defaults", ())) or ["lr"]
         replicas = Replicas(parameters.with_frozen, lambda: (parameters.groups, keys))
         self.settler = Settler(self.synchronizer, replicas)
@@ -66,9 +67,10 @@ class Wrapping:
             original.register_state_dict_pre_hook(self.updater.before_saving)
             original.register_state_dict_pre_hook(refuse_pieces)
             self.updater.watch_state(wrapper, original)
-        self.close = weakref.finalize(wrapper, _close, self.looks, self.settler, original, hook)
+        parts = self.looks, self.settler, self.beside
+        self.close = weakref.finalize(wrapper, _close, *parts, original, hook)
         self.close.atexit = False  # The lanes see to that, in the right order with Horovod.
-        uneven.register(wrapper, original, self.settler, replicas.masters)
+        uneven.register(wrapper, original, self.settler, replicas, self.beside)
         if not self.synchronizer.is_alone:
             neighbours.listen(self)
 
@@ -84,6 +86,10 @@ class Wrapping:
         self._parameters.groups = wrapper.param_groups
         if intent is Intent.SYNCHRONIZE and self.synchronized:
             self.settler.standing.suspect_writes()
+        if intent is Intent.STEP:
+            self.beside.before_step()
+        if check and isinstance(wrapper.state, State):
+            wrapper.state.refuse_lost_edits()
         self.settler.settle(intent, whole, check)
         self.looks.refresh()
         if check and self.synchronizer.lanes:
@@ -151,38 +157,9 @@ class Wrapping:
         self.updater.consolidate(wrapper)
 
     def ddp_ran(self, ddp: torch.nn.parallel.DistributedDataParallel) -> None:
-        """Leave the gradients to a DDP that averages them all."""
-        synchronizer, ours = self.synchronizer, self._parameters()
-        if synchronizer.closed or self._beside.get(id(ddp)) is ours:
-            return
-        named = ddp.module.named_parameters()
-        theirs = {p for name, p in named if name not in ddp.parameters_to_ignore}
-        if not theirs.isdisjoint(ours.values()):
-            outside = [name for name, p in ours.items() if p.requires_grad and p not in theirs]
-            self._refuse_beside_ddp(outside, dist.get_world_size(ddp.process_group))
-            if not synchronizer.is_alone:
-                warnings.warn(
-                    "The model is also in DistributedDataParallel (DDP), which averages the "
-                    "gradients, so ascwfbp sends nothing and gains nothing. Use one of the two.",
-                    stacklevel=2,
-                )
-                self.settler.step_aside()
-                self.looks.refresh()
-        self._beside[id(ddp)] = ours
-
-    def _refuse_beside_ddp(self, outside: list[str], ranks: int) -> None:
-        options, lanes = self.synchronizer.options, self.synchronizer.lanes
-        obstacles = {
-            f"it does not hold {outside[:1]}": outside,
-            "it cannot do shard=True": options.shard,
-            f"it cannot do op={options.op!r}": options.op != "average",
-            f"it has {ranks} rank(s), and the job another number": lanes and lanes.size != ranks,
-        }
-        if reason := next((text for text, applies in obstacles.items() if applies), None):
-            raise ValueError(
-                "The model is also in DistributedDataParallel (DDP), which would reduce the "
-                f"gradients a second time, and cannot take over: {reason}. Use one of the two."
-            )
+        if not self.synchronizer.closed and self.beside.ran(ddp):
+            self.settler.step_aside()
+            self.looks.refresh()
 
     def evaluate(
         self, wrapper: torch.optim.Optimizer, closure: Callable[[], Any], whole: bool = True
@@ -213,9 +190,12 @@ class Wrapping:
             torch_private.set_grad(parameter, grad)
 
 
-def _close(looks: Looks, settler: Settler, original: torch.optim.Optimizer, hook: Any) -> None:
+def _close(
+    looks: Looks, settler: Settler, beside: BesideDDP, original: torch.optim.Optimizer, hook: Any
+) -> None:
     if hook is not None:
         hook.remove()
+    beside.close()
     looks.close()
     settler.close()
     settler.synchronizer.updater.close(original)

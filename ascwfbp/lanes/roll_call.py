@@ -20,8 +20,8 @@ BEAT_SECONDS = 0.2
 SILENCE_SECONDS = 1.0
 LEFT = "left"
 UNEVEN_DATA = (
-    "If ranks have different numbers of batches, end the loop with ascwfbp.join(). If one skipped "
-    "a step for its own loss, decide from the gradients' norm, which all ranks share."
+    "If a rank skipped a step for its own loss, decide from the gradients' norm, which all ranks "
+    "share. If instead ranks have different numbers of batches, end the loop with ascwfbp.join()."
 )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,12 +43,23 @@ class Piece:
         return whole.as_strided(self.weights.shape, (1,), offset)
 
 
+class Elsewhere(Mapping[str, Any]):
+    """Stands for a parameter's state while other ranks hold parts of it."""
+
+    def _refuse(self, *_: object) -> Any:
+        raise RuntimeError(NOT_CONSOLIDATED)
+
+    __reduce_ex__ = _refuse
+    __getitem__ = __setitem__ = __delitem__ = __iter__ = __len__ = clear = pop = update = _refuse
+
+
 def is_piece(key: Any) -> bool:
     return MARK in getattr(key, "__dict__", ())
 
 
 def refuse_pieces(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if any(map(is_piece, getattr(optimizer, "state", ()))):
+    state = getattr(optimizer, "state", {})
+    if any(is_piece(key) or isinstance(values, Elsewhere) for key, values in state.items()):
         raise RuntimeError(NOT_CONSOLIDATED)
 
 

@@ -2,36 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Protocol
 
 import torch
 
 from ascwfbp import torch_private
 from ascwfbp.looks.attribute import is_unwatched
-from ascwfbp.updates.shards import NOT_CONSOLIDATED, is_piece
+from ascwfbp.updates.shards import NOT_CONSOLIDATED, Elsewhere, is_piece
 
 
 class Keeper(Protocol):
     def state_used(self, state: State) -> bool:
         """Bring it up to date. Returns whether it holds the whole state beside the pieces."""
 
-    def is_in_pieces(self, key: Any) -> bool: ...
+    def in_pieces(self) -> Collection[torch.Tensor]: ...
 
     def drop_pieces(self, state: State, key: Any) -> None:
         """Of one parameter, or given None, of all."""
-
-
-class Elsewhere(Mapping[str, Any]):
-    """Stands for a parameter's state while other ranks hold parts of it."""
-
-    def _refuse(self, *_: object) -> Any:
-        raise RuntimeError(NOT_CONSOLIDATED)
-
-    __getitem__ = __setitem__ = __delitem__ = __iter__ = __len__ = clear = pop = update = _refuse
 
 
 class State(defaultdict[Any, Any]):
@@ -40,6 +32,29 @@ class State(defaultdict[Any, Any]):
     def __init__(self, keeper: Keeper, contents: Mapping[Any, Any]) -> None:
         super().__init__(dict, contents)
         self._keeper = weakref.ref(keeper)
+        self._asked_for: set[Any] = set()
+        self._left: dict[Any, Any] = {}  # State that has been cut up, but that the script holds.
+        self._marks: dict[Any, object] = {}
+
+    @contextlib.contextmanager
+    def cutting_up(self) -> Iterator[None]:
+        whole = {key: dict.get(self, key, {}) for key in self._asked_for}
+        self._asked_for.clear()
+        yield
+        for key in whole:
+            if not super().__contains__(key) and is_kept(whole, key):
+                self._left[key], self._marks[key] = whole[key], _marks(whole[key])
+
+    def refuse_lost_edits(self) -> None:
+        edited = any(_marks(values) != self._marks[key] for key, values in self._left.items())
+        for key in [key for key in self._left if edited or not is_kept(self._left, key)]:
+            del self._left[key], self._marks[key]
+        if edited:
+            raise RuntimeError(
+                "The script edited optimizer state that it kept from before an earlier step, which "
+                "with shard=True is a copy. Call optimizer.consolidate_state_dict() on every "
+                "rank before each edit, and take optimizer.state[parameter] anew."
+            )
 
     def __getitem__(self, key: Any) -> Any:
         return Elsewhere() if self._is_elsewhere(key) else super().__getitem__(key)
@@ -72,16 +87,16 @@ class State(defaultdict[Any, Any]):
         super().clear()
 
     def items(self) -> Any:
-        return dict.items(self._visible())
+        return dict.items(self._by_parameter())
 
     def values(self) -> Any:
         return dict.values(self._visible())
 
     def keys(self) -> Any:
-        return dict.keys(self._visible())
+        return dict.keys(self._by_parameter())
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(dict.keys(self._visible()))
+        return iter(dict.keys(self._by_parameter()))
 
     def __len__(self) -> int:
         return len(self.keys())
@@ -103,16 +118,32 @@ class State(defaultdict[Any, Any]):
             return self
         return {key: value for key, value in dict.items(self) if not is_piece(key)}
 
+    def _by_parameter(self) -> Any:
+        """A piece is no use as a key: the script would take it for one of its parameters."""
+        visible, keeper = self._visible(), self._script_keeper()
+        if keeper is None or not keeper.in_pieces():
+            return visible
+        whole = {key: value for key, value in dict.items(visible) if not is_piece(key)}
+        return dict.fromkeys(keeper.in_pieces(), Elsewhere()) | whole
+
     def _is_elsewhere(self, key: Any) -> bool:
         if (keeper := self._script_keeper()) is None:
             return False
         keeper.state_used(self)
-        return not super().__contains__(key) and keeper.is_in_pieces(key)
+        self._asked_for.add(key)
+        return not super().__contains__(key) and key in keeper.in_pieces()
 
     def _drop(self, key: Any) -> None:
         if (keeper := self._script_keeper()) is not None:
             keeper.state_used(self)
             keeper.drop_pieces(self, key)
+
+
+def _marks(values: Mapping[str, Any]) -> dict[str, tuple[int, int]]:
+    return {
+        key: (id(value), torch_private.version(value) if torch.is_tensor(value) else 0)
+        for key, value in values.items()
+    }
 
 
 def is_kept(state: dict[Any, Any], parameter: torch.Tensor) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -39,7 +39,7 @@ class Updater:
         self._shards: Shards | None = None
         self._spent: Buffers | None = None
         self._whole_state: shard_state.State | None = None
-        self._in_pieces: set[torch.Tensor] = set()
+        self._in_pieces: dict[torch.Tensor, None] = {}  # In one order on all ranks.
         self._is_whole = False  # Whether `optimizer.state` has been given the whole state.
         self._state_was_used = True
         self._parameters: Mapping[str, torch.Tensor] | None = None
@@ -62,7 +62,7 @@ class Updater:
         """Give all the first one's state. Loading replaces it, and so may the script."""
         if not isinstance(state := optimizers[0].state, State):
             state, self._state_was_used = State(self, state), True
-            self._in_pieces, self._whole_state, self._is_whole = set(), None, False
+            self._in_pieces, self._whole_state, self._is_whole = {}, None, False
         for optimizer in optimizers:
             optimizer.state = state
 
@@ -74,14 +74,14 @@ class Updater:
             self._whole_state, self._is_whole = None, True
         return self._is_whole
 
-    def is_in_pieces(self, key: Any) -> bool:
-        return not self._is_whole and key in self._in_pieces
+    def in_pieces(self) -> Collection[torch.Tensor]:
+        return () if self._is_whole else self._in_pieces
 
     def drop_pieces(self, state: State, key: Any) -> None:
         if key is None:
             self._in_pieces.clear()
         elif key in self._in_pieces and self._shards is not None:
-            self._in_pieces.remove(key)
+            del self._in_pieces[key]
             shard_state.drop(state, self._shards, key)
 
     def step_ended(self, recorder: Recorder | None, parameters: Mapping[str, torch.Tensor]) -> None:
@@ -157,15 +157,17 @@ class Updater:
                 shard_state.hand_over(state, self._shards, shards)
             self._shards = shards
             return_holes()
-        self._in_pieces.update(e.parameter for e in buffers.entries if e.parameter in state)
-        shard_state.cut_up(state, self._shards)
+        self._in_pieces |= {e.parameter: None for e in buffers.entries if e.parameter in state}
+        assert isinstance(state, State)
+        with state.cutting_up():
+            shard_state.cut_up(state, self._shards)
         rest = [entry.parameter for entry in sent.sparse]
         if sent.delivered:  # The script may have changed, dropped or made gradients since.
             sent.used = [entry.parameter.grad is not None for entry in buffers.entries]
             inside = {id(entry.parameter) for entry in buffers.entries}
             rest = [p for g in optimizer.param_groups for p in g["params"] if id(p) not in inside]
         used = itertools.compress(buffers.entries, sent.used)
-        self._in_pieces.update(entry.parameter for entry in used)
+        self._in_pieces |= {entry.parameter: None for entry in used}
         source = GatheredWeights(sent)
         self._pending = Pending(self._units_of(buffers)[::-1], source, sent.what)
         try:

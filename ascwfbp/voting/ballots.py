@@ -58,9 +58,10 @@ class Ballot(NamedTuple):
     shown: int = False  # It has them there.
     change: int = Change.NONE  # To them, made while other ranks had not seen them.
     spoiled: int = False  # It edited them, and then ran another pass.
-    checking: int = False  # The last two are for comparing the replicas.
+    checking: int = False  # The last three are for comparing the replicas.
     settings: int = 0
     writes: int = 0
+    frozen: int = 0
 
 
 class Turn(NamedTuple):

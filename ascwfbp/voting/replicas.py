@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import math
+import operator
 import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,6 +33,16 @@ RUN = 128
 TOLERANCE = 1e-4
 NOT_SETTINGS = ("params", "foreach", "fused", "capturable")
 WHAT = "Comparing the weights"
+UNSENT = (
+    "Call ascwfbp.broadcast_parameters(model) after building, loading or extending the model. "
+    "Pass named_parameters, if ranks list them in different orders."
+)
+PARTED = (
+    "It agreed earlier, so clip and edit alike on all ranks. After loading on one, call "
+    "ascwfbp.broadcast_parameters(model) and broadcast_optimizer_state(optimizer). Gradients "
+    "outside the optimizer, and second derivatives, are each rank's own: clip only the "
+    "optimizer's parameters, or all-reduce the others before they enter a norm or an update."
+)
 Array = NDArray[np.float64]
 
 
@@ -49,20 +60,22 @@ class Replicas:
     def reset(self) -> None:
         """The ranks may be other ones from now on."""
         self.suspect = True
+        self.freeze_alike = True  # In the last step that all took. A script may mean it otherwise.
         self._tensors: list[torch.Tensor] = []
         self._sampled: list[torch.Tensor] = []  # In the last turn.
         self._turn = self._samples = 0
         self._runs: list[tuple[list[int], list[int], Fetch]] = []
         self._marks = self._now = self._changes = np.zeros(0, np.int64)
 
-    def digests(self) -> tuple[int, int]:
-        """Of the settings, and of the weights that were written more or less often than usual."""
+    def digests(self) -> tuple[int, ...]:
+        """Of the settings, the weights written more or less often than usual, and those frozen."""
         tensors = self._tensors
         with torch_private.without_subclasses():
             marks = [*map(torch_private.version, tensors), *map(torch.Tensor.data_ptr, tensors)]
+            trains = bytes(map(operator.attrgetter("requires_grad"), tensors))
         self._now = np.array(marks, np.int64)
         unusual = np.flatnonzero(self._written() != self._changes)
-        return zlib.crc32(repr(self._settings()).encode()), zlib.crc32(unusual.tobytes())
+        return tuple(map(zlib.crc32, (repr(self._settings()).encode(), unusual.tobytes(), trains)))
 
     def sample(self) -> Array:
         """Summed over the ranks, it gives each run's variance between them, and its size."""
@@ -79,6 +92,7 @@ class Replicas:
         if len({ballot.settings for ballot in ballots}) > 1:
             self._compare_settings(lanes)
         self.suspect |= len({ballot.writes for ballot in ballots}) > 1
+        self.freeze_alike = len({ballot.frozen for ballot in ballots}) == 1
         if self._sampled:
             self.suspect |= self._are_apart(sums, lanes.size, ballots[0].step)
         self._changes, self._marks = self._written(), self._now
@@ -159,14 +173,11 @@ class Replicas:
         local = neighbours.renormalised(weights) if any(found) else set()
         found = [[name for name in row if name not in local] for row in found]
         if ranks := [rank for rank, row in enumerate(found) if row]:
+            name = found[ranks[0]][0]
+            fix = PARTED if any(weights[name] is agreed for agreed in self._tensors) else UNSENT
             raise MismatchError(
                 f"In step {step} the weights on {name_ranks(ranks)} differ from rank 0's, such as "
-                f"{found[ranks[0]][0]!r}, so the ranks would train different models. Call "
-                "ascwfbp.broadcast_parameters(model) after building, loading or extending the "
-                "model, and broadcast_optimizer_state(optimizer) after loading that. Pass "
-                "named_parameters, and change weights and gradients alike on all. Gradients "
-                "outside the optimizer, and second derivatives, are each rank's own: all-reduce "
-                "them before they enter a norm or an update."
+                f"{name!r}, so the ranks would train different models. {fix}"
             )
         self._tensors = [weights[name] for name in names if name not in local]
         self._marks = self._now = self._changes = np.zeros(2 * len(self._tensors), np.int64)

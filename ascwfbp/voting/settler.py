@@ -161,7 +161,7 @@ class Settler:
         if seal:
             standing.make_local()
             contents = reducer.seal(what) if reducer else None
-        settings, writes = self._replicas.digests() if self._replicas and check else (0, 0)
+        digests = self._replicas.digests() if self._replicas and check else (0, 0, 0)
         mine = Ballot(
             intent=intent,
             step=synchronizer.step,
@@ -178,8 +178,9 @@ class Settler:
             change=standing.change(),
             spoiled=standing.spoiled,
             checking=check,
-            settings=settings,
-            writes=writes,
+            settings=digests[0],
+            writes=digests[1],
+            frozen=digests[2],
         )
         rows, used = np.zeros((lanes.size, len(mine))), np.zeros(len(synchronizer.layout))
         rows[lanes.rank], used[:] = mine, contents.used if contents else 0

@@ -109,6 +109,50 @@ def join_keeps_what_was_accumulated_and_the_schedulers(job):
     return model
 
 
+def freezing_around_join(each_rank_its_own):
+    @like_one_process
+    def check(job):
+        model, optimizer = fresh(job)
+        model[0].requires_grad_(False)
+
+        def freeze_for(rank):
+            if each_rank_its_own:
+                model[3].requires_grad_(rank != 1)
+
+        def loss_of(model, rank, step):
+            if isinstance(job, OneProcess):
+                freeze_for(rank)
+            return loss(model, rank, step) if rank != 1 or not 3 <= step < 6 else None
+
+        freeze_for(job.rank)
+        for step in range(3 if job.ranks == [1] else 6):
+            if step == 4 and not each_rank_its_own:
+                model[0].requires_grad_(True)
+                model[2].requires_grad_(False)
+            train(job, model, optimizer, loss_of, [step])
+        if not isinstance(job, OneProcess):
+            ascwfbp.join()
+        return train(job, model, optimizer, loss_of, range(6, 9))
+
+    return check
+
+
+join_brings_a_freeze_that_a_rank_missed = freezing_around_join(False)
+join_leaves_what_a_rank_froze_alone = freezing_around_join(True)
+
+
+@case
+def ranks_that_read_the_same_data_are_warned(job):
+    model, optimizer = fresh(job)
+    with pytest.warns(UserWarning, match=r"same data.*ascwfbp\.rank\(\)"):
+        train(job, model, optimizer, lambda model, rank, step: loss(model, 0, step))
+    job.close()
+    for factor in (0.0, torch.inf):  # These hide the data.
+        model, optimizer = fresh(job)
+        train(job, model, optimizer, lambda m, r, s: loss(m, r, s) * factor, [0])
+        job.close()
+
+
 def step_masters(job, model, masters, optimizer, loss_of):
     model.zero_grad()
     job.backward(loss_of)
@@ -204,6 +248,62 @@ def a_ddp_that_cannot_take_over_is_refused(job):
     model, _ = fresh(job)
     with pytest.raises(ValueError, match=r"\(DDP\).* does not hold \['0\.0\.weight'\]"):
         DistributedDataParallel(model[1:])(batch(0, 0))
+
+
+def in_ddp(job, frozen=slice(0)):
+    scripts_all_reduce(job)
+    torch.manual_seed(0)
+    model = layers()
+    model[frozen].requires_grad_(False)
+    ddp, optimizer = DistributedDataParallel(model), job.wrap(sgd(model.parameters()), model)
+    with pytest.warns(UserWarning, match="DistributedDataParallel"):
+        train(job, ddp, optimizer, steps=range(3))
+    return ddp, optimizer
+
+
+@case
+def a_step_on_gradients_that_ddp_missed_is_refused(job):
+    def backward(model, held=contextlib.nullcontext):
+        with held():
+            loss(model, job.rank, 9).backward()
+
+    through, inner = backward, lambda ddp: backward(ddp.module)
+    unsynced = lambda ddp: backward(ddp, ddp.no_sync)  # noqa: E731
+    ddp, optimizer = in_ddp(job)
+    for passes in ([inner], [unsynced], [through, inner], [through, unsynced]):
+        optimizer.zero_grad()
+        for run in passes:
+            run(ddp)
+        with pytest.raises(RuntimeError, match=r"\(DDP\), which has not averaged .*'0\.0\.weight'"):
+            optimizer.step()
+    for passes in ([unsynced, through], [inner, through], [through, through], []):
+        optimizer.zero_grad(set_to_none=False)
+        for run in passes:
+            run(ddp)
+        optimizer.step()
+    weights = nn.utils.parameters_to_vector(ddp.parameters()).detach()
+    first = weights.clone()
+    torch.distributed.broadcast(first, 0)
+    assert torch.equal(weights, first)
+
+
+@case
+def a_layer_that_thaws_behind_ddp_is_refused(job):
+    ddp, optimizer = in_ddp(job, frozen=slice(1))
+    ddp.requires_grad_(True)
+    with pytest.raises(ValueError, match=r"\(DDP\).* does not hold \['0\.0\.weight'\]"):
+        train(job, ddp, optimizer)
+
+
+@case
+def uneven_data_beside_ddp_takes_ddps_join(job):
+    ddp, optimizer = in_ddp(job)
+    with pytest.raises(RuntimeError, match=r"with model\.join\(\):"):
+        ascwfbp.join()
+    with ddp.join():
+        train(job, ddp, optimizer, steps=range(3, 4 if job.rank == 1 else 6))
+    uneven = lambda m, r, s: loss(m, r, s) if r != 1 or s < 4 else None  # noqa: E731
+    assert_same(ddp.module, train(OneProcess(), *fresh(OneProcess()), uneven, range(6)))
 
 
 class ToHalf:

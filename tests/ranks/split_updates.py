@@ -307,7 +307,7 @@ def long_messages_are_cut_inside_parameters(job):
         optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
         train(job, model, optimizer, steps=range(10, 12))
     if "shard" in getattr(job, "mode", ""):
-        assert max(piece.nbytes for piece in optimizer.state) <= 100
+        assert max(piece.nbytes for piece in dict.keys(optimizer.state)) <= 100
     return model
 
 
@@ -324,7 +324,7 @@ def groups_take_turns_in_a_small_scratch_while_the_state_moves(job):
     model[1].requires_grad_(True)
     train(job, model, optimizer, steps=range(10, 22))
     if "shard" in getattr(job, "mode", ""):
-        assert max(piece.nbytes for piece in optimizer.state) <= 48
+        assert max(piece.nbytes for piece in dict.keys(optimizer.state)) <= 48
         assert any(optimizer._ascwfbp.synchronizer.reducer._scratch.after)
     return model
 
@@ -392,6 +392,47 @@ def the_state_is_reset_edited_and_kept(job):
             seen.append(kept.clone())
             optimizer.flush()
             assert torch.equal(kept, seen[-1])
+    return model
+
+
+@like_one_process
+def a_loop_over_the_state_has_parameters_for_keys(job):
+    model, optimizer = fresh(job, adam)
+    train(job, model, optimizer, steps=range(4))
+    assert set(optimizer.state) == set(model.parameters())
+
+    def reset_matrices():
+        for parameter, values in optimizer.state.items():
+            if parameter.ndim == 2:
+                values["exp_avg"].zero_()
+
+    if "shard" in job.mode:
+        for use in (reset_matrices, lambda: copy.deepcopy(optimizer.state)):
+            with pytest.raises(RuntimeError, match=r"consolidate_state_dict\(\) on every"):
+                use()
+        optimizer.consolidate_state_dict()
+    reset_matrices()
+    train(job, model, optimizer, steps=range(4, 6))
+    for parameter in [p for p in optimizer.state if p.ndim == 1]:
+        del optimizer.state[parameter]
+    return train(job, model, optimizer, steps=range(6, 8))
+
+
+@like_one_process
+def an_edit_of_kept_state_counts_or_is_refused(job):
+    model, optimizer = fresh(job, adam)
+    for edit in (lambda s: s["exp_avg"].zero_(), lambda s: s.update(exp_avg=s["exp_avg"] * 2)):
+        train(job, model, optimizer, steps=range(2))
+        optimizer.consolidate_state_dict()
+        kept = optimizer.state[model[0][0].weight]
+        train(job, model, optimizer, steps=range(2, 5))
+        edit(kept)
+        if "shard" in job.mode:
+            with pytest.raises(RuntimeError, match="state that it kept from before"):
+                train(job, model, optimizer, steps=[5])
+            optimizer.consolidate_state_dict()
+            edit(optimizer.state[model[0][0].weight])
+        train(job, model, optimizer, steps=range(5, 7))
     return model
 
 
