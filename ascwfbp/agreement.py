@@ -37,7 +37,8 @@ def warn_of_same_data(lanes: Lanes, grads: Iterable[torch.Tensor | None]) -> Non
     """A collective. It is no error, since a test or a warm-up step may do so on purpose."""
     found = [fingerprint(grad).tolist() for grad in grads if type(grad) is torch.Tensor]
     digests = lanes.gather(hashlib.sha256(repr(found).encode()).digest(), "Comparing the data")
-    if len(set(digests)) == 1 and any(0 < norm < 1e38 for norm, *_ in found):  # Not overflowed.
+    telling = any(0 < norm < 1e38 for norm, *_ in found)  # Neither all zero, nor overflowed.
+    if len(set(digests)) == 1 and telling:
         warnings.warn(
             f"All {lanes.size} ranks computed the same first gradients, so they seem to read the "
             "same data. Give the sampler ascwfbp.rank() and ascwfbp.size(): RANK is not set by "

@@ -25,6 +25,7 @@ from ascwfbp.reducer import Entry, Reducer, agree_on_layout, describe
 from ascwfbp.reducer.snapshot import grads_of
 from ascwfbp.reporting import Reports
 from ascwfbp.solver import Schedule
+from ascwfbp.spread.marks import all_marks
 from ascwfbp.sums import Sums
 from ascwfbp.updates import Updater, check_layout
 from ascwfbp.world import World, find_world
@@ -265,8 +266,9 @@ class Synchronizer:
         """A collective. Agree on which gradients travel, and start planning anew."""
         self._drop_plan()
         self._compare_ranks(lanes)
-        if not self._laid_out:
-            warn_of_same_data(lanes, grads_of(p for _, p in sorted(self.parameters.items())))
+        if not self.layout:  # The first since connecting, for old and new elastic workers alike.
+            names = () if all_marks() else sorted(self.parameters)  # Slices share their batch.
+            warn_of_same_data(lanes, grads_of(self.parameters[name] for name in names))
         wire = self.options.wire(lanes.size)
         self.layout = agree_on_layout(lanes, self.parameters, wire, self.layout)
         if self.options.splits_update:

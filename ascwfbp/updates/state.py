@@ -32,13 +32,13 @@ class State(defaultdict[Any, Any]):
     def __init__(self, keeper: Keeper, contents: Mapping[Any, Any]) -> None:
         super().__init__(dict, contents)
         self._keeper = weakref.ref(keeper)
-        self._asked_for: set[Any] = set()
+        self._asked_for: set[int] = set()
         self._left: dict[Any, Any] = {}  # State that has been cut up, but that the script holds.
         self._marks: dict[Any, object] = {}
 
     @contextlib.contextmanager
     def cutting_up(self) -> Iterator[None]:
-        whole = {key: dict.get(self, key, {}) for key in self._asked_for}
+        whole = {key: values for key, values in dict.items(self) if id(key) in self._asked_for}
         self._asked_for.clear()
         yield
         for key in whole:
@@ -130,7 +130,7 @@ class State(defaultdict[Any, Any]):
         if (keeper := self._script_keeper()) is None:
             return False
         keeper.state_used(self)
-        self._asked_for.add(key)
+        self._asked_for.add(id(key))
         return not super().__contains__(key) and key in keeper.in_pieces()
 
     def _drop(self, key: Any) -> None:

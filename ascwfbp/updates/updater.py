@@ -146,6 +146,7 @@ class Updater:
     def _update_shards(
         self, optimizer: torch.optim.Optimizer, sent: Round, stepper: Stepper
     ) -> None:
+        self.watch_state(optimizer)  # A step hook may have replaced it.
         buffers, state = sent.buffers, optimizer.state
         self._whole_state, self._is_whole = None, False
         buffers.streams.use()
