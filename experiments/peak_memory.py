@@ -45,6 +45,7 @@ def train(rank: int, store: str, peer: str, layers: int) -> float:
         optimizer = ascwfbp.Optimizer(optimizer, model.named_parameters(), shard=True)
     else:
         model = DistributedDataParallel(model, gradient_as_bucket_view=peer == DDP_VIEWS)
+    torch.manual_seed(rank)
     settled = 0
     while settled < SETTLED_STEPS:
         settled += not getattr(optimizer, "tuning", False)
