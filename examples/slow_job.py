@@ -31,6 +31,7 @@ def main() -> None:
     optimizer = ascwfbp.Optimizer(
         torch.optim.SGD(model.parameters(), lr=0.01), named_parameters=model.named_parameters()
     )
+    torch.manual_seed(1 + ascwfbp.rank())
     for _ in range(args.steps):
         optimizer.zero_grad()
         model(torch.randn(4, 512)).square().mean().backward()

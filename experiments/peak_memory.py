@@ -45,12 +45,11 @@ def train(rank: int, store: str, peer: str, layers: int) -> float:
         optimizer = ascwfbp.Optimizer(optimizer, model.named_parameters(), shard=True)
     else:
         model = DistributedDataParallel(model, gradient_as_bucket_view=peer == DDP_VIEWS)
-    torch.manual_seed(rank)
     settled = 0
     while settled < SETTLED_STEPS:
         settled += not getattr(optimizer, "tuning", False)
         optimizer.zero_grad()
-        model(torch.ones(1, WIDTH)).sum().backward()
+        model(torch.full((1, WIDTH), rank + 1.0)).sum().backward()
         optimizer.step()
     dist.barrier()
     return (peak_bytes() - before) / sum(p.nbytes for p in model.parameters())

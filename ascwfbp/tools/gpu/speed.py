@@ -84,6 +84,10 @@ def _model(device: torch.device) -> nn.Module:
     return nn.Sequential(*layers).to(device)
 
 
+def _inputs(device: torch.device) -> torch.Tensor:
+    return torch.full((ROWS, WIDTH), ascwfbp.rank() + 1.0, device=device)
+
+
 def _step(model: nn.Module, optimizer: torch.optim.Optimizer, inputs: torch.Tensor) -> None:
     optimizer.zero_grad()
     model(inputs).square().mean().backward()
@@ -94,7 +98,7 @@ def _ours(device: torch.device) -> tuple[Step, ascwfbp.Optimizer]:
     model = _model(device)
     plain = torch.optim.AdamW(model.parameters())
     optimizer = ascwfbp.Optimizer(plain, model.named_parameters(), timeout=TIMEOUT)
-    step = functools.partial(_step, model, optimizer, torch.ones(ROWS, WIDTH, device=device))
+    step = functools.partial(_step, model, optimizer, _inputs(device))
     for _ in range(MOST_TUNING_STEPS):
         if optimizer.tuning:
             step()
@@ -108,7 +112,7 @@ def _ddp(device: torch.device, megabytes: int) -> Step:
         _model(device), bucket_cap_mb=megabytes, gradient_as_bucket_view=True
     )
     optimizer = torch.optim.AdamW(model.parameters())
-    step = functools.partial(_step, model, optimizer, torch.ones(ROWS, WIDTH, device=device))
+    step = functools.partial(_step, model, optimizer, _inputs(device))
     for _ in range(SETTLING_STEPS):
         step()
     return lifted()(step)
