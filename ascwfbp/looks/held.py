@@ -81,9 +81,12 @@ class _Gradient(torch.Tensor):
                 held.has_aliases |= held.add(alias, parameter)
                 return alias
         name = getattr(func, "__name__", "").removeprefix("_foreach_")
-        uses = [(tensor, Use.READ) for tensor in _held_in((args[1:], {**kwargs, "out": None}))]
-        uses += [(tensor, _WRITES.get(name, Use.READ)) for tensor in _held_in(args[:1])]
-        uses += [(tensor, Use.OVERWRITE) for tensor in _held_in(kwargs.get("out"))]
+        uses = [
+            (tensor, Use.READ)
+            for tensor in found_in(_Gradient, (args[1:], {**kwargs, "out": None}))
+        ]
+        uses += [(tensor, _WRITES.get(name, Use.READ)) for tensor in found_in(_Gradient, args[:1])]
+        uses += [(tensor, Use.OVERWRITE) for tensor in found_in(_Gradient, kwargs.get("out"))]
         for tensor, use, (held, parameter) in [(*pair, _owners[id(pair[0])]) for pair in uses]:
             is_part = use is Use.ZERO and tensor.numel() < parameter.numel()
             with unwatched():
@@ -98,12 +101,13 @@ class _Gradient(torch.Tensor):
                     tensor.__class__ = _Gradient
 
 
-def _held_in(value: Any) -> Iterator[torch.Tensor]:
-    if type(value) is _Gradient:
+def found_in(kind: type[torch.Tensor], value: Any) -> Iterator[torch.Tensor]:
+    """The tensors of exactly this class among an operator's arguments."""
+    if type(value) is kind:
         yield value
     elif isinstance(value, list | tuple | dict):
         for member in value.values() if isinstance(value, dict) else value:
-            yield from _held_in(member)
+            yield from found_in(kind, member)
 
 
 torch_private.allow_foreach(_Gradient)

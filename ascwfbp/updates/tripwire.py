@@ -6,13 +6,14 @@ catches what hooks on modules cannot: tied heads, attention's projections, `stat
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
 from ascwfbp import torch_private
+from ascwfbp.looks.held import found_in
 
 Trip = Callable[[torch.Tensor, bool], None]
 """Disarms a parameter or raises. The flag says that its value is about to be overwritten."""
@@ -32,7 +33,7 @@ class _Awaited(nn.Parameter):
     @torch_private.outside_compiler
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in _READ_NO_VALUE:
-            found = list(_armed_in((args, kwargs)))
+            found = list(found_in(_Awaited, (args, kwargs)))
             for parameter in found:
                 _trip(parameter, func is torch.Tensor.copy_ and parameter is args[0])
             if found:
@@ -77,11 +78,3 @@ def is_armed(parameter: torch.Tensor) -> bool:
 def _trip(parameter: torch.Tensor, overwritten: bool = False) -> None:
     if type(parameter) is _Awaited:
         _trips[id(parameter)](parameter, overwritten)
-
-
-def _armed_in(value: Any) -> Iterator[torch.Tensor]:
-    if type(value) is _Awaited:
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for member in value.values() if isinstance(value, dict) else value:
-            yield from _armed_in(member)
