@@ -1,9 +1,10 @@
 """Our CUDA branches, on GPUs that are simulated. They check our logic, and nothing of a GPU."""
 
 import json
+import sys
 
 import pytest
-from launching import again, launches, under
+from launching import RANKS, again, launches, run, under
 from ranks import on_gpu, on_nccl, situations
 from ranks.jobs import cases_of
 from simulating import needs_simulation, simulated
@@ -84,3 +85,8 @@ trained = launches(
 @pytest.mark.parametrize("case", SITUATIONS)
 def test_situation(trained, case):
     check(trained, case)
+
+
+def test_a_thread_may_end_as_the_process_does(tmp_path):
+    outcome = run([sys.executable, RANKS / "late_thread.py"], tmp_path, **simulated())
+    assert outcome.status == 0, outcome.output

@@ -147,9 +147,21 @@ def install(driver):
     torch.Tensor.record_stream = lambda x, stream: x.untyped_storage().block.recorded.add(stream)
     torch.UntypedStorage.clone = _cloning(torch.UntypedStorage.clone)
     _python_dispatch._disable_current_modes = contextlib.nullcontext  # A GPU cannot be left.
-    start = threading.Thread._bootstrap_inner
-    threading.Thread._bootstrap_inner = lambda thread: (enter(), start(thread))
+    threading.Thread._bootstrap_inner = _on_the_gpu(threading.Thread._bootstrap_inner)
     enter()
+
+
+def _on_the_gpu(run):
+    def run_and_leave(thread):
+        enter()
+        try:
+            run(thread)
+        finally:
+            # Else C++ drops the mode after join() has returned. That takes the GIL, and aborts
+            # the process if Python has begun to exit meanwhile.
+            torch._C._pop_torch_dispatch_stack(None)
+
+    return run_and_leave
 
 
 def _cloning(clone):
