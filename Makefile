@@ -5,7 +5,8 @@ BIN := .venv/bin
 WORKERS ?= 2
 PYTEST_OPTIONS := -q --numprocesses $(WORKERS) --dist loadfile --durations 15
 PYTEST := $(BIN)/pytest $(PYTEST_OPTIONS)
-CONTRACT := contract training split_updates subsets tuning options torch_private versions
+CONTRACT := frontends/test_contract frontends/test_options engine/test_training engine/test_tuning \
+	updates/test_split_updates lanes/test_subsets compat/test_torch_private compat/test_versions
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test test-all test-versions lint bench soak horovod
@@ -21,7 +22,7 @@ test-all: horovod  ## Also repeats cases under the other launchers and numbers o
 
 test-versions: test-torch-2.4 test-torch-2.11 test-torch-2.13
 
-test-torch-2.4: TESTS ?= $(CONTRACT:%=tests/test_%.py) tests/program
+test-torch-2.4: TESTS ?= $(CONTRACT:%=tests/%.py) tests/program
 
 # Installs on every run, which takes seconds once it is done, so that checkouts can share VENVS.
 test-torch-%:  ## `make test` on one release of torch, in an environment of its own.

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ascwfbp.broadcast import broadcast_optimizer_state, broadcast_parameters
+    from ascwfbp.base.errors import CommunicationError, MismatchError
     from ascwfbp.compiler import compile
-    from ascwfbp.errors import CommunicationError, MismatchError
-    from ascwfbp.optimizer import Optimizer
+    from ascwfbp.frontends.broadcast import broadcast_optimizer_state, broadcast_parameters
+    from ascwfbp.frontends.join import join
+    from ascwfbp.frontends.optimizer.optimizer import Optimizer
+    from ascwfbp.lanes.world import local_rank, rank, size
     from ascwfbp.parallel import parallelize
     from ascwfbp.solver import Schedule
-    from ascwfbp.uneven import join
-    from ascwfbp.world import local_rank, rank, size
 
 __all__ = [
     "CommunicationError",
@@ -33,18 +33,18 @@ __all__ = [
 
 # Names load on first use, so that `ascwfbp plan` does not pay for importing torch.
 _HOMES = {
-    "CommunicationError": "errors",
-    "MismatchError": "errors",
-    "Optimizer": "optimizer",
+    "CommunicationError": "base.errors",
+    "MismatchError": "base.errors",
+    "Optimizer": "frontends.optimizer.optimizer",
     "Schedule": "solver",
-    "broadcast_optimizer_state": "broadcast",
-    "broadcast_parameters": "broadcast",
+    "broadcast_optimizer_state": "frontends.broadcast",
+    "broadcast_parameters": "frontends.broadcast",
     "compile": "compiler",
-    "join": "uneven",
-    "local_rank": "world",
+    "join": "frontends.join",
+    "local_rank": "lanes.world",
     "parallelize": "parallel",
-    "rank": "world",
-    "size": "world",
+    "rank": "lanes.world",
+    "size": "lanes.world",
 }
 
 # In a checkout, solver/ and profiler/ lie beside this package. setup.py installs them inside it.

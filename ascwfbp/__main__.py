@@ -1,3 +1,3 @@
-from ascwfbp.cli import main
+from ascwfbp.commands.cli import main
 
 raise SystemExit(main())

@@ -18,7 +18,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import geometric_mean, median
 
-from ascwfbp.tools.processes import CommandError
+from ascwfbp.commands.processes import CommandError
 from experiments import markdown
 from experiments.catalog import EXPERIMENTS
 from experiments.cluster import ROOT, Cluster

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ascwfbp.tools.testbed_network import LOOPBACK
+from ascwfbp.commands.testbed.network import LOOPBACK
 from experiments.links import BALANCED
 from experiments.workloads import PAPER_MODELS, REAL_MODELS, TENSOR_MODELS
 

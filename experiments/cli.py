@@ -14,7 +14,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from ascwfbp.tools.processes import CommandError
+from ascwfbp.commands.processes import CommandError
 from experiments import launches, report
 from experiments.catalog import EXPERIMENTS
 from experiments.cluster import ROOT

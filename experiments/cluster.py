@@ -17,8 +17,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ascwfbp.tools.processes import CommandError, end_tree
-from ascwfbp.tools.testbed import search_path
+from ascwfbp.commands.processes import CommandError, end_tree
+from ascwfbp.commands.testbed.command import search_path
 from experiments.trials import Settings, TrialError
 
 ROOT = Path(__file__).resolve().parent.parent

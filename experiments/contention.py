@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ascwfbp.engine.planning.profiling import MOST_LANES
 from ascwfbp.lanes import Lanes
-from ascwfbp.measuring import measure_network
+from ascwfbp.lanes.probe import measure_network
+from ascwfbp.lanes.world import find_world
 from ascwfbp.profiler.network import fit
-from ascwfbp.survey import MOST_LANES
-from ascwfbp.world import find_world
 from experiments.jobs import clock
 from experiments.links import AT_ONCE, MESSAGE_BYTES
 from experiments.peers import TIMEOUT_SECONDS

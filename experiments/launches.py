@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from ascwfbp.tools.testbed import search_path
-from ascwfbp.tools.testbed_network import LOOPBACK
+from ascwfbp.commands.testbed.command import search_path
+from ascwfbp.commands.testbed.network import LOOPBACK
 from experiments.cluster import Launch
 from experiments.trials import Cell
 

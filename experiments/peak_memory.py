@@ -34,7 +34,7 @@ def peak_bytes() -> int:
 def train(rank: int, store: str, peer: str, layers: int) -> float:
     """The peak above that of the imports, in model sizes. Ours includes all of its tuning."""
     torch.set_num_threads(1)
-    for module in ("scipy.optimize", "torch._dynamo", "ascwfbp.optimizer"):
+    for module in ("scipy.optimize", "torch._dynamo", "ascwfbp.frontends.optimizer.optimizer"):
         importlib.import_module(module)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=RANKS)
     before = peak_bytes()

@@ -13,8 +13,8 @@ from typing import Any
 
 import pandas as pd
 
+from ascwfbp.base.files import write_whole
 from ascwfbp.solver import Workload
-from ascwfbp.solver.files import write_whole
 from experiments.catalog import EXPERIMENTS
 from experiments.environment import describe_machine
 from experiments.trials import PEERS, Cell, Settings

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import itertools
 
-from ascwfbp.tools.testbed import parse_rate
-from ascwfbp.tools.testbed_network import LOOPBACK, MAX_HOSTS
+from ascwfbp.commands.testbed.command import parse_rate
+from ascwfbp.commands.testbed.network import LOOPBACK, MAX_HOSTS
 from experiments import simulator
 from experiments.catalog import EXPERIMENTS, Experiment
 from experiments.launches import Hosts

@@ -16,7 +16,7 @@ import torch._dynamo  # Every optimizer imports it, which must not count as some
 import torch.distributed as dist
 
 import ascwfbp.optimizer  # noqa: F401
-from ascwfbp.looks.attribute import lifted
+from ascwfbp.compat.grad_attribute import lifted
 from experiments.horovod_session import HorovodSessions, horovod_running
 from experiments.jobs import Job, build_job, clock
 from experiments.peers import distribute

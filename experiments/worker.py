@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ascwfbp.tools.testbed_network import set_rate
+from ascwfbp.commands.testbed.network import set_rate
 from experiments import contention
 from experiments.environment import describe_machine
 from experiments.jobs import build_job

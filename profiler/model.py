@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from ascwfbp.devices import Clock, Mark, is_gpu
+from ascwfbp.compat.devices import Clock, Mark, is_gpu
 from ascwfbp.solver import Gradient, Workload
 
 WARM_UP_STEPS = 2

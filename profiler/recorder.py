@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ascwfbp.devices import Clock, Mark, is_gpu
+from ascwfbp.compat.devices import Clock, Mark, is_gpu
 from ascwfbp.solver import Gradient, Workload
 
 Array = NDArray[np.float64]

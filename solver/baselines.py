@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
-from ascwfbp.solver import checks
+from ascwfbp.base import checks
 from ascwfbp.solver.network import Network
 from ascwfbp.solver.schedule import MAX_LANES, Schedule, Slice, Transfer
 from ascwfbp.solver.workload import Workload

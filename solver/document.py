@@ -9,8 +9,8 @@ import re
 from itertools import islice
 from typing import Any, ClassVar, TypeVar
 
-from ascwfbp.solver import checks
-from ascwfbp.solver.files import write_whole
+from ascwfbp.base import checks
+from ascwfbp.base.files import write_whole
 
 MAX_FILE_BYTES = 64 * 2**20
 MAX_ENTRIES = 100_000

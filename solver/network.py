@@ -9,7 +9,7 @@ from typing import Any, ClassVar, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from ascwfbp.solver import checks
+from ascwfbp.base import checks
 from ascwfbp.solver.document import Document
 
 Floats = NDArray[np.float64]

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ascwfbp.solver import checks
+from ascwfbp.base import checks
 from ascwfbp.solver.document import Document
 
 MAX_LANES = 16

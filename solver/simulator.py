@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ascwfbp.solver import checks
+from ascwfbp.base import checks
 from ascwfbp.solver.network import Network
 from ascwfbp.solver.schedule import Schedule, Transfer
 from ascwfbp.solver.training_thread import Arrival, TrainingThread

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
-from ascwfbp.solver import checks
+from ascwfbp.base import checks
 from ascwfbp.solver.schedule import CUT_BYTES, MAX_LANES, Schedule, Slice
 
 MAX_PIECES = 4096

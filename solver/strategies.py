@@ -6,7 +6,8 @@ import re
 from dataclasses import replace
 from fractions import Fraction
 
-from ascwfbp.solver import baselines, checks
+from ascwfbp.base import checks
+from ascwfbp.solver import baselines
 from ascwfbp.solver.bounds import lower_bound
 from ascwfbp.solver.network import Network
 from ascwfbp.solver.problem import Problem

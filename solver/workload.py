@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ascwfbp.solver import checks
+from ascwfbp.base import checks
 from ascwfbp.solver.document import Document
 from ascwfbp.solver.network import Floats
 

@@ -5,13 +5,15 @@ from pathlib import Path
 import pytest
 
 from ascwfbp import compiler
+from ascwfbp.compat.versions import torch_is_at_least
 from ascwfbp.profiler import graph
-from ascwfbp.versions import torch_is_at_least
 
 LEAST_TORCH = {
-    "tests/fusion/test_compile*.py": compiler.LEAST_TORCH,
-    "tests/fusion/test_estimator*.py": compiler.LEAST_TORCH,
-    "tests/layout/test_layout_command.py": graph.LEAST_TORCH,
+    "tests/compiler/*.py": compiler.LEAST_TORCH,
+    "tests/profiler/test_estimator*.py": compiler.LEAST_TORCH,
+    "tests/commands/test_layout_command.py": graph.LEAST_TORCH,
+    "tests/profiler/test_capture.py": graph.LEAST_TORCH,
+    "tests/profiler/test_python_state.py": graph.LEAST_TORCH,
     "tests/parallel/*.py": graph.LEAST_TORCH,
 }
 

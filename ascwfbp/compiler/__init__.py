@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import torch
 
+from ascwfbp.compat.versions import require_torch
 from ascwfbp.compiler.choice import Fusion, Settings
-from ascwfbp.versions import require_torch
 
 __all__ = ["Fusion", "compile"]
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 import torch
 from tqdm import tqdm
 
-from ascwfbp import cache
+from ascwfbp.base import cache
 from ascwfbp.compiler.backward import Backward
 from ascwfbp.compiler.choice import Cut, Fusion
 from ascwfbp.compiler.forward import CompiledForward

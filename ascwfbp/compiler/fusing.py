@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ascwfbp.base.race import LEAST_GAIN
 from ascwfbp.compiler import registry
 from ascwfbp.compiler.choice import Fusion
 from ascwfbp.compiler.interference import busy_share
 from ascwfbp.lanes import Lanes
 from ascwfbp.solver.fusion import Link
-from ascwfbp.tuning import LEAST_GAIN
 
 if TYPE_CHECKING:
     from ascwfbp.compiler.forward import CompiledForward
-    from ascwfbp.survey import Survey
+    from ascwfbp.engine.planning.profiling import Survey
 
 TRIAL_WINS = 3
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
-from ascwfbp import devices
+from ascwfbp.compat import devices
 from ascwfbp.compiler import gates, torch_private
 from ascwfbp.compiler.backward import Backward
 from ascwfbp.compiler.regions import Program, compile_regions

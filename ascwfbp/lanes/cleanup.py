@@ -18,8 +18,8 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import Protocol
 
-from ascwfbp import horovod_support
-from ascwfbp.deadlines import poll
+from ascwfbp.base.deadlines import poll
+from ascwfbp.compat import horovod_support
 from ascwfbp.lanes.lane import Lane
 
 SHUTDOWN_SECONDS = 5

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ascwfbp import torch_private
+from ascwfbp.compat import torch_private
 from ascwfbp.lanes import halves
 from ascwfbp.lanes.lane import LIBRARY_TIMEOUT, Work
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from ascwfbp.deadlines import within
+from ascwfbp.base.deadlines import within
 
 NAMING_VARIABLES = ("HOROVOD_GLOO_IFACE", "GLOO_SOCKET_IFNAME")
 LOOKUP_SECONDS = 2.0

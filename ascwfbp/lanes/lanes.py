@@ -16,10 +16,10 @@ from typing import Any, NoReturn, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from ascwfbp import horovod_support, torch_private
-from ascwfbp.deadlines import in_background, within
-from ascwfbp.devices import Clock
-from ascwfbp.errors import name_ranks
+from ascwfbp.base.deadlines import in_background, within
+from ascwfbp.base.errors import name_ranks
+from ascwfbp.compat import horovod_support, torch_private
+from ascwfbp.compat.devices import Clock
 from ascwfbp.lanes import cleanup, nccl_settings
 from ascwfbp.lanes.gloo import GlooLane
 from ascwfbp.lanes.halves import Runs
@@ -29,7 +29,7 @@ from ascwfbp.lanes.roll_call import BEAT_SECONDS, RollCall
 from ascwfbp.lanes.tracer import Tracer
 from ascwfbp.lanes.transports import TRANSPORTS, choose_transport
 from ascwfbp.lanes.watch import Watch
-from ascwfbp.world import World
+from ascwfbp.lanes.world import World
 
 __all__ = ["TRANSPORTS", "Lanes"]
 

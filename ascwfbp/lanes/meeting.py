@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from ascwfbp.deadlines import within
-from ascwfbp.errors import name_ranks
+from ascwfbp.base.deadlines import within
+from ascwfbp.base.errors import name_ranks
+from ascwfbp.compat.versions import torch_is_at_least
 from ascwfbp.lanes import interface as host
-from ascwfbp.rendezvous import accepts
-from ascwfbp.versions import torch_is_at_least
-from ascwfbp.world import World
+from ascwfbp.lanes.rendezvous import accepts
+from ascwfbp.lanes.world import World
 
 SAME_ORDER = "Every rank must build its optimizers, and call broadcasts, in the same order."
 QUICK_SECONDS = 2.0  # TCP repeats a lost first packet after 1 s.

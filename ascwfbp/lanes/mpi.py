@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from mpi4py import MPI
 
-from ascwfbp.devices import Handover
+from ascwfbp.compat.devices import Handover
 from ascwfbp.lanes.halves import Runs
 from ascwfbp.lanes.lane import Work, part_range
 

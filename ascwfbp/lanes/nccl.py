@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ascwfbp import devices, torch_private
-from ascwfbp.deadlines import in_background, poll
+from ascwfbp.base.deadlines import in_background, poll
+from ascwfbp.compat import devices, torch_private
 from ascwfbp.lanes import cleanup, nccl_settings
 from ascwfbp.lanes.halves import Runs
 from ascwfbp.lanes.lane import LIBRARY_TIMEOUT, Work

@@ -10,8 +10,8 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 
-from ascwfbp import devices, horovod_support, torch_private
-from ascwfbp.versions import torch_is_at_least
+from ascwfbp.compat import devices, horovod_support, torch_private
+from ascwfbp.compat.versions import torch_is_at_least
 
 LEAST_TORCH = "2.6"  # Before it, a failed operation counts as finished, and nothing raises.
 ORDER, ORDERING_NCCL = "NCCL_LAUNCH_ORDER_IMPLICIT", (2, 26)

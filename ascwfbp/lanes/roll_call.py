@@ -13,8 +13,8 @@ from concurrent import futures
 
 import torch.distributed as dist
 
-from ascwfbp.deadlines import in_background, poll
-from ascwfbp.errors import name_ranks
+from ascwfbp.base.deadlines import in_background, poll
+from ascwfbp.base.errors import name_ranks
 
 BEAT_SECONDS = 0.2
 SILENCE_SECONDS = 1.0

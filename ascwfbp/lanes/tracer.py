@@ -6,7 +6,7 @@ import queue
 import time
 from dataclasses import dataclass
 
-from ascwfbp.deadlines import in_background
+from ascwfbp.base.deadlines import in_background
 from ascwfbp.lanes.lane import Work
 
 POLL_SECONDS = 0.001

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 import torch.distributed as dist
 
-from ascwfbp import devices
-from ascwfbp.errors import name_ranks
+from ascwfbp.base.errors import name_ranks
+from ascwfbp.compat import devices
 from ascwfbp.lanes import nccl_settings
 from ascwfbp.lanes.gloo import GlooLane
 from ascwfbp.lanes.lane import Lane

@@ -8,7 +8,7 @@ import warnings
 import weakref
 from typing import TYPE_CHECKING
 
-from ascwfbp.deadlines import in_background
+from ascwfbp.base.deadlines import in_background
 from ascwfbp.lanes import cleanup
 from ascwfbp.lanes.lane import Work
 from ascwfbp.lanes.roll_call import BEAT_SECONDS, SILENCE_SECONDS, RollCall

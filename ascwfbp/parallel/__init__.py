@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ascwfbp.agreement import require_same
+from ascwfbp.compat.versions import require_torch
+from ascwfbp.engine.config import DEFAULT_TIMEOUT, check_timeout
 from ascwfbp.lanes import Lanes
-from ascwfbp.options import DEFAULT_TIMEOUT, check_timeout
+from ascwfbp.lanes.agreement import require_same
+from ascwfbp.lanes.world import find_world
 from ascwfbp.parallel.filling import Init
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.parallel.planning import Given, Request, find_plan
@@ -17,8 +19,6 @@ from ascwfbp.parallel.starting import Start
 from ascwfbp.profiler.graph import LEAST_TORCH, Inputs, capture, device_of
 from ascwfbp.profiler.graph.slots import Slot, find_slots
 from ascwfbp.solver import check_strategy
-from ascwfbp.versions import require_torch
-from ascwfbp.world import find_world
 
 if TYPE_CHECKING:
     from ascwfbp.parallel.model import Parallel

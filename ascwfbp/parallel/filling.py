@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import nn
 
+from ascwfbp.compat.torch_private import version
 from ascwfbp.profiler.graph.slots import Slot, replaced
-from ascwfbp.torch_private import version
 
 Init = Callable[[nn.Module], object]
 Rule = Callable[[], object]

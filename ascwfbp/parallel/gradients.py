@@ -6,9 +6,12 @@ from collections import defaultdict
 
 import torch
 
-from ascwfbp import devices
-from ascwfbp.backward_end import BackwardEnd
-from ascwfbp.options import Options
+from ascwfbp.compat import devices
+from ascwfbp.compat.torch_private import after_backward, backward_id
+from ascwfbp.engine.backward_end import BackwardEnd
+from ascwfbp.engine.config import Options
+from ascwfbp.engine.sender import Synchronizer
+from ascwfbp.engine.voting import Intent, Settler
 from ascwfbp.parallel.hooks import Hooks, accumulate
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.parallel.torch_private import gradient_hooks, laid_out_like
@@ -17,10 +20,7 @@ from ascwfbp.reducer import Wire
 from ascwfbp.solver import buckets
 from ascwfbp.solver.layout.plan import DEFERRED
 from ascwfbp.spread.torch_private import local_part
-from ascwfbp.synchronizer import Synchronizer
-from ascwfbp.torch_private import after_backward, backward_id
 from ascwfbp.updates import Updater
-from ascwfbp.voting import Intent, Settler
 
 SMALL_BYTES = 128 << 10  # Up to this, one group is not worth a pause to tune.
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from ascwfbp import devices
+from ascwfbp.compat import devices
 from ascwfbp.lanes import Lanes, cleanup
 from ascwfbp.parallel import torch_private
 from ascwfbp.parallel.mesh import Mesh

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from ascwfbp.errors import CommunicationError
+from ascwfbp.base.errors import CommunicationError
+from ascwfbp.compat.versions import torch_is_at_least
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.parallel.program import Program
 from ascwfbp.parallel.starting import send
-from ascwfbp.versions import torch_is_at_least
 
 Forward = Callable[[Sequence[Tensor]], list[Tensor]]
 """Runs this stage on what it has received. The last stage of a step returns only the loss."""

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 import torch
 
+from ascwfbp.base import checks
 from ascwfbp.lanes import Lanes
 from ascwfbp.parallel.speeds import devices_per_node, measure_machine
 from ascwfbp.parallel.starting import on_first_rank
-from ascwfbp.solver import Network, checks, layout
+from ascwfbp.solver import Network, layout
 from ascwfbp.solver.layout import Machine, Plan
 from ascwfbp.solver.layout.graph import Graph
 from ascwfbp.solver.layout.placement import Placement

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ascwfbp import devices
+from ascwfbp.compat import devices
 from ascwfbp.lanes import Lanes
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.parallel.planning import Planned

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from ascwfbp import devices
+from ascwfbp.compat import devices
 
 
 def draw() -> int:

@@ -9,9 +9,9 @@ from collections.abc import Callable
 
 import torch
 
-from ascwfbp.devices import synchronize
+from ascwfbp.compat.devices import synchronize
 from ascwfbp.lanes import Lanes
-from ascwfbp.measuring import measure_network
+from ascwfbp.lanes.probe import measure_network
 from ascwfbp.profiler import network
 from ascwfbp.solver.layout import Machine
 

@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
+from ascwfbp.compat.torch_private import version
 from ascwfbp.lanes import Lanes
 from ascwfbp.parallel import randomness
 from ascwfbp.parallel.filling import Filler, Init
 from ascwfbp.profiler.graph.slots import Slot
 from ascwfbp.spread.checksums import checksum
 from ascwfbp.spread.torch_private import local_part
-from ascwfbp.torch_private import version
 
 _started = itertools.count()
 

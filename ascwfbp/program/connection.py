@@ -9,18 +9,18 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ascwfbp import devices
-from ascwfbp.agreement import require_same
-from ascwfbp.errors import CommunicationError
+from ascwfbp.base.errors import CommunicationError
+from ascwfbp.compat import devices
+from ascwfbp.engine.config import check_timeout
 from ascwfbp.lanes import TRANSPORTS, Lanes
-from ascwfbp.options import check_timeout
+from ascwfbp.lanes.agreement import require_same
+from ascwfbp.lanes.world import find_world
 from ascwfbp.program.layouts import Local, Replicated
 from ascwfbp.program.links import LANES, Link
 from ascwfbp.program.nodes import Node
 from ascwfbp.spread import clipping, marks
 from ascwfbp.spread.lockstep import Lockstep
 from ascwfbp.spread.marks import Kind, Mark
-from ascwfbp.world import find_world
 
 GRACE_SECONDS = 2.0
 _open: dict[tuple[Any, ...], Connection] = {}

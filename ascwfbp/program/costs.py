@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ascwfbp import devices
+from ascwfbp.compat import devices
 from ascwfbp.program.layouts import Sliced
 from ascwfbp.program.nodes import COLLECTIVES, Graph, Node
 from ascwfbp.program.schedules import Steps

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ascwfbp import torch_private
+from ascwfbp.compat import torch_private
 from ascwfbp.program.layouts import Box, ProgramError
 from ascwfbp.program.nodes import Call, Node, Slot
 from ascwfbp.program.operators import compute, refusal, straight

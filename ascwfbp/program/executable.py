@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ascwfbp.errors import MismatchError, name_ranks
+from ascwfbp.base.errors import MismatchError, name_ranks
 from ascwfbp.program.collectives import routes
 from ascwfbp.program.connection import Connection
 from ascwfbp.program.layouts import ProgramError, Replicated, box_of, shape_of

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from ascwfbp.options import DEFAULT_TIMEOUT
+from ascwfbp.engine.config import DEFAULT_TIMEOUT
 from ascwfbp.program import operators, schedules, tuner
 from ascwfbp.program.connection import connect
 from ascwfbp.program.executable import Executable

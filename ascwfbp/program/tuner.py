@@ -11,8 +11,9 @@ from statistics import median
 
 import torch
 
-from ascwfbp import cache, devices
-from ascwfbp.measuring import measure_network
+from ascwfbp.base import cache
+from ascwfbp.compat import devices
+from ascwfbp.lanes.probe import measure_network
 from ascwfbp.profiler import network
 from ascwfbp.program import costs
 from ascwfbp.program.connection import Connection

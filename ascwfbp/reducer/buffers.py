@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ascwfbp import torch_private
-from ascwfbp.devices import Streams
-from ascwfbp.reducer.layout import Entry
+from ascwfbp.compat import torch_private
+from ascwfbp.compat.devices import Streams
+from ascwfbp.reducer.entries import Entry
 from ascwfbp.solver import Schedule
 
 Key = tuple[torch.dtype, torch.device]

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ascwfbp import torch_private
+from ascwfbp.compat import torch_private
 from ascwfbp.reducer.buffers import Batch, Buffers
-from ascwfbp.reducer.layout import Entry, Wire
+from ascwfbp.reducer.entries import Entry, Wire
 from ascwfbp.reducer.snapshot import Grads
 from ascwfbp.solver import Schedule
 

@@ -15,10 +15,10 @@ from typing import NamedTuple
 
 import torch
 
-from ascwfbp.devices import is_gpu
+from ascwfbp.compat.devices import is_gpu
 from ascwfbp.lanes import Lanes
 from ascwfbp.reducer.buffers import Batch, Buffers, as_message
-from ascwfbp.reducer.layout import Entry, Wire
+from ascwfbp.reducer.entries import Entry, Wire
 from ascwfbp.reducer.packer import Packer
 from ascwfbp.reducer.round import Round
 from ascwfbp.reducer.scratch import Scratch

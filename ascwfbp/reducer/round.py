@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from ascwfbp.lanes import Lanes, Work
-from ascwfbp.reducer.layout import Entry
+from ascwfbp.reducer.entries import Entry
 from ascwfbp.reducer.packer import Packer
 from ascwfbp.reducer.scratch import Scratch
 from ascwfbp.reducer.snapshot import grads_of

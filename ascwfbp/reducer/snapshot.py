@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
-from ascwfbp.torch_private import grad_of, version
+from ascwfbp.compat.torch_private import grad_of, version
 
 Grads = list[torch.Tensor | None]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from ascwfbp.lanes import Lanes
-from ascwfbp.reducer.layout import Entry, Wire
+from ascwfbp.reducer.entries import Entry, Wire
 
 
 @torch.no_grad()

@@ -7,15 +7,15 @@ import os
 import warnings
 from pathlib import Path
 
+from ascwfbp.base.files import write_whole
+from ascwfbp.base.outputs import check_output
+from ascwfbp.base.text import tell
 from ascwfbp.profiler.observation import Observation
 from ascwfbp.report import page, perfetto, sections, text
 from ascwfbp.report.advice import advise
 from ascwfbp.report.diagnosis import diagnose
 from ascwfbp.report.tracks import charts
 from ascwfbp.report.what_if import Job
-from ascwfbp.solver.files import write_whole
-from ascwfbp.tools.outputs import check_output
-from ascwfbp.tools.terminal import tell
 
 __all__ = ["Report", "is_asked", "save_if_asked"]
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ascwfbp.base.text import count_text
 from ascwfbp.profiler.observation import Observation
 from ascwfbp.report.diagnosis import SLOW_FACTOR, Diagnosis
 from ascwfbp.report.what_if import Job
 from ascwfbp.report.words import rank_name
-from ascwfbp.tools.terminal import count_text
 
 LEAST_GAIN = 1.05
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import statistics
 from dataclasses import dataclass
 
+from ascwfbp.base.text import count_text, size_text
 from ascwfbp.profiler.observation import Observation
 from ascwfbp.report.advice import LEAST_GAIN, Advice
 from ascwfbp.report.diagnosis import Diagnosis
 from ascwfbp.report.what_if import Job
 from ascwfbp.report.words import gradients, milliseconds, plain, rank_name, shape
-from ascwfbp.tools.terminal import count_text, size_text
 
 SHOWN_RANKS = 8
 MODEL_TOLERANCE = 0.25

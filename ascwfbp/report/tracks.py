@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ascwfbp.base.text import count_text, size_text
 from ascwfbp.profiler.observation import Observation, Trace
 from ascwfbp.report.what_if import Job
 from ascwfbp.report.words import plain
 from ascwfbp.solver import Schedule, Timeline
-from ascwfbp.tools.terminal import count_text, size_text
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from ascwfbp.solver import (
 )
 from ascwfbp.solver.baselines import bucket_stops
 from ascwfbp.solver.cycle.bounds import sharded_lower_bound
-from ascwfbp.tools.extrapolate import with_batch
+from ascwfbp.solver.extrapolate import with_batch
 
 BASELINES = STRATEGIES[1:]
 QUICK = ("single", "mg-wfbp", "asc-wfbp")

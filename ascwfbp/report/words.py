@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from ascwfbp.base.checks import escaped
+from ascwfbp.base.text import count_text, size_text
 from ascwfbp.profiler.observation import Observation
 from ascwfbp.solver import Schedule, Workload
-from ascwfbp.solver.checks import escaped
-from ascwfbp.tools.terminal import count_text, size_text
 
 LONGEST_NAME = 120
 

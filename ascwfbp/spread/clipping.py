@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ascwfbp.errors import MismatchError
+from ascwfbp.base.errors import MismatchError
 from ascwfbp.spread import torch_private
 from ascwfbp.spread.lockstep import ROUNDING
 from ascwfbp.spread.marks import Kind, all_marks, real

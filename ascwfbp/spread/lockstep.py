@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import torch
 
-from ascwfbp.agreement import require_same
-from ascwfbp.errors import MismatchError, name_ranks
+from ascwfbp.base.errors import MismatchError, name_ranks
 from ascwfbp.lanes import Lanes, Work
+from ascwfbp.lanes.agreement import require_same
 from ascwfbp.spread.checksums import checksum
 
 ROUNDING = 1e-4

@@ -12,9 +12,9 @@ from typing import Protocol
 import torch
 from torch import nn
 
-from ascwfbp import torch_private
-from ascwfbp.errors import CommunicationError
-from ascwfbp.looks.attribute import unwatched
+from ascwfbp.base.errors import CommunicationError
+from ascwfbp.compat import torch_private
+from ascwfbp.compat.grad_attribute import unwatched
 from ascwfbp.updates import tripwire
 from ascwfbp.updates.uses import Hook
 

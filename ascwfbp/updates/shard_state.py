@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ascwfbp.pages import own_pages, return_holes
+from ascwfbp.compat.pages import own_pages, return_holes
 from ascwfbp.reducer import Entry, Run
 from ascwfbp.updates.shards import Piece, Shards
 

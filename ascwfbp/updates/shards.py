@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from ascwfbp import torch_private
+from ascwfbp.compat import torch_private
+from ascwfbp.compat.pages import own_pages
 from ascwfbp.lanes import Lanes, part_range
-from ascwfbp.pages import own_pages
 from ascwfbp.reducer import Buffers, Entry, Run
 from ascwfbp.updates.stepper import Stepper
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ascwfbp import torch_private
+from ascwfbp.compat import torch_private
 from ascwfbp.lanes import Work
 from ascwfbp.reducer import Round
 from ascwfbp.updates.pending import Unit

@@ -11,8 +11,8 @@ from typing import Any, Protocol
 
 import torch
 
-from ascwfbp import torch_private
-from ascwfbp.looks.attribute import is_unwatched
+from ascwfbp.compat import torch_private
+from ascwfbp.compat.grad_attribute import is_unwatched
 from ascwfbp.updates.shards import NOT_CONSOLIDATED, Elsewhere, is_piece
 
 

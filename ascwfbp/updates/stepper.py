@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ascwfbp import torch_private
+from ascwfbp.compat import torch_private
 
 
 class Stepper:

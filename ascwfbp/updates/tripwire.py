@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ascwfbp import torch_private
-from ascwfbp.looks.held import found_in
+from ascwfbp.compat import torch_private
+from ascwfbp.safeguards.held import found_in
 
 Trip = Callable[[torch.Tensor, bool], None]
 """Disarms a parameter or raises. The flag says that its value is about to be overwritten."""

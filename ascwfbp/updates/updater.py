@@ -12,10 +12,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import nn
 
-from ascwfbp import torch_private
-from ascwfbp.errors import CommunicationError
-from ascwfbp.looks.attribute import unwatched
-from ascwfbp.pages import return_holes
+from ascwfbp.base.errors import CommunicationError
+from ascwfbp.compat import torch_private
+from ascwfbp.compat.grad_attribute import unwatched
+from ascwfbp.compat.pages import return_holes
 from ascwfbp.profiler.recorder import Recorder
 from ascwfbp.reducer import Buffers, Round
 from ascwfbp.updates import shard_state

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ascwfbp import devices, torch_private
+from ascwfbp.compat import devices, torch_private
 from ascwfbp.compiler import registry
 from ascwfbp.profiler.recorder import Recorder
 from ascwfbp.updates import tripwire

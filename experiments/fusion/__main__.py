@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ascwfbp.solver.files import write_whole
+from ascwfbp.base.files import write_whole
 from experiments.environment import describe_machine
 from experiments.fusion.models import MODELS
 from experiments.fusion.tables import Result, tables

@@ -13,7 +13,7 @@ from random import Random
 import torch
 import torch.distributed as dist
 
-from ascwfbp.tools.testbed_network import set_rate
+from ascwfbp.commands.testbed.network import set_rate
 from experiments.fusion.models import MODELS
 from experiments.fusion.variants import Variant
 from experiments.links import FRAMING

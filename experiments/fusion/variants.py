@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import ascwfbp
-from ascwfbp.looks.attribute import lifted
+from ascwfbp.compat.grad_attribute import lifted
 from experiments.fusion.models import Model
 from experiments.idle import Threads
 

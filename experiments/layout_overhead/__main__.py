@@ -20,8 +20,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import ascwfbp
+from ascwfbp.base.files import write_whole
 from ascwfbp.solver import layout
-from ascwfbp.solver.files import write_whole
 from experiments import markdown
 from experiments.environment import describe_machine
 

@@ -10,8 +10,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ascwfbp.solver.files import write_whole
-from ascwfbp.tools.units import parse_bandwidth
+from ascwfbp.base.files import write_whole
+from ascwfbp.commands.units import parse_bandwidth
 from experiments.environment import describe_machine
 from experiments.layouts import planning
 from experiments.layouts.models import MODELS

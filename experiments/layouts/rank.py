@@ -18,8 +18,8 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import ascwfbp
+from ascwfbp.commands.testbed.network import set_rate
 from ascwfbp.solver import layout
-from ascwfbp.tools.testbed_network import set_rate
 from experiments.layouts.models import MODELS, Built
 
 BUCKETS_MIB = (0.125, 1, 4, 25)

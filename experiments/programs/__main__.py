@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from ascwfbp.solver.files import write_whole
+from ascwfbp.base.files import write_whole
 from experiments import markdown
 from experiments.environment import describe_machine
 

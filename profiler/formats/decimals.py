@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
+from ascwfbp.base.checks import show
 from ascwfbp.profiler.formats.table import Table
-from ascwfbp.solver.checks import show
 
 _LARGEST = 1e14
 

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ascwfbp.base import checks
 from ascwfbp.profiler.formats import mpi_benchmarks, nccl_tests, text
 from ascwfbp.profiler.formats.columns import HEADER_LINES, find_header
 from ascwfbp.profiler.formats.layers import LAYER_COLUMNS, layers_workload
@@ -17,7 +18,7 @@ from ascwfbp.profiler.formats.nccl_json import is_nccl_json, nccl_json_runs
 from ascwfbp.profiler.formats.pipedream import is_pipedream, pipedream_workload
 from ascwfbp.profiler.formats.table import read_table
 from ascwfbp.profiler.formats.timings import SATURATED, TIMING_COLUMNS, Timings, table_runs
-from ascwfbp.solver import Network, Schedule, Workload, checks, document
+from ascwfbp.solver import Network, Schedule, Workload, document
 
 Path = str | os.PathLike[str]
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from itertools import accumulate
 
+from ascwfbp.base.checks import show
 from ascwfbp.profiler.formats.columns import BYTES, SECONDS, Column
 from ascwfbp.profiler.formats.decimals import read_numbers
 from ascwfbp.profiler.formats.table import Row, Table
 from ascwfbp.solver import Gradient, Workload
-from ascwfbp.solver.checks import show
 
 LAYER_COLUMNS = (
     Column("name", "name|(layer|tensor|param|parameter|module)(_name)?"),

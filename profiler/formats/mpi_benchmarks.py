@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from ascwfbp.base.checks import show
 from ascwfbp.profiler.formats.columns import SECONDS
 from ascwfbp.profiler.formats.logs import Block
 from ascwfbp.profiler.formats.table import Table
 from ascwfbp.profiler.formats.timings import Timings, read_points, sweeps
-from ascwfbp.solver.checks import show
 
 OSU_HEADER = r"# ?size (?:avg |overall|latency ?\(us|bandwidth|mb/s)"
 IMB_HEADER = r"(?:group )?#bytes #repetitions|#repetitions "

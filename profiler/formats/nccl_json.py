@@ -6,11 +6,11 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from ascwfbp.base import checks
 from ascwfbp.profiler.formats import nccl_tests
 from ascwfbp.profiler.formats.table import Row
 from ascwfbp.profiler.formats.text import check_rows
 from ascwfbp.profiler.formats.timings import Timings
-from ascwfbp.solver import checks
 
 
 def is_nccl_json(fields: object) -> bool:

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ascwfbp.base import checks
 from ascwfbp.profiler.formats.columns import BYTES, SECONDS, Column
 from ascwfbp.profiler.formats.decimals import read_numbers
 from ascwfbp.profiler.formats.table import Row, Table
-from ascwfbp.solver import Curve, Network, checks
+from ascwfbp.solver import Curve, Network
 
 SATURATED = 2.0  # The contention of a link that one large all-reduce fills.
 _TELLING_BYTES = 4096

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ascwfbp.compat.versions import require_torch
 from ascwfbp.profiler.graph.calls import Code
 from ascwfbp.profiler.graph.describing import describe, value_of
 from ascwfbp.profiler.graph.effects import Effects
@@ -17,7 +18,6 @@ from ascwfbp.profiler.graph.rewriting import rewrite
 from ascwfbp.profiler.graph.slots import find_slots
 from ascwfbp.profiler.graph.tracing import CaptureError, Result, export
 from ascwfbp.solver.layout.graph import CONSTANT, INPUT, PARAMETER, Graph
-from ascwfbp.versions import require_torch
 
 __all__ = ["CaptureError", "Captured", "Inputs", "capture", "device_of"]
 

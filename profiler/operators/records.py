@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
-from ascwfbp.solver import checks
+from ascwfbp.base import checks
 
 FUSIBLE_KINDS = ("pointwise", "transcendental", "reduction", "copy", "fill", "index", "random")
 LIBRARY_KINDS = ("matmul", "convolution", "attention", "other")

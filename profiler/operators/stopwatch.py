@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.fx.node import map_aggregate
 
-from ascwfbp import devices
+from ascwfbp.compat import devices
 from ascwfbp.profiler.operators.records import Machine
 from ascwfbp.profiler.operators.torch_private import example_of, for_real
 

@@ -12,10 +12,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ascwfbp import cache
+from ascwfbp.base import cache, checks
 from ascwfbp.profiler.operators import attention
 from ascwfbp.profiler.operators.estimators import NAMES, PLAIN, Attention, Estimator, Plain
-from ascwfbp.solver import checks
 from ascwfbp.solver.document import Document
 
 SHIPPED = Path(__file__).with_name("shipped.json")

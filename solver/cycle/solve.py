@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_left
 from dataclasses import replace
 
-from ascwfbp.solver import checks
+from ascwfbp.base import checks
 from ascwfbp.solver.bounds import lower_bound
 from ascwfbp.solver.cycle.bounds import cycle_lower_bound, sharded_lower_bound
 from ascwfbp.solver.cycle.grid import Grid

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ascwfbp.solver import checks
+from ascwfbp.base import checks
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from random import Random
 
-from ascwfbp.solver import checks
+from ascwfbp.base import checks
 from ascwfbp.solver.fusion.graph import Candidate, positions
 from ascwfbp.solver.fusion.moves import MOVES
 from ascwfbp.solver.fusion.step import Step

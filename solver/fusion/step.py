@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ascwfbp.solver import checks
+from ascwfbp.base import checks
 from ascwfbp.solver.fusion.graph import Candidate, Graph, positions
 from ascwfbp.solver.network import Network
 from ascwfbp.solver.problem import Problem

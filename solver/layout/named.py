@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ascwfbp.solver import checks
+from ascwfbp.base import checks
 from ascwfbp.solver.layout.costs import predict
 from ascwfbp.solver.layout.graph import Graph
 from ascwfbp.solver.layout.plan import Plan

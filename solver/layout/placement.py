@@ -20,7 +20,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from ascwfbp.solver.checks import show
+from ascwfbp.base.checks import show
 from ascwfbp.solver.layout.graph import ACTIVATION, CONSTANT, Graph, Operand, Operator, Value
 from ascwfbp.solver.layout.moves import BROADCAST, PARTIAL, Labels, Mesh
 from ascwfbp.solver.layout.plan import Axes, Plan

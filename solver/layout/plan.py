@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import ClassVar
 
-from ascwfbp.solver import checks
+from ascwfbp.base import checks
 from ascwfbp.solver.document import Document
 
 REPLICATED, DEFERRED = -1, -2

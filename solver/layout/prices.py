@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import ClassVar
 
-from ascwfbp.solver import checks
+from ascwfbp.base import checks
 from ascwfbp.solver.layout.graph import HEAVY, Graph
 from ascwfbp.solver.layout.moves import ALL_REDUCE, Mesh, Step, share
 from ascwfbp.solver.network import Network

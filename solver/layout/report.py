@@ -6,12 +6,12 @@ import re
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeVar
 
+from ascwfbp.base.text import abridged, count_text, size_text, visible
 from ascwfbp.solver.layout.comparison import CHOSEN, DATA, EXPERT, Comparison, compare
 from ascwfbp.solver.layout.formulas import Formulas, formulas
 from ascwfbp.solver.layout.graph import Graph
 from ascwfbp.solver.layout.plan import Plan
 from ascwfbp.solver.layout.prices import Machine
-from ascwfbp.tools.terminal import abridged, count_text, size_text, visible
 
 MOST_ROWS = 80
 

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from ascwfbp.solver import checks
+from ascwfbp.base import checks
+from ascwfbp.base.text import count_text, size_text
 from ascwfbp.solver.layout import exact
 from ascwfbp.solver.layout.costs import evaluate, predict
 from ascwfbp.solver.layout.descent import descend, halve, reconsider
@@ -19,7 +20,6 @@ from ascwfbp.solver.layout.repeats import classes
 from ascwfbp.solver.layout.space import Space, most_stages, node_size, prime_mesh, primes
 from ascwfbp.solver.layout.styles import COUNTER, DATA, TENSOR, WHOLE, styled
 from ascwfbp.solver.layout.terms import Terms
-from ascwfbp.tools.terminal import count_text, size_text
 
 SECONDS = 40.0  # No descent starts later than this.
 MOST_STAGES = 64

@@ -10,7 +10,7 @@ from itertools import groupby
 
 import numpy as np
 
-from ascwfbp.solver import checks
+from ascwfbp.base import checks
 from ascwfbp.solver.layout.graph import ACTIVATION, HEAVY, Graph
 from ascwfbp.solver.layout.moves import Mesh
 from ascwfbp.solver.layout.plan import DEFERRED, MAX_DEVICES, REPLICATED, Axes, Choice, Plan

@@ -9,16 +9,16 @@ from unittest import mock
 
 import pytest
 import torch
-from fusion import fusion_models as models
-from fusion.fusion_models import without_inductor
+from compiler import fusion_models as models
+from compiler.fusion_models import without_inductor
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ascwfbp
-from ascwfbp import survey
+from ascwfbp.compat.versions import torch_is_at_least
 from ascwfbp.compiler import choosing, fusing
+from ascwfbp.engine.planning import profiling
 from ascwfbp.solver import Network
-from ascwfbp.versions import torch_is_at_least
 from ranks.jobs import OneProcess, assert_same, batch, case, one_by_one, sgd, train
 
 STEPS = 18  # The regions are chosen after step 8, and their schedule after step 15.
@@ -30,9 +30,9 @@ def slow_plans(seconds_per_byte=1e-5):
     """Plan for a network so slow that even a tiny model is worth cutting, into three at most."""
     network = dataclasses.replace(Network.linear(0.0, seconds_per_byte, 2.0), ranks=ascwfbp.size())
     with (
-        mock.patch.object(survey, "measure_network", lambda *_: []),
-        mock.patch.object(survey.network, "fit", lambda *_: network),
-        mock.patch.object(survey, "CANDIDATE_SECONDS", 0.1),
+        mock.patch.object(profiling, "measure_network", lambda *_: []),
+        mock.patch.object(profiling.network, "fit", lambda *_: network),
+        mock.patch.object(profiling, "CANDIDATE_SECONDS", 0.1),
         mock.patch.object(fusing, "TRIAL_WINS", 0),
         mock.patch.multiple(search, REGION_PRICE=1.0, MOST_REGIONS=3, PATIENCE=100),
     ):

@@ -256,7 +256,7 @@ def a_saved_schedule_skips_all_profiling(job):
 @case
 def the_job_settles_and_plans_again_after_a_drift(job):
     model, optimizer = fresh(job, schedule="optimal")
-    with mock.patch.multiple("ascwfbp.tuning", WINDOW_STEPS=3, COST_SHARE=1e9):
+    with mock.patch.multiple("ascwfbp.engine.planning.drift", WINDOW_STEPS=3, COST_SHARE=1e9):
         train(job, model, optimizer, steps=range(8))
         while optimizer.tuning:
             train(job, model, optimizer, steps=[0])
@@ -330,7 +330,7 @@ def falls_back(target, effect, message):
     def check(job):
         model, optimizer = fresh(job, schedule="optimal")
         with (
-            mock.patch("ascwfbp.survey.SOLVE_SECONDS", 0.5),
+            mock.patch("ascwfbp.engine.planning.profiling.SOLVE_SECONDS", 0.5),
             mock.patch(target, side_effect=effect),
             pytest.warns(UserWarning, match=f"could not plan .*{message}"),
         ):
@@ -341,8 +341,12 @@ def falls_back(target, effect, message):
     return check
 
 
-failed_solve = falls_back("ascwfbp.survey.shortlist", MemoryError("full"), "full")
-slow_solve = falls_back("ascwfbp.survey.shortlist", lambda *_, **__: time.sleep(1), "TimeoutError")
+failed_solve = falls_back(
+    "ascwfbp.engine.planning.profiling.shortlist", MemoryError("full"), "full"
+)
+slow_solve = falls_back(
+    "ascwfbp.engine.planning.profiling.shortlist", lambda *_, **__: time.sleep(1), "TimeoutError"
+)
 failed_profile = falls_back("ascwfbp.profiler.recorder.Recorder.times", KeyError, "time its steps")
 
 

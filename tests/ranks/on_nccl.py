@@ -11,12 +11,12 @@ import torch.distributed as dist
 from torch import nn
 
 import ascwfbp
-from ascwfbp import devices
+from ascwfbp.compat import devices
+from ascwfbp.engine.launch_order import LaunchOrder
 from ascwfbp.lanes import Lanes, nccl_settings
-from ascwfbp.launch_order import LaunchOrder
+from ascwfbp.lanes.world import find_world
 from ascwfbp.reducer.packer import Packer
 from ascwfbp.solver import buckets
-from ascwfbp.world import find_world
 from ranks.jobs import OneProcess, batch, case, layers, like_one_process, loss, sgd, train
 
 STEPS = range(5)

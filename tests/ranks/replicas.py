@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LambdaLR, StepLR
 
 import ascwfbp
-from ascwfbp.voting import Replicas
+from ascwfbp.safeguards.replicas import Replicas
 from ranks.contract import count_transfers, fresh
 from ranks.habits import clip, scripts_all_reduce
 from ranks.jobs import (

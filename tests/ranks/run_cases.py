@@ -13,7 +13,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import ascwfbp
-from ascwfbp import devices
+from ascwfbp.compat import devices
 from ranks.jobs import Job, cases_of
 
 launcher, module, *pairs = sys.argv[1:]

@@ -20,12 +20,12 @@ from torch import nn
 from torch.optim.lr_scheduler import OneCycleLR
 
 import ascwfbp
-from ascwfbp import pages
+from ascwfbp.compat import pages
 from ascwfbp.lanes import Lanes
+from ascwfbp.lanes.world import find_world
 from ascwfbp.reducer import buffers, scratch
 from ascwfbp.updates import shards
 from ascwfbp.updates.checks import SCOPES
-from ascwfbp.world import find_world
 from ranks.contract import Halve, fresh, uneven
 from ranks.jobs import (
     OneProcess,

@@ -8,7 +8,7 @@ import torch
 
 from ascwfbp import CommunicationError
 from ascwfbp.lanes import Lanes
-from ascwfbp.world import find_world
+from ascwfbp.lanes.world import find_world
 from ranks.jobs import case
 
 CPU = [torch.device("cpu")]

@@ -14,7 +14,8 @@ import torch
 from torch import fx
 from tqdm import tqdm
 
-from ascwfbp import devices
+from ascwfbp.base import checks
+from ascwfbp.compat import devices
 from ascwfbp.profiler.operators import stopwatch, torch_private
 from ascwfbp.profiler.operators.capturing import Timings, capture, outline
 from ascwfbp.profiler.operators.records import Region
@@ -22,7 +23,6 @@ from ascwfbp.profiler.operators.training.choosing import cut_out, random_regions
 from ascwfbp.profiler.operators.training.kernels import built_together
 from ascwfbp.profiler.operators.training.models import MODELS
 from ascwfbp.profiler.operators.training.samples import Gathered, Sample, TimedGraph, TimedRegion
-from ascwfbp.solver import checks
 
 BACKWARD_SHARE = 0.65  # The search spends its time there.
 PASSES = 3

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
 
+from ascwfbp.base import checks
 from ascwfbp.profiler.operators.records import (
     LIBRARY_KINDS,
     Machine,
@@ -13,7 +14,6 @@ from ascwfbp.profiler.operators.records import (
     OperatorGraph,
     Region,
 )
-from ascwfbp.solver import checks
 from ascwfbp.solver.document import Document
 
 

@@ -1,0 +1,1 @@
+"""`ascwfbp doctor`: checks what a job needs, and gives the fixes."""

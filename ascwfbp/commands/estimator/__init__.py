@@ -1,0 +1,1 @@
+"""`ascwfbp estimator`: trains the estimator of fused regions' times."""

@@ -1,0 +1,1 @@
+"""`ascwfbp install-horovod`: builds Horovod for the installed torch."""

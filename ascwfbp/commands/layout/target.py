@@ -1,0 +1,48 @@
+"""Turns a user's `module:function` into a graph, without allocating the model."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+
+import torch
+
+from ascwfbp.base.text import visible
+from ascwfbp.commands.processes import CommandError
+from ascwfbp.commands.profile.target import find_function, where_and_why
+from ascwfbp.compat.versions import require_torch
+from ascwfbp.profiler.graph import LEAST_TORCH, CaptureError, capture
+from ascwfbp.solver.layout.graph import Graph
+
+
+def read_graph(target: str, real_weights: bool) -> Graph:
+    require_torch("Planning a layout", LEAST_TORCH)
+    arguments, sys.argv = sys.argv, [target]  # The user's code may parse them.
+    advice = ""
+    try:
+        with contextlib.redirect_stdout(sys.stderr):  # What it prints is not the result.
+            function = find_function(target)
+            if not real_weights:
+                advice = ". If it cannot run on the meta device, add --real-weights"
+            with torch.device("cpu" if real_weights else "meta"):
+                model, inputs = _model_and_inputs(function())
+            advice = ""
+            return capture(model, inputs).graph
+    except (CommandError, CaptureError):
+        raise
+    except (Exception, SystemExit) as error:
+        raise CommandError(visible(f"{target} failed{where_and_why(error)}{advice}")) from None
+    finally:
+        sys.argv = arguments
+
+
+def _model_and_inputs(returned: object) -> tuple[torch.nn.Module, object]:
+    """What `ascwfbp profile` takes after these two is left aside, so one function serves both."""
+    items = list(returned) if isinstance(returned, tuple | list) else [returned]
+    if len(items) < 2 or not isinstance(items[0], torch.nn.Module) or callable(items[1]):
+        kinds = ", ".join(type(item).__name__ for item in items[:8])
+        raise CommandError(
+            f"the function returned ({visible(kinds)}). Return (model, inputs), where inputs are "
+            "a tensor, a tuple of positional ones or a dict of keyword ones."
+        )
+    return items[0], items[1]

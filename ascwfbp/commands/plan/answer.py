@@ -1,0 +1,95 @@
+"""Solves what `ascwfbp plan` is asked, and sets the other strategies beside it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ascwfbp.commands.plan.inputs import Inputs
+from ascwfbp.commands.plan.stock_ddp import Settings, nearest_settings
+from ascwfbp.solver import (
+    STRATEGIES,
+    Schedule,
+    Timeline,
+    check_strategy,
+    simulate,
+    solve,
+    solve_cycle,
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    strategy: str
+    lanes: int | None
+    overlap: bool
+    shard: bool
+
+    def __post_init__(self) -> None:
+        check_strategy(self.strategy)
+        if (self.overlap or self.shard) and self.strategy != "optimal":
+            raise ValueError("--overlap and --shard search for their plan: leave out --strategy")
+
+    @property
+    def name(self) -> str:
+        return "+".join(["shard"] * self.shard + ["overlap"] * self.overlap) or self.strategy
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`compared` starts with the plan itself. `given_seconds` is its step without the what-ifs."""
+
+    inputs: Inputs
+    schedule: Schedule
+    timeline: Timeline
+    compared: dict[str, Schedule]
+    ddp: Settings
+    given_seconds: float
+    notes: list[str]
+
+    @property
+    def step_seconds(self) -> float:
+        return self.timeline.step_seconds
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.compared))
+
+    def waiting_seconds(self, schedule: Schedule) -> float:
+        """For how much of a step nothing is computed."""
+        timeline = simulate(schedule, self.inputs.workload, self.inputs.network)
+        return sum(end - start for start, end in timeline.waits)
+
+    @property
+    def throughput_ratio(self) -> float | None:
+        """Samples per second with the what-ifs, over those without."""
+        step = self.step_seconds
+        return self.inputs.work * self.given_seconds / step if step else None
+
+
+def answer(request: Request, given: Inputs, asked: Inputs) -> Answer:
+    workload, network = asked.workload, asked.network
+    schedule = _plan(request, asked)
+    compared = {request.name: schedule}
+    for name in STRATEGIES:
+        if name not in compared:
+            compared[name] = solve(workload, network, name, request.lanes)
+    ddp = nearest_settings(workload, network)
+    compared["ddp default"] = ddp.default
+    if ddp.bucket_cap_mb:
+        compared[f"ddp cap {ddp.bucket_cap_mb}"] = ddp.with_cap
+    compared["ddp cap list"] = ddp.with_list
+    before = _plan(request, given) if asked.changes else schedule
+    notes = [*asked.notes, *asked.unmeasured([t.bytes for t in schedule.transfers])]
+    if request.overlap and not workload.forward_seconds:
+        notes.append("the layers have no forward times, so --overlap has no forward to hide behind")
+    elif request.overlap and not schedule.overlaps:
+        notes.append("--overlap gains nothing here, so this plan ends within its step")
+    timeline = simulate(schedule, workload, network)
+    return Answer(asked, schedule, timeline, compared, ddp, before.step_seconds or 0.0, notes)
+
+
+def _plan(request: Request, inputs: Inputs) -> Schedule:
+    job = inputs.workload, inputs.network
+    if request.overlap or request.shard:
+        return solve_cycle(*job, request.lanes, shard=request.shard, overlap=request.overlap)
+    return solve(*job, request.strategy, request.lanes)

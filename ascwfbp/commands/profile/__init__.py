@@ -1,0 +1,1 @@
+"""`ascwfbp profile`: measures a network, or a model's layers."""

@@ -1,0 +1,1 @@
+"""`ascwfbp show`: what a file holds."""

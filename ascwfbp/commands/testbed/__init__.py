@@ -1,0 +1,1 @@
+"""`ascwfbp testbed`: rate-limited hosts on one machine."""

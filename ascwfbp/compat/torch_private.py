@@ -1,0 +1,221 @@
+"""Every use of a private torch name. Its tests fail when one of them moves."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import multiprocessing
+import operator
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.multiprocessing.spawn import _wrap
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import optimizer as torch_optimizer
+from torch.utils import _foreach_utils
+from torch.utils._python_dispatch import _disable_current_modes
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+version: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+"""A count of the in-place changes to a tensor."""
+
+
+grad_of: Callable[[torch.Tensor], torch.Tensor | None] = torch.Tensor.grad.__get__  # type: ignore[union-attr]
+set_grad: Callable[[torch.Tensor, torch.Tensor | None], None] = torch.Tensor.grad.__set__  # type: ignore[union-attr]
+"""torch's own `.grad`, whatever the parameter's class has put in its place."""
+
+identity: Callable[[torch.Tensor], int] = operator.attrgetter("_cdata")
+"""Changes when `torch.utils.swap_tensors` gives a parameter other contents, and so drops hooks."""
+
+
+def count_change(tensor: torch.Tensor) -> None:
+    torch.autograd.graph.increment_version(tensor)
+
+
+def accumulation_hooks(parameter: torch.Tensor) -> Any:
+    """Those of `register_post_accumulate_grad_hook`, in the order in which they run."""
+    return (parameter._post_accumulate_grad_hooks or {}).values()
+
+
+def restore_hooks(parameter: torch.Tensor) -> None:
+    """After a swap, the parameter still lists its hooks, but autograd does not."""
+    if (hooks := parameter._post_accumulate_grad_hooks) is not None:
+        parameter._post_accumulate_grad_hooks = hooks
+
+
+def allow_foreach(kind: Any) -> None:
+    """Let torch's clipping and optimizers treat this subclass as a plain tensor."""
+    _foreach_utils._foreach_supported_types.append(kind)
+    torch_optimizer._foreach_supported_types.append(kind)
+
+
+def reduced_by(ddp: DistributedDataParallel) -> set[torch.Tensor]:
+    """The parameters in its buckets, which are those that trained when it was built."""
+    buckets = ddp.reducer._get_zeros_like_grad_buckets() if hasattr(ddp, "reducer") else ()
+    return {parameter for bucket in buckets for parameter in bucket.parameters()}
+
+
+def is_in_ddp_forward() -> bool:
+    return DistributedDataParallel._active_ddp_module is not None
+
+
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def storage_users(tensor: torch.Tensor) -> int:
+    """How many tensors share this one's memory, plus a constant."""
+    storage = tensor.untyped_storage()  # Some releases count this object only while it is held.
+    return int(torch._C._storage_Use_Count(storage._cdata))
+
+
+def other_users(tensor: torch.Tensor) -> int:
+    """How many other tensors share this one's memory."""
+    return storage_users(tensor) - 2  # The tensor, and the storage object that was asked.
+
+
+def backward_id() -> int:
+    """Identifies the running backward pass. A nested pass has its own number."""
+    return int(torch._C._current_graph_task_id())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def enclosing_node() -> Any:
+    """In an `after_backward` callback, the node that started this pass, if the pass is nested."""
+    return torch._C._current_autograd_node()
+
+
+def note_step(optimizer: Any) -> None:
+    """Tell the LR schedulers that watch this optimizer that it has stepped."""
+    optimizer._opt_called = True
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    return bool(
+        vars(optimizer).get("_optimizer_step_pre_hooks")
+        or vars(optimizer).get("_optimizer_step_post_hooks")
+        or torch_optimizer._global_optimizer_pre_hooks
+        or torch_optimizer._global_optimizer_post_hooks
+    )
+
+
+def with_step_hooks(step: F) -> F:
+    return torch.optim.Optimizer.profile_hook_step(step)  # type: ignore[return-value]
+
+
+def without_step_hooks(optimizer: Any) -> Callable[[], Any]:
+    """Take an optimizer's hooks away, and return its bare `step`."""
+    optimizer._optimizer_step_pre_hooks = OrderedDict()
+    optimizer._optimizer_step_post_hooks = OrderedDict()
+    step = type(optimizer).step
+    return functools.partial(step.__wrapped__ if hasattr(step, "hooked") else step, optimizer)
+
+
+def hook_before_forward(modules: list[torch.nn.Module], hook: Any) -> Callable[[], None]:
+    """Run a hook ahead of any others. Returns its remover. A third of the public way's cost."""
+    key, tables = id(hook), [module._forward_pre_hooks for module in modules]
+    for table in tables:
+        table[key] = hook
+        table.move_to_end(key, last=False)  # type: ignore[attr-defined]
+
+    def remove() -> None:
+        for table in tables:
+            table.pop(key, None)
+
+    return remove
+
+
+def without_subclasses() -> contextlib.AbstractContextManager[None]:
+    """Inside, tensor subclasses do not intercept operations."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+@contextlib.contextmanager
+def plain_execution() -> Iterator[None]:
+    """Leave the modes that a forward may be in: autocast, inference, dispatch and device."""
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch._C._DisableAutocast(),
+        torch._C.DisableTorchFunction(),
+        _disable_current_modes(),
+    ):
+        yield
+
+
+def outside_compiler(function: F) -> F:
+    """`torch.compiler.disable`, without loading the compiler until the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined,return-value]
+
+
+def never_compiled(function: F) -> F:
+    """Compiled code may call it, and it is not traced. What it calls still may be."""
+    frames = torch._C._dynamo.eval_frame
+    if hasattr(frames, "skip_code"):
+        frames.skip_code(function.__code__)
+    else:
+        skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, usual))
+    return function
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def spawn_index() -> int | None:
+    """The number that `torch.multiprocessing.spawn` gave this process, if it started it."""
+    process = vars(multiprocessing.current_process())
+    return int(process["_args"][1]) if process.get("_target") is _wrap else None
+
+
+def gloo_group(store: dist.Store, rank: int, size: int, address: str, timeout: timedelta) -> Any:
+    """A Gloo group with one worker, so that its operations run in the order given."""
+    backend: Any = dist.ProcessGroupGloo
+    options = backend._Options()
+    options._timeout = timeout
+    options._threads = 1
+    options._devices = [backend.create_device(hostname=address)]
+    return backend(store, rank, size, options)
+
+
+def nccl_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+    backend: Any = dist.ProcessGroupNCCL
+    options = backend.Options()
+    options._timeout = timeout
+    options.is_high_priority_stream = True
+    return backend(store, rank, size, options)
+
+
+def end_nccl_group(group: Any, abort: bool) -> None:
+    """Free the communicator, at once or when its operations have ended. Either may block."""
+    (group.abort if abort else getattr(group, "shutdown", None) or group._shutdown)()
+
+
+def reduce_scatter(group: Any, part: torch.Tensor, whole: torch.Tensor) -> Any:
+    start = getattr(group, "reduce_scatter_single", None) or group._reduce_scatter_base
+    return start(part, whole, dist.ReduceScatterOptions())
+
+
+def all_gather(group: Any, whole: torch.Tensor, part: torch.Tensor) -> Any:
+    start = getattr(group, "all_gather_single", None) or group._allgather_base
+    return start(whole, part, dist.distributed_c10d.AllgatherOptions())
+
+
+def launches(backend: str) -> int:
+    """How many collectives the groups of torch.distributed have started on such a backend."""
+    total = 0
+    for group in list(dist.distributed_c10d._world.pg_map):
+        with contextlib.suppress(RuntimeError):  # It has none for GPUs, or one that keeps no count.
+            found = group._get_backend(torch.device("cuda"))
+            total += found._get_sequence_number_for_group() if backend in found.name() else 0
+    return total

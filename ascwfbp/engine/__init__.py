@@ -1,0 +1,1 @@
+"""Watches gradients, plans, and closes rounds. It knows parameters, but no optimizer."""

@@ -1,0 +1,93 @@
+"""The pause in which the ranks pool their profiles and measure the network, and rank 0 solves."""
+
+from __future__ import annotations
+
+import json
+import socket
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from ascwfbp.base.deadlines import within
+from ascwfbp.engine.config import Options
+from ascwfbp.lanes import Lanes
+from ascwfbp.lanes.probe import measure_network
+from ascwfbp.profiler import network
+from ascwfbp.profiler.recorder import Recorder, summarise
+from ascwfbp.solver import Network, Schedule, Workload
+from ascwfbp.solver.shortlist import shortlist
+
+PROFILE_ROUNDS = 6
+MOST_LANES = 3
+SOLVE_SECONDS = 30.0
+CANDIDATE_SECONDS = 2.0
+
+
+@dataclass(frozen=True)
+class Survey:
+    """The same on every rank. The cost model's favourite is the first candidate."""
+
+    workload: Workload
+    network: Network
+    candidates: tuple[Schedule, ...]
+    hosts: tuple[str, ...]
+    rank_compute_seconds: tuple[float, ...]
+
+
+def take_survey(
+    lanes: Lanes,
+    options: Options,
+    recorder: Recorder,
+    sizes: dict[str, int],
+    device: torch.device,
+    known: Network | None = None,
+) -> Survey | str:
+    """A collective on idle lanes. Returns the reason if there is no plan.
+
+    The network is measured unless it is `known`.
+    """
+    times = np.zeros((PROFILE_ROUNDS, 3 + 2 * len(sizes)))
+    try:
+        times[:] = recorder.times(list(sizes))
+    except Exception:  # The other ranks are waiting for this one's times, so it sends some.
+        times[:] = np.inf
+    mine = json.dumps([socket.gethostname(), float(np.median(times[:, 1]))])
+    hosts, compute = zip(
+        *map(json.loads, lanes.gather(mine.encode(), "Sharing the profile")), strict=True
+    )
+    lanes.combine(torch.from_numpy(times), "Sharing the profile", dist.ReduceOp.MAX)
+    count, largest = options.lanes or MOST_LANES, sum(sizes.values())
+    samples = [] if known else measure_network(lanes, device, count, largest)
+
+    def plan() -> list[str]:
+        if not np.isfinite(times).all():
+            raise RuntimeError("a rank could not time its steps")
+        workload, found = summarise(times, sizes), known or network.fit(samples, lanes.size)
+        if options.shard:  # The solver takes the time of the whole update, and a rank did a part.
+            workload = replace(workload, update_seconds=workload.update_seconds * lanes.size)
+        candidates = shortlist(
+            workload,
+            found,
+            str(options.schedule),
+            options.lanes,
+            max_lanes=MOST_LANES,
+            overlap=options.overlap is not None,
+            shard=options.shard,
+            budget_seconds=CANDIDATE_SECONDS,
+        )
+        return [document.to_json() for document in (workload, found, *candidates)]
+
+    answer: list[str] | str = ""
+    if lanes.rank == 0:
+        try:
+            answer = within(min(SOLVE_SECONDS, lanes.timeout / 3), plan)
+        except Exception as error:
+            answer = f"{type(error).__name__}: {error}"
+    answer = json.loads(lanes.broadcast(json.dumps(answer).encode(), 0, "Sharing the plan"))
+    if isinstance(answer, str):
+        return answer
+    candidates = tuple(map(Schedule.from_json, answer[2:]))
+    workload, found = Workload.from_json(answer[0]), Network.from_json(answer[1])
+    return Survey(workload, found, candidates, hosts, compute)

@@ -1,0 +1,70 @@
+"""Fits a schedule that the user gave to the job's gradients."""
+
+from __future__ import annotations
+
+import warnings
+from dataclasses import replace
+
+import torch
+
+from ascwfbp.engine.config import Options
+from ascwfbp.reducer import Entry
+from ascwfbp.solver import Schedule, Slice, Transfer
+from ascwfbp.solver.shortlist import sharded
+
+FIX = "Use a schedule saved from this model with these options, or leave schedule= out."
+
+
+def check_names(schedule: Schedule, parameters: dict[str, torch.Tensor]) -> None:
+    if unknown := [name for name in schedule.tensor_bytes if name not in parameters]:
+        raise ValueError(
+            f"The schedule names {len(unknown)} tensor(s) that the optimizer does not have, "
+            f"such as {unknown[0]!r}. {FIX}"
+        )
+
+
+def complete(schedule: Schedule, entries: dict[str, Entry], strict: bool) -> Schedule:
+    """The schedule without the tensors that do not travel, plus a group for those it omits.
+
+    With `strict`, which holds until the job first changes its parameters, it may omit none.
+    """
+    sizes = schedule.tensor_bytes
+    transfers = []
+    for transfer in schedule.transfers:
+        slices = tuple(part for part in transfer.slices if part.tensor in entries)
+        for part in slices:
+            template = entries[part.tensor].template
+            if sizes[part.tensor] != template.nbytes:
+                raise ValueError(
+                    f"The schedule has {sizes[part.tensor]} bytes for {part.tensor!r}, "
+                    f"but its gradient has {template.nbytes}. {FIX}"
+                )
+            if part.start_byte % template.element_size():
+                raise ValueError(
+                    f"The schedule cuts {part.tensor!r} at byte {part.start_byte}, inside a "
+                    f"{template.dtype} element. Cut at a multiple of {template.element_size()}."
+                )
+        if slices:
+            transfers.append(replace(transfer, slices=slices))
+    omitted = [name for name in entries if name not in sizes]
+    if strict and any(entries[name].template.nbytes for name in omitted):
+        raise ValueError(
+            f"The schedule omits {len(omitted)} of the model's gradients, such as "
+            f"{omitted[0]!r}. {FIX}"
+        )
+    if omitted:
+        warnings.warn(
+            f"The schedule omits {len(omitted)} gradient(s), such as {omitted[0]!r}. "
+            "They travel in one more group at the end.",
+            stacklevel=2,
+        )
+        rest = tuple(Slice(name, 0, entries[name].template.nbytes) for name in omitted)
+        transfers.append(Transfer(rest, 0, "reduce_scatter" if schedule.sharded else "all_reduce"))
+    if tuple(transfers) == schedule.transfers:
+        return schedule
+    return Schedule(tuple(transfers), schedule.strategy)
+
+
+def fit_options(schedule: Schedule, options: Options) -> Schedule:
+    """A plain schedule's groups serve a sharded job too."""
+    return sharded(schedule) if options.shard and not schedule.sharded else schedule

@@ -1,0 +1,194 @@
+"""What one rank's `.grad` holds: its own gradients, the mean, or the mean as changed since."""
+
+from __future__ import annotations
+
+import weakref
+import zlib
+from collections.abc import Callable
+
+import torch
+
+from ascwfbp.compat.grad_attribute import unwatched
+from ascwfbp.engine.fingerprints import fingerprint
+from ascwfbp.engine.sender import Synchronizer
+from ascwfbp.engine.voting.ballots import Change
+from ascwfbp.engine.voting.local_edits import Guard
+from ascwfbp.engine.voting.peek import Peek
+from ascwfbp.reducer import Round
+from ascwfbp.reducer.snapshot import grads_of
+
+
+class Standing:
+    """The script's doings come in from above, and the votes' results from the settler."""
+
+    def __init__(self, synchronizer: Synchronizer) -> None:
+        self.before_delivery: Callable[[], bool] = lambda: True  # Whether memory may be lent.
+        self.round: Round | None = None  # The latest, while its sums may be needed.
+        self.drops = self.passes = 0  # Since the last unanimous turn.
+        self.reduced_at = 0  # The count of arrivals that the latest sums include.
+        self.shown = False  # Whether `.grad` has been given them.
+        self.rounded = False  # Whether they are for the coming step.
+        self.spoiled = False  # Whether more was added to a mean that this rank had edited.
+        self._synchronizer, self._arrivals = synchronizer, synchronizer.arrivals
+        self._written = False
+        self._dropping_at = -1
+        self._guard: Guard | None = None
+        self._peek: Peek | None = None
+        self._looked: Round | None = None  # What a unanimous look has delivered.
+        self._assigned: set[torch.Tensor] = set()  # Replaced by the script, once final.
+        self._shared: dict[torch.Tensor, weakref.WeakSet[Standing]] = {}
+
+    def has_news(self) -> bool:
+        return self._written or self._arrivals.total() != self.reduced_at
+
+    def has_unseen_sums(self) -> bool:
+        return self.round is not None and not (self.shown or self.round.delivered)
+
+    def is_local(self, parameter: torch.Tensor) -> bool:
+        return self.has_news() or self.has_unseen_sums() or parameter in self._assigned
+
+    def is_final(self, parameter: torch.Tensor | None = None) -> bool:
+        """Whether `.grad` holds the mean for the coming step."""
+        return self.shown and not self.has_news() and parameter not in self._assigned
+
+    # What the script does.
+
+    def share(self, parameter: torch.Tensor, other: Standing) -> None:
+        if other is not self:
+            self._shared.setdefault(parameter, weakref.WeakSet()).add(other)
+
+    def pass_ended(self) -> None:
+        self.passes += 1
+        self.guard()
+
+    def guard(self) -> None:
+        """The gradients must stay as they are now."""
+        self._guard = Guard(self._synchronizer.parameters, self._arrivals.total())
+
+    def audit(self, parameter: torch.Tensor) -> None:
+        if self._guard is not None:
+            self._synchronizer.streams.use(grads_of([parameter]))
+            self._guard.audit(parameter)
+
+    def written(self, parameter: torch.Tensor, trusted: bool) -> None:
+        self._dropping_at = -1
+        self._guard = None if trusted else self._guard
+        if not self.is_final():
+            self._written = True
+        elif self._peek is None:
+            self._assigned.add(parameter)
+
+    def suspect_writes(self) -> None:
+        """The script may have written final gradients by hand, where we do not see it."""
+        if self.is_final() and self._peek is None:
+            self._assigned.update(self._synchronizer.parameters.values())
+
+    def begin_drop(self) -> bool:
+        """Returns False if nothing has happened since gradients were last dropped."""
+        if (arrived := self._arrivals.total()) == self._dropping_at:
+            return False
+        with self._arrivals.lock:
+            self.drops, self._dropping_at = self.drops + 1, arrived
+            self._written |= self.has_unseen_sums()
+        return True
+
+    def all_dropped(self) -> None:
+        self._written |= self._peek is not None
+        self._guard = self._looked = None
+        self.shown = self.rounded = False
+        self._assigned.clear()
+
+    # What a ballot says.
+
+    def altered(self) -> str | None:
+        guard, self._guard = self._guard, None
+        current = guard is not None and guard.arrived == self._arrivals.total()
+        return guard.altered(self._shared) if guard and current else None
+
+    def change(self) -> Change:
+        return self._peek.change() if self._peek else Change.NONE
+
+    def digest_of_assigned(self) -> int:
+        """If it is the same on all ranks, they were made from the mean, and need not travel."""
+        digest, parameters = 0, self._synchronizer.parameters
+        for name in sorted(parameters) if self._assigned else ():
+            if parameters[name] in self._assigned and (grad := parameters[name].grad) is not None:
+                digest = zlib.crc32(fingerprint(grad).cpu().numpy().tobytes(), digest)
+        return digest
+
+    # What the votes do.
+
+    def require_round(self) -> None:
+        self._written = True
+
+    def others_went_on(self) -> None:
+        if self._looked is not None and self.is_final():
+            self.spoiled |= self._looked.was_edited()
+
+    def drop_like(self, drops: int) -> None:
+        """A rank that has joined adds what it had accumulated, unless the others dropped theirs."""
+        if drops > self.drops or not (self.has_news() or self.rounded):
+            for parameter in self._synchronizer.parameters.values():
+                parameter.grad = None
+        self.drops, self._guard = drops, None
+
+    def make_local(self) -> None:
+        """Before packing: each `.grad` is this rank's share again."""
+        for standing in {self}.union(*self._shared.values()):
+            standing._take_back()
+        if (sums := self._synchronizer.sums) is not None:
+            sums.in_use &= not self._assigned
+            sums.share()
+
+    def summed(self, sent: Round | None, arrived: int) -> None:
+        self.round, self.reduced_at, self._looked = sent, arrived, None
+        self._written = self.shown = False
+        self.rounded = True
+        self._assigned.clear()
+
+    def peek(self) -> None:
+        if (sent := self.round) is not None and self.has_unseen_sums():
+            self.before_delivery()
+            parameters = [entry.parameter for entry in self._synchronizer.layout.values()]
+            self._peek = Peek(parameters, lambda: sent.deliver(False), self._take_back)
+            self.shown = True
+        self._assigned.clear()
+
+    def deliver(self, sent: Round, by_look: bool) -> None:
+        """All ranks take the sums. After a look the buffers keep them, to show any edit."""
+        if not self.shown:
+            sent.deliver(may_lend=self.before_delivery() and not (self._shared or by_look))
+        sent.delivered, self._looked = True, sent if by_look else None
+
+    def agreed(self) -> None:
+        """After a unanimous turn."""
+        sent = self.round
+        self.shown = self.rounded and (sent is None or sent.delivered)
+        if sent is not None and sent.delivered and not sent.buffers.sharded:
+            self.round = None  # It would keep the buffers alive past a change of schedule.
+        self.drops = self.passes = 0
+        self._end_peek()
+        self._assigned.clear()
+
+    def voted(self) -> None:
+        self._dropping_at, self.spoiled = -1, False
+
+    def forget_sums(self) -> None:
+        self._end_peek()
+        self.round = self._looked = None
+        self.shown = self.rounded = False
+
+    def _take_back(self) -> None:
+        if self._peek is None:  # Then another optimizer's deputy must not wait for the lock.
+            return
+        with self._arrivals.lock, unwatched():
+            if (peek := self._peek) is not None:
+                self.spoiled |= peek.change() is Change.EDITED
+                peek.restore()
+                self.shown = False
+                self._end_peek()
+
+    def _end_peek(self) -> None:
+        if self._peek is not None:
+            self._peek.close()
+        self._peek = None

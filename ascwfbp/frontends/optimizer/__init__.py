@@ -1,0 +1,1 @@
+"""`ascwfbp.Optimizer`, which takes the place of `hvd.DistributedOptimizer`."""

@@ -1,0 +1,232 @@
+"""Decides which uses of one optimizer's gradients must wait for the other ranks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from ascwfbp.compat import grad_attribute, torch_private
+from ascwfbp.compat.torch_private import grad_of
+from ascwfbp.engine.voting import Intent, Settler
+from ascwfbp.safeguards.held import Held, Use
+from ascwfbp.safeguards.masters import Masters
+
+ALWAYS_LOOK = ("torch.nn.utils.", "torch.amp.", "torch.cuda.amp.")
+Site = tuple[CodeType, int]
+
+
+class Looks:
+    """Reading a value is a look. Dropping a gradient, or writing one by hand, is not.
+
+    A rank whose batch gave no gradient must join the others' look, but one that lists its empty
+    gradients after training must not wait. So it looks only from lines that have looked before.
+    """
+
+    def __init__(
+        self, settler: Settler, masters: Masters, groups: Callable[[], list[dict[str, Any]]]
+    ) -> None:
+        self.stepped_at = 0.0
+        self._in_step = False
+        self._settler, self._standing, self._masters = settler, settler.standing, masters
+        self._synchronizer, self._groups = settler.synchronizer, groups
+        self._sync, self._pid = self._synchronizer.options.sync, os.getpid()
+        self._parameters: dict[str, torch.Tensor] = {}
+        self._all_seen = True
+        self._held = Held(self._on_use)
+        self._handed: set[torch.Tensor] = set()  # The script may have kept their gradients.
+        self._unused: torch.Tensor | None = None  # Its gradient is out, and nothing was done to it.
+        self._dropper: CodeType | None = None
+        self._dropped: set[int] = set()
+        self._sites: set[Site] = set()
+        self._new_sites: set[Site] = set()
+        self._zeroed_at = self._window = 0
+        self._standing.before_delivery = self._before_delivery
+        self._synchronizer.after_pass = self._after_pass
+
+    def refresh(self) -> None:
+        """Watch the optimizer's present parameters, unless it is alone."""
+        synchronizer = self._synchronizer
+        parameters = {} if synchronizer.is_alone else synchronizer.find_parameters()
+        if parameters is not self._parameters and (parameters or self._parameters):
+            self._all_seen = grad_attribute.watch(parameters.values(), self)
+            grad_attribute.unwatch(self._parameters.values(), self)
+            self._parameters = parameters
+            for parameter in parameters.values():
+                for watcher in (watchers := grad_attribute.watchers_of(parameter)):
+                    for other in watchers:
+                        watcher._standing.share(parameter, other._standing)
+
+    def close(self) -> None:
+        self._held.release()
+        grad_attribute.unwatch(self._parameters.values(), self)
+        self._parameters, self._handed = {}, set()
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        self._in_step = True
+        try:
+            yield
+        finally:
+            self._in_step = False
+
+    def lifted(self) -> contextlib.AbstractContextManager[None]:
+        return grad_attribute.lifted(len(self._parameters))
+
+    def stepped(self) -> None:
+        self.stepped_at, self._window = time.monotonic(), 0
+        self._masters.stepped()
+        self._forget()
+
+    def read(self, parameter: torch.Tensor, caller: FrameType) -> torch.Tensor | None:
+        standing, grad = self._standing, grad_of(parameter)
+        if os.getpid() != self._pid:
+            return grad
+        if grad is not None:
+            self._synchronizer.arrivals.note_if_unhooked(parameter)
+        if standing.is_final(parameter):
+            pass
+        elif self._sync == "step":
+            if self._is_an_update(caller):
+                self._look()
+            standing.audit(parameter)
+        elif self._needs_look(parameter, grad, caller):
+            self._look()
+        elif grad is not None:
+            self._unused = parameter if self._made_by_backward() else None
+            if not self._held.add(grad, parameter) and standing.is_local(parameter):
+                self._look()
+        grad = grad_of(parameter)
+        if grad is not None:
+            self._handed.add(parameter)
+            self._synchronizer.set_apart(grad)
+        return grad
+
+    def assigned(self, parameter: torch.Tensor, grad: torch.Tensor | None, caller: Any) -> None:
+        if grad is None:
+            self._handed.discard(parameter)
+            self._held.release()
+            self.dropping(parameter)
+        else:
+            self._handed.add(parameter)
+            self._written(parameter, trusted=self._sync != "step")
+        self._unused, self._dropper = None, caller
+
+    def dropping(self, parameter: torch.Tensor) -> None:
+        """To drop a part is to edit the gradient. To drop all is to begin another."""
+        if self._standing.begin_drop():
+            self._dropped.clear()
+        if id(parameter) not in self._dropped:
+            self._dropped.add(id(parameter))
+            if len(self._dropped) == len(self._parameters):
+                self._all_dropped()
+
+    def zeroed(self) -> None:
+        """After the optimizer's own `zero_grad`, which is not watched."""
+        self.refresh()
+        self._standing.begin_drop()
+        self._all_dropped()
+        self._handed = {parameter for parameter in self._handed if grad_of(parameter) is not None}
+
+    def _all_dropped(self) -> None:
+        self._forget()
+        self._zeroed_at, self._window = self._synchronizer.arrivals.total(), 0
+        self._standing.all_dropped()
+
+    def _forget(self) -> None:
+        self._held.release()
+        self._unused = self._dropper = None
+        self._new_sites.clear()
+
+    def _made_by_backward(self) -> bool:
+        """And neither dropped, nor shown to the script as the mean."""
+        arrived, standing = self._synchronizer.arrivals.total(), self._standing
+        return arrived > self._zeroed_at and (
+            arrived > standing.reduced_at or standing.has_unseen_sums()
+        )
+
+    def _needs_look(
+        self, parameter: torch.Tensor, grad: torch.Tensor | None, caller: FrameType
+    ) -> bool:
+        site = caller.f_code, caller.f_lasti
+        if grad is None and not parameter.requires_grad:
+            return False
+        if not self._made_by_backward():
+            module = caller.f_globals.get("__name__", "")
+            known = site in self._sites or module.startswith(ALWAYS_LOOK)
+            return known and (self._standing.drops > 0 or self._standing.is_local(parameter))
+        if grad is None:
+            looks = caller.f_code is not self._dropper
+        else:  # Whoever collects several may hand them to code that we cannot see.
+            looks = self._unused is not None and self._unused is not parameter
+        if looks or grad is not None:
+            self._new_sites.add(site)
+        return looks
+
+    def _on_use(self, parameter: torch.Tensor, use: Use) -> None:
+        standing, self._unused = self._standing, None
+        if use is Use.READ or (use is Use.LINEAR and self._made_by_backward()):
+            if standing.is_local(parameter) and os.getpid() == self._pid:
+                self._look()
+            return
+        self._new_sites.clear()
+        if (grad := grad_of(parameter)) is not None:
+            torch_private.count_change(grad)  # A write through `.data` would not count.
+        for watcher in grad_attribute.watchers_of(parameter):
+            if use is Use.ZERO:
+                watcher.dropping(parameter)
+            else:
+                watcher._written(parameter, trusted=True)
+
+    def _written(self, parameter: torch.Tensor, trusted: bool) -> None:
+        by_hand = trusted and not (self._standing.is_final() or self._made_by_backward())
+        self._masters.written(parameter, by_hand)
+        self._standing.written(parameter, trusted)
+
+    def _look(self) -> None:
+        self._sites |= self._new_sites
+        self._window = 0
+        try:
+            self._settler.settle(Intent.LOOK)
+        finally:
+            self._forget()
+
+    def _before_delivery(self) -> bool:
+        """Returns whether each gradient's memory may be exchanged for another."""
+        movable = not self._held.has_aliases
+        self._forget()
+        return movable
+
+    def _after_pass(self, holding: bool) -> None:
+        """A view that the script has kept, such as its own flat buffer, can be read unseen."""
+        self.refresh()
+        self._forget()
+        if not self._standing.has_news():  # A hook has stepped.
+            return
+        self._standing.pass_ended()
+        unseen = not self._all_seen
+        for parameter in self._handed:
+            if (grad := grad_of(parameter)) is None:
+                continue
+            if self._sync == "step":
+                self._standing.audit(parameter)
+            elif grad.is_sparse or torch_private.other_users(grad):
+                unseen = True
+            else:
+                self._held.add(grad, parameter)
+        self._window += not holding
+        eager = self._sync == "backward" or (unseen and self._sync != "step")
+        if eager and not holding and self._window >= self._synchronizer.passes:
+            self._look()
+
+    def _is_an_update(self, caller: FrameType) -> bool:
+        """Whether another optimizer on our parameter groups, such as the plain one, is stepping."""
+        if self._in_step or caller.f_code.co_name not in ("step", "_init_group"):
+            return False
+        theirs = caller.f_locals.get("group")
+        return any(theirs is group for group in self._groups())

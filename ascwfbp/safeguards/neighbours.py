@@ -1,0 +1,84 @@
+"""Finds the objects around an optimizer that bear on its results, but that it was not given."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import weakref
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ascwfbp.compat import torch_private
+
+
+class Listener(Protocol):
+    def ddp_ran(self, ddp: DistributedDataParallel) -> None: ...
+
+
+_listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
+_ddps: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_batch_norms: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+
+def instances(*kinds: type) -> list[Any]:
+    """It goes through every object of the process, in about a tenth of a second."""
+    return [found for found in gc.get_objects() if issubclass(type(found), kinds)]
+
+
+def listen(listener: Listener) -> None:
+    """Tell it of each training forward of any DDP, whenever that is built."""
+    _start()
+    _listeners.add(listener)
+
+
+def has_ddp() -> bool:
+    return bool(_ddps)
+
+
+def refuse_local_batch_norm(parameters: Iterable[torch.Tensor]) -> None:
+    if _batch_norms and not dist.is_initialized():
+        theirs = {id(norm.weight) for norm in _batch_norms if norm.training}
+        if not theirs.isdisjoint(map(id, parameters)):
+            raise RuntimeError(
+                "The model has a torch.nn.SyncBatchNorm, which without a process group keeps each "
+                "rank's statistics apart. Call torch.distributed.init_process_group() first, or "
+                "under horovodrun use hvd.SyncBatchNorm."
+            )
+
+
+def renormalised(weights: Mapping[str, torch.Tensor]) -> set[str]:
+    """The tables whose rows each rank's forward rescales, as it does under DDP."""
+    tables = instances(nn.Embedding, nn.EmbeddingBag)
+    local = {id(getattr(t, "weight", None)) for t in tables if getattr(t, "max_norm", None)}
+    return {name for name, weight in weights.items() if id(weight) in local}
+
+
+@functools.cache
+def _start() -> None:
+    for module in instances(DistributedDataParallel, nn.SyncBatchNorm):
+        _note(module)
+    nn.modules.module.register_module_module_registration_hook(_registered)
+
+
+def _registered(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    _note(parent)
+    _note(child)
+
+
+def _note(module: nn.Module | None) -> None:
+    if isinstance(module, nn.SyncBatchNorm):
+        _batch_norms.add(module)
+    elif isinstance(module, DistributedDataParallel) and module not in _ddps:
+        _ddps.add(module)
+        module.register_forward_pre_hook(_before_ddp)
+
+
+@torch_private.outside_compiler
+def _before_ddp(ddp: DistributedDataParallel, args: Any) -> None:
+    for listener in list(_listeners) if torch.is_grad_enabled() else ():
+        listener.ddp_ran(ddp)

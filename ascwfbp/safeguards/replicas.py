@@ -1,0 +1,243 @@
+"""Checks in every step that the ranks still have the same weights and optimizer settings.
+
+Each vote carries cheap signs: a digest of the settings, a digest of which weights were written
+out of turn, and a sample of the weights. Only a bad sign leads to comparing everything.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import operator
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+
+from ascwfbp.base.errors import MismatchError, name_ranks
+from ascwfbp.compat import torch_private
+from ascwfbp.compat.devices import Fetch
+from ascwfbp.engine.fingerprints import PHASES, fingerprint
+from ascwfbp.engine.voting.ballots import Ballot
+from ascwfbp.lanes import Lanes
+from ascwfbp.safeguards import neighbours
+from ascwfbp.safeguards.masters import Masters, require_copied_alike
+
+PERIOD = 4  # Steps from one sample to the next, which is taken somewhere else.
+FIRST_STEPS = 8  # Each of these has a sample, since most scripts that part do so at once.
+MOST_SAMPLED = 128  # More tensors than this take turns.
+RUN = 128
+TOLERANCE = 1e-4
+NOT_SETTINGS = ("params", "foreach", "fused", "capturable")
+WHAT = "Comparing the weights"
+UNSENT = (
+    "Call ascwfbp.broadcast_parameters(model) after building, loading or extending the model. "
+    "Pass named_parameters, if ranks list them in different orders."
+)
+PARTED = (
+    "It agreed earlier, so clip and edit alike on all ranks. After loading on one, call "
+    "ascwfbp.broadcast_parameters(model) and broadcast_optimizer_state(optimizer). Gradients "
+    "outside the optimizer, and second derivatives, are each rank's own: clip only the "
+    "optimizer's parameters, or all-reduce the others before they enter a norm or an update."
+)
+Array = NDArray[np.float64]
+
+
+class Replicas:
+    def __init__(
+        self,
+        weights: Callable[[], dict[str, torch.Tensor]],
+        settings: Callable[[], tuple[list[dict[str, Any]], Sequence[str]]],
+    ) -> None:
+        """`settings` gives the parameter groups, and which of their keys the update reads."""
+        self._find_weights, self._find_settings = weights, settings
+        self.masters = Masters()
+        self.reset()
+
+    def reset(self) -> None:
+        """The ranks may be other ones from now on."""
+        self.suspect = True
+        self.freeze_alike = True  # In the last step that all took. A script may mean it otherwise.
+        self._tensors: list[torch.Tensor] = []
+        self._sampled: list[torch.Tensor] = []  # In the last turn.
+        self._turn = self._samples = 0
+        self._runs: list[tuple[list[int], list[int], Fetch]] = []
+        self._marks = self._now = self._changes = np.zeros(0, np.int64)
+
+    def digests(self) -> tuple[int, ...]:
+        """Of the settings, the weights written more or less often than usual, and those frozen."""
+        tensors = self._tensors
+        with torch_private.without_subclasses():
+            marks = [*map(torch_private.version, tensors), *map(torch.Tensor.data_ptr, tensors)]
+            trains = bytes(map(operator.attrgetter("requires_grad"), tensors))
+        self._now = np.array(marks, np.int64)
+        unusual = np.flatnonzero(self._written() != self._changes)
+        return tuple(map(zlib.crc32, (repr(self._settings()).encode(), unusual.tobytes(), trains)))
+
+    def sample(self) -> Array:
+        """Summed over the ranks, it gives each run's variance between them, and its size."""
+        sample = np.zeros((3, len(self._sampled)))
+        for slots, lengths, fetch in self._runs:
+            values = np.nan_to_num(fetch.result().double().numpy(), posinf=0, neginf=0)
+            starts = np.cumsum([0, *lengths[:-1]])
+            mixed = np.add.reduceat(values * _weights_for(len(values)), starts)
+            sample[:, slots] = mixed, mixed**2, np.add.reduceat(values**2, starts)
+        return sample.ravel()
+
+    def judge(self, lanes: Lanes, ballots: Sequence[Ballot], sums: Array) -> None:
+        """A collective on a unanimous turn. Raises alike on every rank."""
+        if len({ballot.settings for ballot in ballots}) > 1:
+            self._compare_settings(lanes)
+        self.suspect |= len({ballot.writes for ballot in ballots}) > 1
+        self.freeze_alike = len({ballot.frozen for ballot in ballots}) == 1
+        if self._sampled:
+            self.suspect |= self._are_apart(sums, lanes.size, ballots[0].step)
+        self._changes, self._marks = self._written(), self._now
+        if self.suspect:
+            self._compare_weights(lanes, ballots[0].step)
+        self._turn += 1
+        self._sampled, self._runs = [], []
+        if self._turn <= FIRST_STEPS or self._turn % PERIOD == 0:
+            self._take_sample()
+
+    def _are_apart(self, sums: Array, ranks: int, step: int) -> bool:
+        mixed, squares, sizes = sums.reshape(3, -1) / ranks
+        types = [tensor.dtype for tensor in self._sampled]
+        limits = {dtype: _tolerance(dtype, step) ** 2 for dtype in set(types)}
+        allowed = sizes * [limits[dtype] for dtype in types] + 1e-13 * squares
+        return bool(((squares - mixed**2) * ranks > allowed).any())
+
+    def _written(self) -> NDArray[np.int64]:
+        changes = self._now - self._marks
+        addresses = changes[len(self._tensors) :]
+        addresses[:] = addresses != 0
+        return changes
+
+    @torch.no_grad()
+    def _take_sample(self) -> None:
+        """It is read in the next vote, so that no step waits for a GPU."""
+        runs: dict[torch.device, dict[int, torch.Tensor]] = {}
+        turns = -(-len(self._tensors) // MOST_SAMPLED) or 1
+        visit, first = divmod(self._samples, turns)
+        self._samples += 1
+        self._sampled = self._tensors[first::turns]
+        for slot, tensor in enumerate(self._sampled):
+            if count := tensor.numel():
+                runs.setdefault(tensor.device, {})[slot] = _run(tensor, count, visit)
+        self._runs = [
+            (list(found), [run.numel() for run in found.values()], Fetch(_joined(found.values())))
+            for found in runs.values()
+        ]
+
+    def _settings(self) -> list[dict[str, Any]]:
+        groups, keys = self._find_settings()
+        keys = [key for key in keys if key not in NOT_SETTINGS]
+        return [{key: _plain(group.get(key)) for key in keys} for group in groups]
+
+    def _compare_settings(self, lanes: Lanes) -> None:
+        rows = lanes.gather(json.dumps(self._settings()).encode(), "Comparing the settings")
+        first, *others = map(json.loads, rows)
+        for rank, groups in enumerate(others, 1):
+            for number, (ours, theirs) in enumerate(zip(first, groups, strict=False)):
+                for key in ours:
+                    if not _is_close(ours[key], theirs.get(key)):
+                        raise MismatchError(
+                            f"The optimizer's settings differ: {key!r} of group {number} is "
+                            f"{ours[key]} on rank 0 but {theirs.get(key)} on rank {rank}. Change "
+                            "settings alike on every rank: give a scheduler the loss's mean over "
+                            "the ranks, load optimizers and schedulers on all of them, and after "
+                            "join() share any counter of your own that sets a rate."
+                        )
+
+    def _compare_weights(self, lanes: Lanes, step: int) -> None:
+        weights = {name: t for name, t in self._find_weights().items() if _is_readable(t)}
+        copied = json.dumps(self.masters.are_copied(weights)).encode()
+        rows = list(map(json.loads, lanes.gather(copied, WHAT)))
+        require_copied_alike(rows)
+        names = sorted(set(weights).intersection(*rows))  # Ranks may name other frozen ones.
+        mine = torch.zeros(len(names), 1 + PHASES, dtype=torch.float64, device="cpu")
+        for row, name in zip(mine, names, strict=True):
+            row.copy_(fingerprint(weights[name]))
+        first = mine.clone()
+        if names:
+            lanes.broadcast_into(first, 0, WHAT)
+        limits = first.norm(dim=1) * first.new_tensor(
+            [_tolerance(weights[name].dtype, step) for name in names]
+        )
+        far = ((mine - first).norm(dim=1) > limits).tolist()
+        apart = [name for name, is_far in zip(names, far, strict=True) if is_far]
+        found = [json.loads(row) for row in lanes.gather(json.dumps(apart).encode(), WHAT)]
+        local = neighbours.renormalised(weights) if any(found) else set()
+        found = [[name for name in row if name not in local] for row in found]
+        if ranks := [rank for rank, row in enumerate(found) if row]:
+            name = found[ranks[0]][0]
+            fix = PARTED if any(weights[name] is agreed for agreed in self._tensors) else UNSENT
+            raise MismatchError(
+                f"In step {step} the weights on {name_ranks(ranks)} differ from rank 0's, such as "
+                f"{name!r}, so the ranks would train different models. {fix}"
+            )
+        self._tensors = [weights[name] for name in names if name not in local]
+        self._marks = self._now = self._changes = np.zeros(2 * len(self._tensors), np.int64)
+        self.digests()
+        self._marks, self.suspect = self._now, False
+
+
+def _tolerance(dtype: torch.dtype, step: int) -> float:
+    """Unlike devices round their updates unlike, which adds up as a random walk."""
+    rounding = torch.finfo(dtype).eps if dtype.is_floating_point or dtype.is_complex else 0.0
+    return min(TOLERANCE + rounding * (2 + math.sqrt(step)), 0.1)
+
+
+def _is_readable(tensor: torch.Tensor) -> bool:
+    plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return plain and not (nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_sparse)
+
+
+def _run(tensor: torch.Tensor, count: int, visit: int) -> torch.Tensor:
+    if count <= RUN and tensor.ndim == 1:
+        run = tensor
+    elif tensor.is_contiguous():
+        length = min(count, RUN)
+        start = int((visit * 0.6180339887) % 1 * (count - length + 1))
+        run = tensor.as_strided((length,), (1,), tensor.storage_offset() + start)
+    else:
+        run = tensor[visit % len(tensor)].reshape(-1)[:RUN]
+    return run.float() if run.itemsize == 1 else run
+
+
+def _joined(runs: Any) -> torch.Tensor:
+    values = torch.cat(list(runs))
+    return values.real + values.imag if values.is_complex() else values
+
+
+_cosines = np.zeros(0)
+
+
+def _weights_for(length: int) -> Array:
+    """Uneven, so that differences which add up to zero still show."""
+    global _cosines
+    if len(_cosines) < length:
+        _cosines = np.cos(np.arange(length, dtype=np.float64))
+    return _cosines[:length]
+
+
+def _plain(value: Any) -> Any:
+    """Reading a tensor on a GPU would stop the host. Its effect on the weights is still seen."""
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if isinstance(value, tuple | list):
+        return [_plain(member) for member in value]
+    is_number = torch.is_tensor(value) and value.numel() == 1 and value.is_cpu
+    return float(value) if is_number or isinstance(value, np.number) else None
+
+
+def _is_close(ours: Any, theirs: Any) -> bool:
+    if isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
+        return all(map(_is_close, ours, theirs))
+    if isinstance(ours, int | float) and isinstance(theirs, int | float):
+        return math.isclose(ours, theirs, rel_tol=TOLERANCE) or repr(ours) == repr(theirs)
+    return bool(ours == theirs) or None in (ours, theirs)

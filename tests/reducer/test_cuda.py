@@ -1,0 +1,58 @@
+"""The tests that need a real GPU. One is enough."""
+
+import contextlib
+
+import pytest
+import torch
+from launching import launches, under
+from ranks import on_gpu
+from ranks.jobs import cases_of, layers, one_by_one, sgd
+
+from ascwfbp.commands.cli import main
+from ascwfbp.lanes import Lanes
+from ascwfbp.lanes.world import World
+from ascwfbp.reducer import Reducer, Wire, agree_on_layout
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+launched = launches(
+    "on_gpu",
+    under("torchrun", 2),
+    under("mpirun", 2, "transport=mpi"),
+    under("torchrun", 2, "mode=overlap"),
+    under("torchrun", 2, "mode=overlap+shard"),
+)
+
+
+@needs_gpu
+@pytest.mark.parametrize("case", cases_of(on_gpu))
+def test_two_ranks_on_one_gpu(launched, case):
+    launched.check(case)
+
+
+@pytest.mark.parametrize(
+    ("device", "transport"), [("cpu", "gloo"), pytest.param("cuda:0", "nccl", marks=needs_gpu)]
+)
+def test_the_lower_layers_with_one_rank(device, transport):
+    model, wire = layers().to(device), Wire(before=0.5)
+    parameters = dict(model.named_parameters())
+    with contextlib.closing(Lanes(World(rank=0, size=1), 60, "lo")) as lanes:
+        lanes.open([torch.device(device)], 2, transport)
+        assert list(lanes.transports.values()) == [transport]
+        layout = agree_on_layout(lanes, parameters, wire, {})
+        reducer = Reducer(lanes, layout, one_by_one(sgd(model.parameters()), model), wire)
+        for _ in range(3):
+            model.zero_grad()
+            model(torch.ones(8, device=device)).sum().backward()
+            halves = [parameter.grad / 2 for parameter in model.parameters()]
+            reducer.ready(list(parameters), issue=True, pass_ended=True)
+            used, stale, fits = reducer.seal("A step")
+            assert all(used) and fits and not stale
+            reducer.complete(used, stale).deliver(may_lend=True)
+            torch.testing.assert_close([p.grad for p in model.parameters()], halves)
+
+
+@needs_gpu
+def test_the_gpu_doctor_passes(tmp_path):
+    assert main(["doctor", "--gpu", "--output", str(tmp_path / "result.json")]) == 0
