@@ -15,6 +15,7 @@ from ascwfbp.base.files import write_whole
 MAX_FILE_BYTES = 64 * 2**20
 MAX_ENTRIES = 100_000
 MAX_VALUES = 2_000_000  # A value of 3 bytes in the file can take 200 in memory.
+OPTIONAL = {"optional": True}  # Marks a field that older readers lack: None is not written.
 _TENSOR = re.compile(r'"(?:tensor|ready_seconds)"\s*:')
 
 T = TypeVar("T")
@@ -98,7 +99,8 @@ def parse(text: str) -> Any:
 
 
 def _fields(value: Any) -> dict[str, Any]:
-    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    pairs = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+    return {field.name: v for field, v in pairs if v is not None or field.metadata != OPTIONAL}
 
 
 def _encode(value: object) -> str:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ascwfbp.base import checks
 from ascwfbp.solver.document import Document
+from ascwfbp.solver.schedule import Transfer
 
 Floats = NDArray[np.float64]
 
@@ -94,6 +95,12 @@ class Network(Document):
     def shards(self) -> int:
         """Into how many parts a sharded update is divided."""
         return self.ranks or 2
+
+    def equivalent_bytes(self, transfer: Transfer) -> float:
+        """The size of an all-reduce that costs as much. An all-gather is half of one."""
+        if transfer.collective == "rows":
+            return (transfer.sent_bytes or 0) * self.shards / 2
+        return transfer.bytes / (2 if transfer.collective == "reduce_scatter" else 1)
 
     @classmethod
     def linear(cls, latency_seconds: float, seconds_per_byte: float, contention: float) -> Network:

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from ascwfbp.base import checks
-from ascwfbp.solver.document import Document
+from ascwfbp.solver.document import OPTIONAL, Document
 
 MAX_LANES = 16
 CUT_BYTES = 16  # The solver cuts a tensor only at multiples of this, which suits every dtype.
 
 _CHOICES = {
-    "collective": ("all_reduce", "reduce_scatter"),
+    "collective": ("all_reduce", "reduce_scatter", "rows"),
     "algorithm": ("auto",),
     "needed_at": ("step", "forward"),
 }
@@ -40,7 +40,10 @@ class Slice:
 
 @dataclass(frozen=True)
 class Transfer:
-    """One collective on one lane, over its slices packed end to end."""
+    """One collective on one lane, over its slices packed end to end.
+
+    "rows" carries one whole sparse gradient, of which a rank usually sends `sent_bytes`.
+    """
 
     PARTS: ClassVar[dict[str, type]] = {"slices": Slice}
 
@@ -49,6 +52,7 @@ class Transfer:
     collective: str = "all_reduce"
     algorithm: str = "auto"
     needed_at: str = "step"
+    sent_bytes: int | None = field(default=None, metadata=OPTIONAL)
 
     def __post_init__(self) -> None:
         checks.store(
@@ -61,6 +65,12 @@ class Transfer:
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(f"unknown {name} {checks.show(value)}: use {', '.join(choices)}")
+        if self.collective == "rows":
+            checks.store(self, sent_bytes=checks.whole(self.sent_bytes or 0, "sent_bytes"))
+            if len(self.slices) > 1 or self.needed_at != "step":
+                raise ValueError("a transfer of rows has one slice, and is needed at 'step'")
+        elif self.sent_bytes is not None:
+            raise ValueError(f"sent_bytes is for rows, and this is {self.collective}: leave it out")
 
     @property
     def tensors(self) -> tuple[str, ...]:
@@ -69,6 +79,7 @@ class Transfer:
 
     @property
     def bytes(self) -> int:
+        """The size of its gradients. `Network.equivalent_bytes` is what sending them costs."""
         return sum(part.bytes for part in self.slices)
 
 
@@ -81,7 +92,7 @@ class Schedule(Document):
     """
 
     KIND: ClassVar[str] = "schedule"
-    NEWEST_VERSION: ClassVar[int] = 2
+    NEWEST_VERSION: ClassVar[int] = 3
     PARTS: ClassVar[dict[str, type]] = {"transfers": Transfer}
 
     transfers: tuple[Transfer, ...]
@@ -95,20 +106,21 @@ class Schedule(Document):
         for name in ("step_seconds", "lower_bound_seconds"):
             if (value := getattr(self, name)) is not None:
                 checks.store(self, **{name: checks.amount(value, name)})
-        if len({transfer.collective for transfer in self.transfers}) > 1:
-            raise ValueError(
-                "a schedule cannot mix all_reduce and reduce_scatter: give every transfer the "
-                "same collective"
-            )
         spans: dict[str, list[tuple[int, int]]] = {}
         for transfer in self.transfers:
             for part in transfer.slices:
                 spans.setdefault(part.tensor, []).append((part.start_byte, part.stop_byte))
         for tensor, pieces in spans.items():
             _check_tiling(tensor, pieces)
+        for name in (t.tensors[0] for t in self.transfers if t.collective == "rows"):
+            if len(spans[name]) > 1:
+                raise ValueError(f"{checks.show(name)} travels as rows, so it cannot be cut")
 
     @property
     def format_version(self) -> int:
+        kinds = {transfer.collective for transfer in self.transfers}
+        if "rows" in kinds or len(kinds) > 1:
+            return 3
         return 2 if self.overlaps or self.sharded else 1
 
     @property
@@ -123,6 +135,7 @@ class Schedule(Document):
 
     @property
     def sharded(self) -> bool:
+        """Whether the ranks share out the update of any group."""
         return any(transfer.collective == "reduce_scatter" for transfer in self.transfers)
 
     @property

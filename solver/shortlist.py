@@ -120,7 +120,10 @@ class _Makers:
 
 def sharded(schedule: Schedule, overlap: bool = False) -> Schedule:
     """The same groups as reduce-scatters. With `overlap`, forward waits for the new weights."""
-    transfers = tuple(replace(t, collective="reduce_scatter") for t in schedule.transfers)
+    transfers = tuple(
+        replace(t, collective="reduce_scatter") if t.collective == "all_reduce" else t
+        for t in schedule.transfers
+    )
     schedule = Schedule(transfers, schedule.strategy)
     return _deferred(schedule) if overlap else schedule
 

@@ -63,12 +63,11 @@ class _Link:
 
     def __init__(self, schedule: Schedule, network: Network) -> None:
         self.network = network
-        self.share = 0.5 if schedule.sharded else 1.0
         self.free = [0.0] * schedule.lanes
         self.start = self.link_free = 0.0
 
     def send(self, transfers: Sequence[Transfer], ready_seconds: Sequence[float]) -> list[Span]:
-        sizes = self.share * np.array([transfer.bytes for transfer in transfers], dtype=np.float64)
+        sizes = np.array(list(map(self.network.equivalent_bytes, transfers)), dtype=np.float64)
         costs = self.network.alone(sizes).tolist(), self.network.link(sizes).tolist()
         spans = []
         for transfer, ready, alone, link in zip(transfers, ready_seconds, *costs, strict=True):
@@ -90,9 +89,7 @@ def _cycle(schedule: Schedule, workload: Workload, network: Network) -> Timeline
     gathers: list[Span] = []
     if schedule.sharded:
         thread.wait_until(max(span.end_seconds for span in spans))
-        shards = _shares([t.bytes for t in transfers], workload.update_seconds / network.shards)
-        issued = [thread.work(seconds) for seconds in reversed(shards)]
-        gathers = link.send(transfers[::-1], issued)[::-1]
+        gathers = _update_and_gather(transfers, workload.update_seconds, thread, link)
         updates = [0.0] * len(transfers)
     else:
         updates = _shares(_completed_bytes(schedule, spans), workload.update_seconds)
@@ -120,6 +117,20 @@ def _cycle(schedule: Schedule, workload: Workload, network: Network) -> Timeline
         workload.forward_seconds + delay,
         backward_end + delay,
     )
+
+
+def _update_and_gather(
+    transfers: Sequence[Transfer], update_seconds: float, thread: TrainingThread, link: _Link
+) -> list[Span]:
+    """In the order that forward needs. A group that every rank updates has nothing to gather."""
+    shares = _shares([transfer.bytes for transfer in transfers], update_seconds)
+    scattered = [n for n, t in enumerate(transfers) if t.collective == "reduce_scatter"][::-1]
+    for number in scattered:
+        shares[number] /= link.network.shards
+    updated = [thread.work(seconds) for seconds in reversed(shares)][::-1]
+    sent = link.send([transfers[n] for n in scattered], [updated[n] for n in scattered])
+    gathers = dict(zip(scattered, sent, strict=True))
+    return [gathers.get(number) or Span(at, at, at) for number, at in enumerate(updated)]
 
 
 def _packed(schedule: Schedule, workload: Workload, ready_seconds: list[float]) -> list[float]:

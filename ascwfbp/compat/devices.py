@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import socket
 import time
@@ -174,18 +175,20 @@ class Clock:
     def now(self) -> Mark:
         return Mark(self._moment(), len(self._pauses))
 
-    @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        """On a GPU, only the time for which the stream stands idle inside counts as a pause."""
-        began = self._moment()
-        yield
-        self._pauses.append((began, self._moment()))
-
     def between(self, first: Mark, last: Mark) -> float:
+        """Without the pauses."""
         paused = self._paused_seconds
         for pause in self._pauses[len(paused) - 1 : max(first.pauses, last.pauses)]:
             paused.append(paused[-1] + self._seconds(*pause))
-        return self._seconds(first.moment, last.moment) - paused[last.pauses] + paused[first.pauses]
+        return self.elapsed(first, last) - paused[last.pauses] + paused[first.pauses]
+
+    def elapsed(self, first: Mark, last: Mark) -> float:
+        return self._seconds(first.moment, last.moment)
+
+    def pauses(self, first: Mark) -> list[tuple[float, float]]:
+        """When each began and ended, in seconds from a mark."""
+        since = functools.partial(self._seconds, first.moment)
+        return [(since(began), since(ended)) for began, ended in self._pauses[first.pauses :]]
 
     def _moment(self) -> Any:
         if not is_gpu(self.device):
@@ -200,3 +203,12 @@ class Clock:
         first.synchronize()
         last.synchronize()
         return float(first.elapsed_time(last)) / 1000
+
+
+@contextlib.contextmanager
+def paused(clocks: Iterable[Clock]) -> Iterator[None]:
+    """On a GPU, only the time for which the stream stands idle inside counts as a pause."""
+    began = [(clock, clock._moment()) for clock in clocks]
+    yield
+    for clock, moment in began:
+        clock._pauses.append((moment, clock._moment()))

@@ -114,6 +114,15 @@ def is_script() -> bool:
     return not is_unwatched() and torch_private.backward_id() == -1
 
 
+def found_in(kind: type[torch.Tensor], value: Any) -> Iterator[torch.Tensor]:
+    """The tensors of exactly this class among an operator's arguments."""
+    if type(value) is kind:
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for member in value.values() if isinstance(value, dict) else value:
+            yield from found_in(kind, member)
+
+
 @torch_private.never_compiled
 def _get(parameter: torch.Tensor) -> torch.Tensor | None:
     if get_ident() in _unwatched_threads:

@@ -4,61 +4,85 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import time
 import warnings
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ascwfbp.base.race import LEAST_GAIN
 from ascwfbp.compiler import registry
 from ascwfbp.compiler.choice import Fusion
 from ascwfbp.compiler.interference import busy_share
+from ascwfbp.engine import Extension
+from ascwfbp.engine.planning.planner import Planner
+from ascwfbp.engine.planning.profiling import MOST_LANES, Survey
 from ascwfbp.lanes import Lanes
+from ascwfbp.reducer import Entry
+from ascwfbp.solver import Network
 from ascwfbp.solver.fusion import Link
 
 if TYPE_CHECKING:
     from ascwfbp.compiler.forward import CompiledForward
-    from ascwfbp.engine.planning.profiling import Survey
-
-TRIAL_WINS = 3
 
 
-class Fusing:
-    """Building it is a collective. It is `active` on every rank or on none."""
+class Fusing(Extension):
+    _lanes: Lanes
 
-    def __init__(self, lanes: Lanes, parameters: Mapping[str, torch.Tensor]) -> None:
+    def __init__(self) -> None:
         self.result: Fusion | None = None
-        self._lanes, self._parameters = lanes, parameters
+        self._models: list[CompiledForward] = []
+        self._parameters: list[torch.Tensor] = []
+        self._names: dict[int, str] = {}
         self._changes = registry.changes
-        self._models = registry.holding(parameters.values())
-        self._names = {id(parameter): name for name, parameter in parameters.items()}
+
+    def laid_out(self, lanes: Lanes, layout: dict[str, Entry]) -> None:
+        dense = [entry for entry in layout.values() if not entry.gathered]
+        self._lanes, self._parameters = lanes, [entry.parameter for entry in dense]
+        self._changes, self._models = registry.changes, registry.holding(self._parameters)
+        self._names = {id(entry.parameter): entry.name for entry in dense}
         for model in self._models:
             held = [p for p in model.model.parameters() if id(p) in self._names]
             model.claims[self] = sum(parameter.nbytes for parameter in held)
-        self.active = True
-        self.active = self._agree(bool(self._models))
+        self.tunes = True
+        self.tunes = self._agree(bool(self._models))
 
-    def has_news(self) -> bool:
+    def needs_new_plan(self) -> bool:
         """Whether this rank has compiled a model, or failed to, since the ranks last agreed."""
         if self._changes == registry.changes:
             return False
         self._changes = registry.changes
-        models = registry.holding(self._parameters.values())
-        failed = self.active and any(model.backend.failure for model in models)
+        models = registry.holding(self._parameters)
+        failed = self.tunes and any(model.backend.failure for model in models)
         return failed or not set(models) <= set(self._models)
 
-    def start_profile(self) -> None:
+    def tune(self, planner: Planner) -> Generator[None, None, Network | None]:
+        """Profile the compiled graphs whole, cut them, and see whether that pays."""
         self.result = None
         for model in self._own():
             model.backend.start_profile(self._names)
-
-    def choose(self, survey: Survey | str, lanes: int, device: torch.device) -> Fusion | None:
-        """Rank 0 searches, and all compile its choice."""
-        for model in self._own():
-            model.backend.timing = False
+        survey = yield from planner.survey("single")
+        self._stop_timing()
         if isinstance(survey, str):
             return None
+        began = time.perf_counter()
+        self.result = self._choose(survey, planner.config.lanes or MOST_LANES, planner.device)
+        planner.count_pause(began)
+        if (fusion := self.result) is not None:
+            planner.say(_in_words(fusion))
+            if isinstance(planner.config.schedule, str):
+                planner.use_buckets(fusion.reorder([g.name for g in survey.workload.gradients]))
+            yield from self._try_out(planner, fusion)
+        return survey.network
+
+    def plan_dropped(self) -> None:
+        self._stop_timing()
+        for model in self._models:
+            model.claims.pop(self, None)
+        self.result, self._models, self._parameters = None, [], []
+
+    def _choose(self, survey: Survey, lanes: int, device: torch.device) -> Fusion | None:
+        """Rank 0 searches, and all compile its choice."""
         share = busy_share(self._lanes, survey.network, device, survey.workload.bytes)
         answer = self._search(survey, lanes, share) if self._lanes.rank == 0 else None
         message = self._lanes.broadcast(json.dumps(answer).encode(), 0, "Sharing the regions")
@@ -67,45 +91,34 @@ class Fusing:
                 f"ascwfbp could not search for regions ({answer}). Each graph stays whole.",
                 stacklevel=2,
             )
-        elif answer is not None:
-            fusion = Fusion.of(answer)
-            # The ranks meet after each region, so that no wait is as long as all the compiling.
-            work = self._compile(fusion)
-            while self._agree(next(work, False)):
-                pass
-            self.result = fusion if self.active else None
-        return self.result
+        if not isinstance(answer, dict):
+            return None
+        fusion = Fusion.of(answer)
+        # The ranks meet after each region, so that no wait is as long as all the compiling.
+        work = self._compile(fusion)
+        while self._agree(next(work, False)):
+            pass
+        return fusion if self.tunes else None
 
-    def try_out(
-        self, step_seconds: Callable[[], float], device: torch.device
-    ) -> Generator[None, None, str]:
-        """Take real steps against whole graphs and eager mode, in turns. Returns the winner."""
-        assert self.result is not None
-        rivals = ["whole"] if len(self.result.regions) > len(self.result.cuts) else []
-        if device.type == "cpu":  # On a GPU, eager mode may not fit in memory.
-            rivals.append("eager")
-        kept = "regions"
-        for rival in rivals:
-            wins = {rival: 0, kept: 0}
-            while max(wins.values()) < TRIAL_WINS:
-                seconds = {}
-                for mode in wins:
-                    self._run_as(mode)
-                    yield
-                    seconds[mode] = step_seconds()
-                wins[rival if seconds[rival] < seconds[kept] * (1 - LEAST_GAIN) else kept] += 1
-            kept = rival if wins[rival] > wins[kept] else kept
-        self._run_as(kept)
-        for model in self._own() if kept != "regions" else ():
-            model.backend.cuts = ()  # New shapes need none.
-        self.result = dataclasses.replace(self.result, kept=kept)
-        return kept
+    def _try_out(self, planner: Planner, fusion: Fusion) -> Iterator[None]:
+        """Race the regions against whole graphs and eager mode."""
+        modes = ["regions", "whole"] if len(fusion.regions) > len(fusion.cuts) else ["regions"]
+        if planner.device.type == "cpu":  # On a GPU, eager mode may not fit in memory.
+            modes.append("eager")
+        if len(modes) == 1:
+            yield  # The first step with new code and buffers is not typical.
+            return
+        winner = yield from planner.race([[] for _ in modes], lambda n: self._run_as(modes[n]))
+        self._run_as(kept := modes[winner])
+        self.result = dataclasses.replace(fusion, kept=kept)
+        if kept != "regions":
+            planner.say(f"the model runs {kept}, which was faster in real steps")
+            for model in self._own():
+                model.backend.cuts = ()  # New shapes need none.
 
-    def close(self) -> None:
+    def _stop_timing(self) -> None:
         for model in self._own():
             model.backend.timing = False
-        for model in self._models:
-            model.claims.pop(self, None)
 
     def _run_as(self, mode: str) -> None:
         for model in self._own():
@@ -141,7 +154,16 @@ class Fusing:
         flags, failures = zip(*map(json.loads, rows), strict=True)
         for rank, failure in enumerate(failures):
             if failure:
-                self.active = False
+                self.tunes = False
                 for model in self._models:
                     model.fall_back(f" on rank {rank}", failure)
-        return self.active and any(flags)
+        return self.tunes and any(flags)
+
+
+def _in_words(fusion: Fusion) -> str:
+    source = "from the cache" if fusion.cached else f"search {fusion.search_seconds:.1f} s"
+    return (
+        f"backward runs as {len(fusion.regions)} region(s), with {fusion.recomputed} operator(s) "
+        f"recomputed: predicted step {fusion.step_seconds * 1e3:.1f} ms, or "
+        f"{fusion.whole_step_seconds * 1e3:.1f} ms uncut ({source})"
+    )

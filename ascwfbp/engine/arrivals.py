@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -74,6 +75,18 @@ class Arrivals:
         self._passes, self._repeats = passes, 0
         self._history.clear()
         self.expected = dict.fromkeys(self._watched, passes)
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        with self.lock:
+            self.read()
+            before, self.holding = self.holding, True
+        try:
+            yield
+        finally:
+            with self.lock:
+                self.read()
+                self.holding = before
 
     def read(self) -> list[str]:
         """Count what has arrived since the last call. Returns the gradients that it completed."""

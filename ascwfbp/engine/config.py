@@ -1,19 +1,13 @@
-"""The optimizer's arguments, checked."""
+"""An engine's options, checked."""
 
 from __future__ import annotations
 
 import hashlib
 import os
-from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
-from ascwfbp.compat import horovod_support
 from ascwfbp.lanes import TRANSPORTS
-from ascwfbp.lanes.world import World
 from ascwfbp.reducer import Wire
 from ascwfbp.solver import MAX_LANES, Schedule, check_strategy, is_strategy
 
@@ -22,23 +16,23 @@ MAX_TIMEOUT = 7 * 24 * 3600
 
 
 @dataclass(frozen=True)
-class Options:
-    compression: Any
-    passes: int
-    op: str
-    predivide: float
-    sparse_as_dense: bool
-    process_set: Any
-    schedule: str | Schedule
-    lanes: int | None
-    transport: str | None
-    interface: str | None
-    timeout: float
-    sync: str
-    overlap: torch.nn.Module | None
-    shard: bool
-    world: World | None = None  # In place of the launcher's.
+class Config:
+    op: str = "average"  # Or "sum".
+    predivide: float = 1.0
+    compression: Any = None
+    sparse_as_dense: bool = False
+    passes: int = 1
+    schedule: str | Schedule = "optimal"
+    lanes: int | None = None
+    transport: str | None = None
+    interface: str | None = None
+    timeout: float = DEFAULT_TIMEOUT
+    sync: str = "step"  # When the front end has `.grad` reduced.
+    overlap: bool = False
+    shard: bool = False
     sends_early: bool = True  # False if the ranks' graphs differ by design. It matters on NCCL.
+    connects_late: bool = False  # At the first round. Other ranks may be elsewhere until then.
+    has_deputy: bool = False  # Whether one rank alone may ask for the sums.
 
     def __post_init__(self) -> None:
         check_passes(self.passes)
@@ -66,16 +60,9 @@ class Options:
             raise ValueError(f"transport is {self.transport!r}. Use one of {TRANSPORTS}.")
         if self.sync not in ("use", "step", "backward"):
             raise ValueError(f"sync is {self.sync!r}. Use 'use', 'step' or 'backward'.")
-        if self.process_set is not None and not hasattr(self.process_set, "process_set_id"):
-            raise ValueError(
-                f"process_set is a {type(self.process_set).__name__}, but only an hvd.ProcessSet "
-                "will do. Launch with horovodrun and use hvd.add_process_set(), or leave it out."
-            )
         self._check_modes()
 
     def _check_modes(self) -> None:
-        if self.overlap is not None and not isinstance(self.overlap, torch.nn.Module):
-            raise TypeError(f"overlap is {self.overlap!r}. Give the model, as in overlap=model.")
         if not isinstance(self.shard, bool):
             raise TypeError(f"shard is {self.shard!r}. Give True or False.")
         if self.shard and self.compression is not None:
@@ -83,22 +70,15 @@ class Options:
                 "shard=True sends weights where the gradients were, and compressing them would "
                 "lose precision. Leave out either shard or compression."
             )
-        if self.shard and horovod_support.is_elastic():
-            raise ValueError(
-                "With shard=True a lost rank takes its part of the optimizer's state with it, so "
-                "an elastic job could not go on. Leave shard out."
-            )
-        if self.op == "adasum" and self.splits_update:
-            raise ValueError("Horovod runs Adasum, without overlap= or shard=. Leave them out.")
         if isinstance(self.schedule, Schedule):
             if self.schedule.sharded and not self.shard:
                 raise ValueError("The schedule is for a sharded update. Pass shard=True with it.")
-            if self.schedule.overlaps and self.overlap is None:
+            if self.schedule.overlaps and not self.overlap:
                 raise ValueError("The schedule overlaps the next forward. Pass overlap=model too.")
 
     @property
     def splits_update(self) -> bool:
-        return self.shard or self.overlap is not None
+        return self.shard or self.overlap
 
     def wire(self, ranks: int) -> Wire:
         before, after = 1.0, 1.0
@@ -127,7 +107,7 @@ class Options:
             "lanes": self.lanes,
             "transport": self.transport,
             "sync": self.sync,
-            "overlap": self.overlap is not None,
+            "overlap": self.overlap,
             "shard": self.shard,
         }
         return {f"option {name}": str(value) for name, value in values.items()}
@@ -143,16 +123,6 @@ def check_timeout(timeout: float) -> None:
         raise ValueError(f"timeout is {timeout!r}. Give seconds, above 0 and up to {MAX_TIMEOUT}.")
 
 
-def read_op(op: Any) -> str:
-    name = "average" if op is None else horovod_support.OPS.get(op, str(op).lower())
-    if name not in horovod_support.OPS.values():
-        raise ValueError(
-            f"op={op!r} is not supported. Use hvd.Average, hvd.Sum or hvd.Adasum, "
-            "or without Horovod 'average' or 'sum'."
-        )
-    return name
-
-
 def read_schedule(schedule: str | os.PathLike[str] | Schedule) -> str | Schedule:
     if isinstance(schedule, Schedule):
         return schedule
@@ -164,43 +134,3 @@ def read_schedule(schedule: str | os.PathLike[str] | Schedule) -> str | Schedule
             check_strategy(schedule)
             return schedule
     return Schedule.load(schedule)
-
-
-def check_groups(groups: Any) -> None:
-    """Horovod's rules. The groups themselves are the schedule's to choose."""
-    if groups is None or (isinstance(groups, int) and groups > 0):
-        return
-    if not isinstance(groups, list):
-        raise ValueError(
-            f"groups is {groups!r}. It should be a positive integer or a list of lists of tensors."
-        )
-    members = [member for group in groups for member in group]
-    if not all(isinstance(member, torch.Tensor) for member in members):
-        raise ValueError("groups must consist of torch.Tensor.")
-    if len(set(map(id, members))) < len(members):
-        raise ValueError("A parameter can only appear once in groups.")
-
-
-def read_names(
-    named_parameters: Iterable[tuple[str, torch.Tensor]] | None, optimizer: torch.optim.Optimizer
-) -> dict[torch.Tensor, str]:
-    if named_parameters is None:
-        return {}
-    pairs = list(named_parameters)
-    if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
-        raise ValueError(
-            "named_parameters should be a sequence of tuples (name, parameter), such as "
-            "model.named_parameters()."
-        )
-    if repeated := [str(name) for name, n in Counter(name for name, _ in pairs).items() if n > 1]:
-        raise ValueError(
-            f"Parameter names in named_parameters must be unique. Repeated: {', '.join(repeated)}."
-        )
-    names = {parameter: str(name) for name, parameter in reversed(pairs)}
-    unnamed = [p for group in optimizer.param_groups for p in group["params"] if p not in names]
-    if unnamed:
-        raise ValueError(
-            f"named_parameters was given, but {len(unnamed)} of the optimizer's parameters were "
-            f"not named. The first has shape {list(unnamed[0].shape)}."
-        )
-    return names

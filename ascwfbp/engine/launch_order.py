@@ -24,7 +24,7 @@ _live: weakref.WeakSet[LaunchOrder] = weakref.WeakSet()
 
 
 class LaunchOrder:
-    """One for each connected synchronizer. Unless `early`, groups always wait for the close."""
+    """One for each connected engine. Unless `early`, groups always wait for the close."""
 
     def __init__(self, lanes: Lanes, passes: int, on_gpu: bool, early: bool) -> None:
         self.may_launch = True  # In the middle of the running pass.

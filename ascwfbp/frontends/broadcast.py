@@ -12,6 +12,7 @@ import torch
 from ascwfbp.engine.config import DEFAULT_TIMEOUT, check_timeout
 from ascwfbp.lanes import Lanes
 from ascwfbp.lanes.agreement import require_same
+from ascwfbp.lanes.broadcast import send_tensors
 from ascwfbp.lanes.world import find_world
 
 Tensors = Mapping[str, Any] | Iterable[torch.Tensor | tuple[str, torch.Tensor]]
@@ -51,17 +52,6 @@ def broadcast_optimizer_state(
     with _connection(root_rank, interface, timeout) as lanes:
         if lanes is not None:
             send_state(lanes, optimizer, root_rank)
-
-
-@torch.no_grad()
-def send_tensors(lanes: Lanes, tensors: dict[str, torch.Tensor], root: int) -> None:
-    facts = {f"tensor {name!r}": f"{t.dtype} {list(t.shape)}" for name, t in tensors.items()}
-    require_same(lanes, facts, "Give every rank the same model.")
-    for name, tensor in sorted(tensors.items()):
-        if tensor.numel():
-            staged = tensor.detach().cpu().contiguous()
-            lanes.broadcast_into(staged.view(-1).view(torch.uint8), root, f"Broadcasting {name!r}")
-            tensor.copy_(staged)
 
 
 def send_state(lanes: Lanes, optimizer: torch.optim.Optimizer, root: int) -> None:

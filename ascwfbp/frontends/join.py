@@ -7,14 +7,14 @@ import gc
 import pickle
 import weakref
 from concurrent import futures
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ascwfbp.base.deadlines import in_background
-from ascwfbp.compat import horovod_support, torch_private
-from ascwfbp.engine.voting import Intent, Settler
-from ascwfbp.frontends.broadcast import send_state, send_tensors
+from ascwfbp.compat import horovod_support
+from ascwfbp.engine import Engine
+from ascwfbp.frontends.broadcast import send_state
 from ascwfbp.lanes import Lanes
 from ascwfbp.lanes.agreement import require_same
 from ascwfbp.lanes.world import rank
@@ -25,7 +25,17 @@ from ascwfbp.safeguards.replicas import Replicas
 Optimizer = torch.optim.Optimizer
 PROGRESS = ("last_epoch", "_step_count", "_last_lr", "_schedulers")
 
-_live = weakref.WeakKeyDictionary[Optimizer, tuple[Optimizer, Settler, Replicas, BesideDDP]]()
+
+class Member(NamedTuple):
+    """What `join` needs of one distributed optimizer."""
+
+    engine: Engine
+    original: Optimizer
+    replicas: Replicas
+    beside: BesideDDP
+
+
+_live = weakref.WeakKeyDictionary[Optimizer, Member]()
 
 
 def join() -> int:
@@ -36,17 +46,16 @@ def join() -> int:
     date from the last.
     """
     gc.collect()  # A dropped optimizer must be gone on every rank, or on none.
-    for *_, beside in list(_live.values()):
-        beside.refuse_join()
-    live = [(optimizer, settler) for optimizer, (_, settler, _, _) in list(_live.items())]
-    live = [(optimizer, settler) for optimizer, settler in live if not settler.synchronizer.closed]
+    for member in list(_live.values()):
+        member.beside.refuse_join()
+    live = [pair for pair in list(_live.items()) if not pair[1].engine.sender.closed]
     # The other ranks may step their optimizers in any order, so each is served by a thread.
     # Connecting is not: it must happen in one order.
-    for _, settler in live:
-        settler.synchronizer.ensure_connected()
-    live = [(optimizer, settler) for optimizer, settler in live if settler.synchronizer.lanes]
-    others = [in_background(functools.partial(_stand_in, settler)) for _, settler in live[1:]]
-    missed = [_stand_in(live[0][1])] if live else []
+    for _, member in live:
+        member.engine.sender.ensure_connected()
+    live = [(optimizer, member) for optimizer, member in live if member.engine.lanes]
+    others = [in_background(functools.partial(_stand_in, member.engine)) for _, member in live[1:]]
+    missed = [_stand_in(live[0][1].engine)] if live else []
     futures.wait(others)  # Their own waits have deadlines.
     missed += [future.result() for future in others]
     last = [
@@ -55,15 +64,9 @@ def join() -> int:
     return last[0] if last else rank()
 
 
-def register(
-    optimizer: Optimizer,
-    original: Optimizer,
-    settler: Settler,
-    replicas: Replicas,
-    beside: BesideDDP,
-) -> None:
+def register(optimizer: Optimizer, member: Member) -> None:
     """Have `join` serve this optimizer, and `hvd.join`, which by itself serves only Horovod."""
-    _live[optimizer] = original, settler, replicas, beside
+    _live[optimizer] = member
     if (hvd := horovod_support.loaded()) is not None:
         hvd.join = _horovod_join
 
@@ -74,38 +77,28 @@ def _horovod_join(device: int = -1) -> int:
     return int(horovod_support.loaded().synchronize(handle))
 
 
-def _stand_in(settler: Settler) -> int:
-    """Returns the number of rounds that this rank sat out. The first gets what it accumulated."""
-    missed = 0
-    while (done := settler.settle(Intent.JOIN)) is not Intent.JOIN:
-        missed += 1
-        if done is Intent.STEP:
-            for parameter in settler.synchronizer.parameters.values():
-                torch_private.set_grad(parameter, None)
-            settler.updated()
-    return missed
+def _stand_in(engine: Engine) -> int:
+    """Returns the number of rounds that this rank sat out."""
+    return sum(iter(engine.stand_in, False))
 
 
-def _catch_up(optimizer: Optimizer, settler: Settler, missed: int, in_all: int) -> int:
-    synchronizer = settler.synchronizer
-    lanes = synchronizer.lanes
+def _catch_up(optimizer: Optimizer, member: Member, missed: int, in_all: int) -> int:
+    engine, original, replicas, _ = member
+    lanes = engine.lanes
     assert lanes is not None
-    message = b"%d %d %d %d" % (missed, in_all, synchronizer.step, rank())
+    message = b"%d %d %d" % (missed, in_all, rank())
     rows = [list(map(int, row.split())) for row in lanes.gather(message, "Joining")]
     source = min(range(lanes.size), key=lambda other: rows[other][:2])
-    synchronizer.step = rows[source][2]
     if any(row[0] for row in rows):
-        original, _, replicas, _ = _live[optimizer]
         copies = replicas.masters.copies()  # The script has missed its chances to renew them.
-        send_tensors(lanes, synchronizer.parameters, source)
         if replicas.freeze_alike:
-            _send_frozen(lanes, synchronizer.parameters, source)
+            _send_frozen(lanes, engine.sender.parameters, source)
+        engine.catch_up(source)
         for master, copy in copies.items():
             copy.detach().copy_(master.detach())
         send_state(lanes, optimizer, source)
         _send_companions(lanes, (optimizer, original), source)
-        settler.caught_up(lanes, source)
-    return rows[source][3]
+    return rows[source][2]
 
 
 def _send_frozen(lanes: Lanes, parameters: dict[str, torch.Tensor], source: int) -> None:

@@ -1,4 +1,4 @@
-"""The runtime's first layer: collectives on buffers, over several lanes, with deadlines."""
+"""Finds the job's ranks, and runs collectives among them: on several lanes, with deadlines."""
 
 from ascwfbp.lanes.lane import Work, part_range
 from ascwfbp.lanes.lanes import TRANSPORTS, Lanes

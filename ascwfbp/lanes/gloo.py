@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from ascwfbp.compat import torch_private
 from ascwfbp.lanes import halves
-from ascwfbp.lanes.lane import LIBRARY_TIMEOUT, Work
+from ascwfbp.lanes.lane import LIBRARY_TIMEOUT, AllOf, Runs, Work
 
 DIRECT_BYTES = 512 << 10
 DIRECT_RANKS = 16
@@ -45,17 +45,6 @@ class GlooWork:
         return bool(self._work.is_completed())
 
 
-class AllOf:
-    def __init__(self, *works: Work) -> None:
-        self._works = works
-
-    def wait(self, seconds: float) -> bool:
-        return all(work.wait(seconds) for work in self._works)
-
-    def is_done(self) -> bool:
-        return all(work.is_done() for work in self._works)
-
-
 class GlooLane:
     """Takes CPU and CUDA buffers. Gloo stages the latter through pinned memory."""
 
@@ -79,7 +68,7 @@ class GlooLane:
         copies = buffer.expand(size, -1).contiguous()
         parts = torch.empty_like(copies)
         lengths = [len(buffer)] * size
-        runs = halves.Runs(copies.view(-1), lengths, parts.view(-1), lengths)
+        runs = Runs(copies.view(-1), lengths, parts.view(-1), lengths)
 
         def add_up() -> None:  # One by one, so that every rank rounds alike.
             buffer.copy_(functools.reduce(torch.Tensor.add_, parts))
@@ -97,7 +86,7 @@ class GlooLane:
         turns = halves.all_gather_in_place(self._group, buffer)
         return AllOf(*(self._exchange(runs, run_bytes) for runs in turns))
 
-    def exchange(self, runs: halves.Runs, run_bytes: int) -> Work:
+    def exchange(self, runs: Runs, run_bytes: int) -> Work:
         return self._exchange(runs, run_bytes)
 
     def broadcast(self, buffer: torch.Tensor, root: int) -> Work:
@@ -117,7 +106,7 @@ class GlooLane:
         return True
 
     def _exchange(
-        self, runs: halves.Runs, run_bytes: int, then: Callable[[], object] | None = None
+        self, runs: Runs, run_bytes: int, then: Callable[[], object] | None = None
     ) -> Work:
         """Data for lower ranks takes the `downward` lane, if there is one.
 

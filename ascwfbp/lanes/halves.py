@@ -6,44 +6,11 @@ Gloo's own reduce-scatter is a whole all-reduce underneath, so both halves are a
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-import torch.distributed as dist
 
-from ascwfbp.lanes.lane import part_range
-
-
-class Runs(NamedTuple):
-    """An all-to-all: two flat buffers, and the length of each rank's run in them."""
-
-    outgoing: torch.Tensor
-    sent: list[int]
-    incoming: torch.Tensor
-    received: list[int]
-
-    def start(self, group: Any) -> Any:
-        return group.alltoall_base(
-            self.incoming, self.outgoing, self.received, self.sent, dist.AllToAllOptions()
-        )
-
-    def as_bytes(self) -> Runs:
-        """NCCL takes only some types, even where it merely moves them."""
-        width = self.incoming.element_size()
-        outgoing, incoming = self.outgoing.view(torch.uint8), self.incoming.view(torch.uint8)
-        sent, received = ([n * width for n in lengths] for lengths in (self.sent, self.received))
-        return Runs(outgoing, sent, incoming, received)
-
-    def by_direction(self, rank: int) -> tuple[Runs, Runs]:
-        """What goes to the same or a higher rank, and what goes to a lower one."""
-        sent, received, size = self.sent, self.received, len(self.sent)
-        down, up = self.outgoing.tensor_split([sum(sent[:rank])])
-        edge = rank + 1
-        from_below, from_above = self.incoming.tensor_split([sum(received[:edge])])
-        return (
-            Runs(up, [0] * rank + sent[rank:], from_below, received[:edge] + [0] * (size - edge)),
-            Runs(down, sent[:rank] + [0] * (size - rank), from_above, [0] * edge + received[edge:]),
-        )
+from ascwfbp.lanes.lane import Runs, part_range
 
 
 def reduce_scatter(

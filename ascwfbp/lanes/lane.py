@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from datetime import timedelta
-from typing import TYPE_CHECKING, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
-
-if TYPE_CHECKING:
-    from ascwfbp.lanes.halves import Runs
+import torch.distributed as dist
 
 # The libraries' own timeouts count from an operation's launch, when nobody may be waiting for it
 # yet. So they are set out of reach, and `Lanes.wait` keeps the deadline.
@@ -21,12 +19,55 @@ def part_range(length: int, rank: int, size: int) -> range:
     return range(rank * each, length if rank == size - 1 else (rank + 1) * each)
 
 
+class Runs(NamedTuple):
+    """An all-to-all: two flat buffers, and the length of each rank's run in them."""
+
+    outgoing: torch.Tensor
+    sent: list[int]
+    incoming: torch.Tensor
+    received: list[int]
+
+    def start(self, group: Any) -> Any:
+        return group.alltoall_base(
+            self.incoming, self.outgoing, self.received, self.sent, dist.AllToAllOptions()
+        )
+
+    def as_bytes(self) -> Runs:
+        """NCCL takes only some types, even where it merely moves them."""
+        width = self.incoming.element_size()
+        outgoing, incoming = self.outgoing.view(torch.uint8), self.incoming.view(torch.uint8)
+        sent, received = ([n * width for n in lengths] for lengths in (self.sent, self.received))
+        return Runs(outgoing, sent, incoming, received)
+
+    def by_direction(self, rank: int) -> tuple[Runs, Runs]:
+        """What goes to the same or a higher rank, and what goes to a lower one."""
+        sent, received, size = self.sent, self.received, len(self.sent)
+        down, up = self.outgoing.tensor_split([sum(sent[:rank])])
+        edge = rank + 1
+        from_below, from_above = self.incoming.tensor_split([sum(received[:edge])])
+        return (
+            Runs(up, [0] * rank + sent[rank:], from_below, received[:edge] + [0] * (size - edge)),
+            Runs(down, sent[:rank] + [0] * (size - rank), from_above, [0] * edge + received[edge:]),
+        )
+
+
 class Work(Protocol):
     def wait(self, seconds: float) -> bool:
         """Whether the operation finished in time. Raises RuntimeError if it failed."""
 
     def is_done(self) -> bool:
         """Whether `wait` would return or raise at once. Any thread may ask."""
+
+
+class AllOf:
+    def __init__(self, *works: Work) -> None:
+        self._works = works
+
+    def wait(self, seconds: float) -> bool:
+        return all(work.wait(seconds) for work in self._works)
+
+    def is_done(self) -> bool:
+        return all(work.is_done() for work in self._works)
 
 
 class Lane(Protocol):

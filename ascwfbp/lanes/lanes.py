@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
 import time
@@ -19,12 +18,12 @@ import torch.distributed as dist
 from ascwfbp.base.deadlines import in_background, within
 from ascwfbp.base.errors import name_ranks
 from ascwfbp.compat import horovod_support, torch_private
-from ascwfbp.compat.devices import Clock
+from ascwfbp.compat.devices import Clock, paused
 from ascwfbp.lanes import cleanup, nccl_settings
 from ascwfbp.lanes.gloo import GlooLane
-from ascwfbp.lanes.halves import Runs
-from ascwfbp.lanes.lane import Lane, Work, part_range
+from ascwfbp.lanes.lane import AllOf, Lane, Runs, Work, part_range
 from ascwfbp.lanes.meeting import SAME_ORDER, MeetingError, meet
+from ascwfbp.lanes.nccl import NcclWork
 from ascwfbp.lanes.roll_call import BEAT_SECONDS, RollCall
 from ascwfbp.lanes.tracer import Tracer
 from ascwfbp.lanes.transports import TRANSPORTS, choose_transport
@@ -46,10 +45,11 @@ class Lanes:
         self.rank, self.size = world.rank, world.size
         self.transports: dict[str, str] = {}
         self.concurrent = True  # Whether the open lanes may safely run at once.
-        self.waits, self.waited_seconds = 0, 0.0
-        self.clock: Clock | None = None  # It stands still during waits.
+        self.gpu_waits = 0  # How often the host has stopped for transfers on a GPU.
+        self.clocks: dict[str, Clock] = {}  # They stand still during waits.
         self.tracer: Tracer | None = None
         self.before_closing: Callable[[], None] | None = None  # May wait for what is in flight.
+        self._followed: list[tuple[Work, str]] = []
         self._error = world.error
         self._failure = ""
         self._pid = os.getpid()
@@ -241,20 +241,35 @@ class Lanes:
 
     def wait(self, work: Work, what: str) -> None:
         """Wait for an operation, or raise an error that says what it was and who is missing."""
-        entered = time.perf_counter()
+        self.gpu_waits += isinstance(work, NcclWork)
         try:
-            with self.clock.paused() if self.clock else contextlib.nullcontext():
+            with paused(self.clocks.values()):
                 reason = self._watch.until_done(work, what)
         except BaseException as error:  # Ctrl-C: the other ranks cannot finish without this one.
             self.close(f"was interrupted by {type(error).__name__}")
             raise
         if reason:
             self._fail(what, reason)
-        now = time.perf_counter()
-        self.waits += 1
-        self.waited_seconds += now - entered
-        if self.tracer is not None:
-            self.tracer.waits.append((entered, now))
+
+    def follow(self, work: Work, what: str) -> None:
+        """`wait`, but on NCCL only the stream waits. The result is not sound until `confirm`."""
+        if isinstance(work, NcclWork):
+            with paused(self.clocks.values()):
+                if work.follow():
+                    return self._followed.append((work, what))
+        self.wait(work, what)
+
+    def confirm(self) -> None:
+        """Stop the host, once, until all that streams have followed has ended well."""
+        followed, self._followed = self._followed, []
+        if followed:
+            self.gpu_waits += 1
+            what = next((what for work, what in followed if not work.is_done()), followed[0][1])
+            self.wait(AllOf(*(work for work, _ in followed)), what)
+
+    @property
+    def streams_can_wait(self) -> bool:
+        return self.transports.get("cuda") == "nccl"
 
     def note(self, key: tuple[str, int], work: Work) -> None:
         if self.tracer is not None:

@@ -12,8 +12,7 @@ import torch
 from mpi4py import MPI
 
 from ascwfbp.compat.devices import Handover
-from ascwfbp.lanes.halves import Runs
-from ascwfbp.lanes.lane import Work, part_range
+from ascwfbp.lanes.lane import Runs, Work, part_range
 
 SCRATCH_BYTES = 4 << 20
 MESSAGE_BYTES = 1 << 30  # MPI counts in 32 bits.

@@ -14,8 +14,7 @@ import torch.distributed as dist
 from ascwfbp.base.deadlines import in_background, poll
 from ascwfbp.compat import devices, torch_private
 from ascwfbp.lanes import cleanup, nccl_settings
-from ascwfbp.lanes.halves import Runs
-from ascwfbp.lanes.lane import LIBRARY_TIMEOUT, Work
+from ascwfbp.lanes.lane import LIBRARY_TIMEOUT, Runs, Work
 from ascwfbp.lanes.watch import Watch
 
 DRAIN_SECONDS = 1.0
@@ -40,13 +39,19 @@ class NcclWork:
     def wait(self, seconds: float) -> bool:
         if not poll(self.is_done, seconds):
             return False
+        if not self.follow():
+            raise RuntimeError(self.error())
+        self._parts = []
+        return True
+
+    def follow(self) -> bool:
+        """Make the current stream wait for it, and not the host. False if it has failed."""
         # Asked first: torch's `wait` is silent after an abort, and after an error it aborts this
         # one group inline, which blocks for as long as another lane's kernel is stuck.
-        if error := self.error():
-            raise RuntimeError(error)
+        if self.error():
+            return False
         for work, _ in self._parts or ():
             work.wait()
-        self._parts = []
         return True
 
     def is_done(self) -> bool:

@@ -1,4 +1,4 @@
-"""Notes when one step's operations are issued and finish, and when the training thread waits."""
+"""Notes when one step's operations are issued, and when they finish."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass
 
 from ascwfbp.base.deadlines import in_background
+from ascwfbp.compat.devices import Clock, Mark
 from ascwfbp.lanes.lane import Work
 
 POLL_SECONDS = 0.001
@@ -16,22 +17,22 @@ PATIENCE_SECONDS = 60.0
 @dataclass
 class Operation:
     key: tuple[str, int]
-    issued: float
-    ended: float = 0.0
+    issued: Mark
+    ended: float = 0.0  # By `time.perf_counter`.
 
 
 class Tracer:
     """The libraries do not say when an operation ended, so a thread polls while any is running."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Clock) -> None:
+        self.clock = clock
         self.operations: list[Operation] = []
-        self.waits: list[tuple[float, float]] = []
         self._new: queue.SimpleQueue[tuple[Operation, Work] | None] = queue.SimpleQueue()
         self._abandoned = False
         self.finished = in_background(self._follow)
 
     def issued(self, key: tuple[str, int], work: Work) -> None:
-        self.operations.append(Operation(key, time.perf_counter()))
+        self.operations.append(Operation(key, self.clock.now()))
         self._new.put((self.operations[-1], work))
 
     def end(self, abandon: bool = False) -> None:

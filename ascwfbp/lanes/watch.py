@@ -6,20 +6,27 @@ import threading
 import time
 import warnings
 import weakref
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 from ascwfbp.base.deadlines import in_background
 from ascwfbp.lanes import cleanup
 from ascwfbp.lanes.lane import Work
 from ascwfbp.lanes.roll_call import BEAT_SECONDS, SILENCE_SECONDS, RollCall
 
-if TYPE_CHECKING:
-    from ascwfbp.lanes.nccl import NcclLane
-
 WARN_SECONDS = 60.0
 LISTEN_SECONDS = SILENCE_SECONDS + 2 * BEAT_SECONDS
 
 _overseeing: weakref.WeakSet[Watch] = weakref.WeakSet()
+
+
+class Overseen(Protocol):
+    """A lane whose operations can be stuck on a GPU."""
+
+    launches: int
+
+    def oldest(self) -> Any: ...
+
+    def abort(self) -> None: ...
 
 
 class Watch:
@@ -30,7 +37,7 @@ class Watch:
         self.roll_call: RollCall | None = None  # None again once the lanes are closed.
         self.failure = ""
         self._waiting: set[int] = set()
-        self._overseen: list[weakref.ref[NcclLane]] = []
+        self._overseen: list[weakref.ref[Overseen]] = []
 
     def until_done(self, work: Work, what: str) -> str:
         """Returns why the operation did not finish, or nothing if it did."""
@@ -43,7 +50,7 @@ class Watch:
         finally:
             self._waiting.discard(thread)
 
-    def oversee(self, lane: NcclLane) -> None:
+    def oversee(self, lane: Overseen) -> None:
         """Keep this lane's deadlines even while nobody waits here.
 
         A kernel that waits for a lost rank also stops whatever synchronizes its GPU, such as
@@ -63,7 +70,7 @@ class Watch:
         watches = [watch for watch in list(_overseeing) if watch is not self]
         return sum(lane.launches for watch in watches for lane in watch._lanes())
 
-    def _lanes(self) -> list[NcclLane]:
+    def _lanes(self) -> list[Overseen]:
         return [lane for alive in self._overseen if (lane := alive()) is not None]
 
     def _oversee(self) -> None:

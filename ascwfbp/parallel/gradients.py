@@ -6,38 +6,27 @@ from collections import defaultdict
 
 import torch
 
-from ascwfbp.compat import devices
+from ascwfbp.compat import devices, horovod_support
 from ascwfbp.compat.torch_private import after_backward, backward_id
+from ascwfbp.engine import Config, Engine
 from ascwfbp.engine.backward_end import BackwardEnd
-from ascwfbp.engine.config import Options
-from ascwfbp.engine.sender import Synchronizer
-from ascwfbp.engine.voting import Intent, Settler
 from ascwfbp.parallel.hooks import Hooks, accumulate
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.parallel.torch_private import gradient_hooks, laid_out_like
 from ascwfbp.parallel.weights import Part
-from ascwfbp.reducer import Wire
 from ascwfbp.solver import buckets
 from ascwfbp.solver.layout.plan import DEFERRED
 from ascwfbp.spread.torch_private import local_part
-from ascwfbp.updates import Updater
 
 SMALL_BYTES = 128 << 10  # Up to this, one group is not worth a pause to tune.
 
 
-class _Summing(Options):
-    """A leaf's gradient is reduced once, so it needs none of the care that op="sum" takes."""
-
-    def wire(self, ranks: int) -> Wire:
-        return Wire()
-
-
 class Gradients:
-    """Parameters that are summed among the same ranks share a synchronizer."""
+    """Parameters that are summed among the same ranks share an engine."""
 
     def __init__(self, parts: list[Part], mesh: Mesh, passes: int, schedule: str) -> None:
         self._parts, self.hooks, self._is_open = parts, Hooks(parts), False
-        # Queued once more, so that it follows the synchronizers' own callbacks.
+        # Queued once more, so that it follows the engines' own callbacks.
         self._end = BackwardEnd(lambda: after_backward(self.finish))
         groups: dict[tuple[int, ...], dict[str, torch.Tensor]] = defaultdict(dict)
         for part in parts:
@@ -45,11 +34,11 @@ class Gradients:
             if len(ranks := mesh.along(axes, part.stages)) > 1:
                 groups[ranks][part.slot.name] = part.leaf
         # Connecting and reducing both block, so all ranks take the groups in one order.
-        self._settlers = [
-            Settler(_synchronizer(mesh, ranks, groups[ranks], passes, schedule))
-            for ranks in sorted(groups)
+        self._engines = [
+            _engine(mesh, key, groups[key], passes, schedule) for key in sorted(groups)
         ]
         devices.backward_on_callers_thread(self, True)
+        horovod_support.let_rest(self, True)
 
     def parameters(self) -> list[torch.Tensor]:
         return [part.slot.get() for part in self._parts if part.leaf.requires_grad]
@@ -69,9 +58,9 @@ class Gradients:
 
     @torch.no_grad()
     def finish(self) -> None:
-        for settler in self._settlers:
-            settler.settle(Intent.STEP)
-            settler.updated()
+        for engine in self._engines:
+            engine.reduce()
+            engine.end_step()
         self._is_open, direct = False, self.hooks.release()
         grads = [part.leaf.grad for part in self._parts]
         for part in self._parts:
@@ -89,31 +78,22 @@ class Gradients:
 
     def close(self) -> None:
         devices.backward_on_callers_thread(self, False)
-        for settler in self._settlers:
-            settler.close()
+        horovod_support.let_rest(self, False)
+        for engine in self._engines:
+            engine.close()
 
 
-def _synchronizer(
+def _engine(
     mesh: Mesh, ranks: tuple[int, ...], leaves: dict[str, torch.Tensor], passes: int, schedule: str
-) -> Synchronizer:
+) -> Engine:
     sizes = [(name, leaf.nbytes) for name, leaf in leaves.items()]
     small = sum(size for _, size in sizes) <= SMALL_BYTES and schedule == "optimal"
-    options = _Summing(
-        compression=None,
-        passes=passes,
-        op="average",
-        predivide=1.0,
+    config = Config(
+        op="sum",
         sparse_as_dense=True,
-        process_set=None,
+        passes=passes,
         schedule=buckets(sizes, SMALL_BYTES, 1) if small else schedule,
-        lanes=None,
-        transport=None,
-        interface=None,
         timeout=mesh.lanes.timeout,
-        sync="step",
-        overlap=None,
-        shard=False,
-        world=mesh.lanes.world_among(ranks),
         sends_early=ranks[0] // mesh.size == ranks[-1] // mesh.size,  # All in one stage.
     )
-    return Synchronizer(options, lambda: leaves, Updater(torch.optim.Optimizer, None))
+    return Engine(lambda: leaves, config, lambda: mesh.lanes.world_among(ranks))

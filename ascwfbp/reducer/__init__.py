@@ -1,6 +1,9 @@
-"""The runtime's second layer: takes gradients as they become ready, and runs a schedule."""
+"""Runs one schedule: takes gradients as they become ready, and gives back their sums.
 
-from ascwfbp.reducer.buffers import Buffers, Run, lanes_needed
+The reducer keeps the order. How a group travels is up to its kind, in `transfers/`.
+"""
+
+from ascwfbp.reducer.buffers import Buffers, Group, Run, lanes_needed
 from ascwfbp.reducer.entries import Entry, Wire, agree_on_layout, describe
 from ascwfbp.reducer.reducer import Contents, Reducer
 from ascwfbp.reducer.round import Round
@@ -9,6 +12,7 @@ __all__ = [
     "Buffers",
     "Contents",
     "Entry",
+    "Group",
     "Reducer",
     "Round",
     "Run",

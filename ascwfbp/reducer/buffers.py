@@ -10,8 +10,9 @@ import torch
 
 from ascwfbp.compat import torch_private
 from ascwfbp.compat.devices import Streams
+from ascwfbp.lanes import Lanes, part_range
 from ascwfbp.reducer.entries import Entry
-from ascwfbp.solver import Schedule
+from ascwfbp.solver import Schedule, Slice
 
 Key = tuple[torch.dtype, torch.device]
 Span = tuple[Key, int, int]  # A block, and a range of its elements.
@@ -49,18 +50,43 @@ class Run:
             yield Run(self.index, self.start + done, length, self.message, self.offset + done)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Group:
     """A transfer laid out in memory. It packs the tensors that no earlier transfer touches."""
 
-    lane: int
-    batch: Batch
-    messages: list[torch.Tensor]
+    number: int
     label: str
-    carries: list[int] = field(default_factory=list)  # The gradients that it has a slice of.
-    runs: list[list[Run]] = field(default_factory=list)  # For each message, if it is sharded.
-    deferred: bool = False
-    weights_lane: int = 0
+    collective: str
+    lane: int
+    second_lane: int  # For what comes back, such as new weights.
+    deferred: bool
+    awaited: bool  # Whether a wait for it follows soon after its start.
+    batch: Batch
+    slices: list[tuple[int, Span]] = field(default_factory=list)  # With their entries' indices.
+    messages: list[torch.Tensor] = field(default_factory=list)
+    runs: list[list[Run]] = field(default_factory=list)  # For each message, in a sharded schedule.
+    capacity: int = 0  # How many sparse rows a rank may send.
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.collective == "rows"
+
+    @property
+    def is_scattered(self) -> bool:
+        return self.collective == "reduce_scatter"
+
+    @property
+    def carries(self) -> list[int]:
+        """The entries that it has a slice of."""
+        return list(dict.fromkeys(index for index, _ in self.slices))
+
+    def part(self, message: torch.Tensor, lanes: Lanes) -> range:
+        """The elements whose sums this rank gets."""
+        whole = len(message)
+        return part_range(whole, lanes.rank, lanes.size) if self.is_scattered else range(whole)
+
+    def own(self, message: torch.Tensor, lanes: Lanes) -> torch.Tensor:
+        return lanes.own_part(message) if self.is_scattered else message
 
 
 def lanes_needed(schedule: Schedule) -> int:
@@ -72,7 +98,9 @@ class Buffers:
     """Tensors lie in the order of the schedule, so that a transfer is one message for each type."""
 
     def __init__(self, entries: list[Entry], schedule: Schedule) -> None:
-        self.entries, self.sharded = entries, schedule.sharded
+        """`entries` ends with those that travel as rows, and so have no place here."""
+        self.entries = [entry for entry in entries if not entry.gathered]
+        self.sharded = schedule.sharded
         self.splits_update = schedule.overlaps or schedule.sharded
         lengths: dict[Key, int] = {}
 
@@ -83,22 +111,24 @@ class Buffers:
 
         self._spans = [
             reserve((entry.template.dtype, entry.device), entry.template.numel())
-            for entry in entries
+            for entry in self.entries
         ]
         self._blocks = {
             key: torch.empty(length, dtype=key[0], device=key[1]) for key, length in lengths.items()
         }
-        self.nbytes = sum(block.nbytes for block in self._blocks.values())
         self.streams = Streams(self._blocks.values())
         self.views = [
             self._blocks[key].as_strided(entry.template.shape, entry.template.stride(), start)
-            for entry, (key, start, _) in zip(entries, self._spans, strict=True)
+            for entry, (key, start, _) in zip(self.entries, self._spans, strict=True)
         ]
-        self.groups = self._lay_out(entries, schedule)
+        self.groups = list(self._lay_out(entries, schedule))
         self._own_users = self._users()
 
     def batch(self, indices: range) -> Batch:
         return Batch(indices, self._regions(_merged(self._spans[index] for index in indices)))
+
+    def messages(self, spans: Iterable[Span]) -> list[torch.Tensor]:
+        return list(map(as_message, self._regions(_merged(spans))))
 
     def is_shared(self) -> bool:
         """Whether any tensor but our own views can reach this memory."""
@@ -117,40 +147,43 @@ class Buffers:
     def _users(self) -> int:
         return sum(map(torch_private.storage_users, self._blocks.values()))
 
-    def _lay_out(self, entries: list[Entry], schedule: Schedule) -> list[Group]:
+    def _lay_out(self, entries: list[Entry], schedule: Schedule) -> Iterator[Group]:
         index = {entry.name: position for position, entry in enumerate(entries)}
-        count = len(schedule.transfers)
-        groups, packed = [], 0
-        for number, transfer in enumerate(schedule.transfers, 1):
-            spans = []
-            for part in transfer.slices:
-                key, start, _ = self._spans[index[part.tensor]]
-                width = key[0].itemsize
-                spans.append(
-                    (key, start + part.start_byte // width, start + part.stop_byte // width)
-                )
-            stop = max(packed, *(index[name] + 1 for name in transfer.tensors))
-            label = f"group {number} of {count} (from {transfer.tensors[0]!r})"
-            indices = [index[part.tensor] for part in transfer.slices]
-            messages = _cut(_merged(spans)) if self.sharded else _merged(spans)
-            groups.append(
-                Group(
-                    lane=2 * transfer.lane if self.sharded else transfer.lane,
-                    batch=self.batch(range(packed, stop)),
-                    messages=[as_message(region) for region in self._regions(messages)],
-                    label=label,
-                    carries=list(dict.fromkeys(indices)),
-                    runs=self._runs(indices, spans, messages) if self.sharded else [],
-                    deferred=transfer.needed_at == "forward",
-                    weights_lane=2 * transfer.lane + 1,
-                )
+        count, packed = len(schedule.transfers), 0
+        for number, transfer in enumerate(schedule.transfers):
+            first = index[transfer.tensors[0]]
+            group = Group(
+                number,
+                label=f"group {number + 1} of {count} (from {transfer.tensors[0]!r})",
+                collective=transfer.collective,
+                lane=2 * transfer.lane if self.sharded else transfer.lane,
+                second_lane=2 * transfer.lane + 1,
+                deferred=transfer.needed_at == "forward",
+                awaited=self.splits_update or number == count - 1,
+                batch=Batch(range(first, first + 1), []),
             )
-            packed = stop
-        return groups
+            if group.is_sparse:
+                group.capacity = (transfer.sent_bytes or 0) // entries[first].row_bytes
+            else:
+                stop = max(packed, *(index[name] + 1 for name in transfer.tensors))
+                group.batch, packed = self.batch(range(packed, stop)), stop
+                self._place(group, [(index[part.tensor], part) for part in transfer.slices])
+            yield group
 
-    def _runs(self, indices: list[int], spans: list[Span], messages: list[Span]) -> list[list[Run]]:
+    def _place(self, group: Group, slices: list[tuple[int, Slice]]) -> None:
+        for index, part in slices:
+            key, start, _ = self._spans[index]
+            low, high = (start + at // key[0].itemsize for at in (part.start_byte, part.stop_byte))
+            group.slices.append((index, (key, low, high)))
+        spans = _merged(span for _, span in group.slices)
+        if self.sharded:
+            spans = _cut(spans)
+            group.runs = self._runs(group.slices, spans)
+        group.messages = list(map(as_message, self._regions(spans)))
+
+    def _runs(self, slices: list[tuple[int, Span]], messages: list[Span]) -> list[list[Run]]:
         runs: list[list[Run]] = [[] for _ in messages]
-        for index, (key, start, stop) in zip(indices, spans, strict=True):
+        for index, (key, start, stop) in slices:
             for number, (block, first, last) in enumerate(messages):
                 low, high = max(start, first), min(stop, last)
                 if block == key and low < high:

@@ -31,11 +31,18 @@ class Entry:
     form: tuple[torch.dtype, torch.device, torch.Size]
     sparse_dim: int  # Above 0 if every rank's gradient has been sparse.
     was_dense: bool  # Whether any rank's gradient has been dense.
-    gathered: bool  # Sparse on the wire too, and so outside the schedule.
+    gathered: bool  # Sparse on the wire too: it travels as rows.
+    rows: int  # The most that a rank's sparse gradient had, when the ranks agreed on this.
 
     @property
     def device(self) -> torch.device:
         return self.form[1]
+
+    @property
+    def row_bytes(self) -> int:
+        """Of one sparse row with its indices."""
+        dtype, _, shape = self.form
+        return 8 * self.sparse_dim + shape[self.sparse_dim :].numel() * dtype.itemsize
 
     def accepts(self, grad: torch.Tensor) -> bool:
         if (grad.dtype, grad.device, grad.shape) != self.form:
@@ -72,20 +79,22 @@ def agree_on_layout(
         grad = parameter.grad
         active = parameter.requires_grad or grad is not None or old is not None
         dense = (grad is not None and not grad.is_sparse) or (old is not None and old.was_dense)
-        sparse_dim = old.sparse_dim if old else 0
+        sparse_dim, count = (old.sparse_dim, old.rows) if old else (0, 0)
         if grad is not None and grad.is_sparse:
-            sparse_dim = grad.sparse_dim()
-        rows.append([active, dense, sparse_dim])
+            sparse_dim, count = grad.sparse_dim(), len(grad.coalesce().values())
+        rows.append([active, dense, sparse_dim, count])
     seen = torch.tensor(rows, dtype=torch.int32, device="cpu")
     lanes.combine(seen, "Agreeing on the gradients", dist.ReduceOp.MAX)
     return {
-        name: _entry(name, parameters[name], bool(dense), 0 if dense else sparse_dim, wire)
-        for name, (active, dense, sparse_dim) in zip(names, seen.tolist(), strict=True)
+        name: _entry(name, parameters[name], bool(dense), 0 if dense else sparse_dim, count, wire)
+        for name, (active, dense, sparse_dim, count) in zip(names, seen.tolist(), strict=True)
         if active
     }
 
 
-def _entry(name: str, parameter: torch.Tensor, dense: bool, sparse_dim: int, wire: Wire) -> Entry:
+def _entry(
+    name: str, parameter: torch.Tensor, dense: bool, sparse_dim: int, rows: int, wire: Wire
+) -> Entry:
     gathered = sparse_dim > 0 and not wire.sparse_as_dense
     dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
     template = torch.empty_like(parameter, dtype=dtype, device="meta", requires_grad=False)
@@ -93,4 +102,4 @@ def _entry(name: str, parameter: torch.Tensor, dense: bool, sparse_dim: int, wir
         compressed, _ = wire.compression.compress(torch.zeros_like(parameter, dtype=dtype))
         template = torch.empty(compressed.shape, dtype=compressed.dtype, device="meta")
     form = (dtype, parameter.device, parameter.shape)
-    return Entry(name, parameter, template, form, sparse_dim, dense, gathered)
+    return Entry(name, parameter, template, form, sparse_dim, dense, gathered, rows)

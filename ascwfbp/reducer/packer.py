@@ -31,9 +31,12 @@ class Packer:
     """
 
     def __init__(self, entries: list[Entry], schedule: Schedule, wire: Wire) -> None:
-        self._entries, self._wire = entries, wire
-        self._parameters = [entry.parameter for entry in entries]
-        self._allocate = functools.partial(Buffers, entries, schedule)
+        self.wire = wire
+        self.entries = sorted(
+            entries, key=lambda entry: entry.gathered
+        )  # As the buffers have them.
+        self.parameters = [entry.parameter for entry in self.entries]
+        self._allocate = functools.partial(Buffers, self.entries, schedule)
         self.buffers = self._allocate()
         self._contexts: list[Any] = [None] * len(entries)
         self._has_complex = any(entry.template.is_complex() for entry in entries)
@@ -42,63 +45,65 @@ class Packer:
         self._may_lend = not schedule.sharded and all(e.device.type == "cpu" for e in entries)
         self._delivered: list[StorageWeakRef] = []
 
-    def begin(self) -> None:
-        """Start a round. Afterwards nothing that the script can reach shares the buffers."""
-        if self._lending and self.buffers.is_shared():
+    def begin(self) -> bool:
+        """Start a round, in buffers that the script cannot reach. True if they are new ones."""
+        if renewed := self._lending and self.buffers.is_shared():
             self.buffers = self._allocate()
             self._lending = False
         if self._delivered:
             self._lending = all(storage.expired() for storage in self._delivered)
             self._may_lend, self._delivered = False, []
-        addresses = list(map(torch.Tensor.data_ptr, self._parameters))
+        addresses = list(map(torch.Tensor.data_ptr, self.parameters))
         if addresses != self._addresses:
             self._addresses = addresses
-            self._may_be_plain = self._wire.compression is None and all(
+            self._may_be_plain = self.wire.compression is None and all(
                 entry.accepts(entry.parameter) and entry.parameter.stride() == view.stride()
-                for entry, view in zip(self._entries, self.buffers.views, strict=True)
+                for entry, view in zip(self.buffers.entries, self.buffers.views, strict=True)
             )
         self._plain = self._may_be_plain
+        return renewed
 
     @torch.no_grad()
     def pack(self, batch: Batch, grads: Grads) -> bool:
         """Write zeros for a missing gradient. False if one does not fit its entry."""
-        self.buffers.streams.use(grads)
         fits = (self._plain and self._pack_plain(batch, grads)) or self._pack_each(batch, grads)
-        if self._wire.compression is None and self._wire.before != 1:
+        if self.wire.compression is None and self.wire.before != 1:
             for region in batch.regions:
                 if region.dtype not in WIDE_TYPES:
-                    region.mul_(self._wire.before)
+                    region.mul_(self.wire.before)
         return fits
 
     def scale_sum(self, message: torch.Tensor) -> None:
         """Finish a message that has arrived. This overlaps the wait for the later ones."""
-        wire = self._wire
+        wire = self.wire
         factor = wire.after * (wire.before if message.dtype in WIDE_TYPES else 1)
         if wire.compression is None and factor != 1:
             message.mul_(factor)
 
     @torch.no_grad()
-    def deliver(self, grads: Grads, used: list[bool], may_lend: bool) -> None:
+    def deliver(self, indices: range, grads: Grads, used: list[bool], may_lend: bool) -> None:
         """Set `.grad` to the sum for each gradient that any rank had. The rest stay None."""
-        self.buffers.streams.use()
-        targets, totals, plain, real = [], [], self._plain, not self._has_complex
-        for index, (grad, total) in enumerate(zip(grads, self.buffers.views, strict=True)):
-            if grad is not None and plain and (real or not grad.is_conj()):
-                targets.append(grad)
-                totals.append(total)
-            elif used[index]:
-                _deliver_one(self._entries[index], grad, self._decompressed(index, total))
+        targets, totals = _present(grads), self.buffers.views[indices.start : indices.stop]
+        if len(targets) < len(grads) or self._has_complex or not self._plain:
+            targets, totals = [], []
+            for index, grad in zip(indices, grads, strict=True):
+                total = self.buffers.views[index]
+                if grad is not None and self._plain and not grad.is_conj():
+                    targets.append(grad)
+                    totals.append(total)
+                elif used[index]:
+                    _deliver_one(self.entries[index], grad, self._decompressed(index, total))
         if self._lending and may_lend:
             for grad, total in zip(targets, totals, strict=True):
                 grad.data = total
             return
         torch_private.copy_all(targets, totals)
         if self._may_lend and may_lend:
-            self._delivered = [StorageWeakRef(grad.untyped_storage()) for grad in targets]
+            self._delivered += [StorageWeakRef(grad.untyped_storage()) for grad in targets]
 
     def total(self, index: int) -> torch.Tensor:
         """A gradient's sum, in the form that `.grad` would have, without delivering it."""
-        total, entry = self.buffers.views[index], self._entries[index]
+        total, entry = self.buffers.views[index], self.entries[index]
         if self._plain:
             return total
         total = self._decompressed(index, total)
@@ -107,13 +112,13 @@ class Packer:
         return torch.empty_like(entry.parameter, dtype=entry.form[0]).copy_(total)
 
     def _decompressed(self, index: int, total: torch.Tensor) -> torch.Tensor:
-        if (compression := self._wire.compression) is not None:
-            total = compression.decompress(total, self._contexts[index]) * self._wire.after
+        if (compression := self.wire.compression) is not None:
+            total = compression.decompress(total, self._contexts[index]) * self.wire.after
         return total
 
     def _pack_plain(self, batch: Batch, grads: Grads) -> bool:
         views = self.buffers.views[batch.indices.start : batch.indices.stop]
-        present = [grad for grad in grads if grad is not None]
+        present = _present(grads)
         if self._has_complex:
             present = [grad.resolve_conj() for grad in present]
         if len(present) < len(grads):
@@ -127,9 +132,9 @@ class Packer:
         return False
 
     def _pack_each(self, batch: Batch, grads: Grads) -> bool:
-        compression, fits = self._wire.compression, True
+        compression, fits = self.wire.compression, True
         for index, grad in zip(batch.indices, grads, strict=True):
-            entry, view = self._entries[index], self.buffers.views[index]
+            entry, view = self.entries[index], self.buffers.views[index]
             if grad is not None and not entry.accepts(grad):
                 grad, fits = None, False
             if grad is None:
@@ -137,9 +142,13 @@ class Packer:
                 grad = torch.zeros((), dtype=dtype, device=device).expand(shape)
             grad = grad.to_dense()
             if compression is not None:
-                grad, self._contexts[index] = compression.compress(grad * self._wire.before)
+                grad, self._contexts[index] = compression.compress(grad * self.wire.before)
             view.copy_(grad)
         return fits
+
+
+def _present(grads: Grads) -> list[torch.Tensor]:
+    return [grad for grad in grads if grad is not None]
 
 
 def _deliver_one(entry: Entry, grad: torch.Tensor | None, total: torch.Tensor) -> None:

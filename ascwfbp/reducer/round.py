@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 import torch
 
-from ascwfbp.lanes import Lanes, Work
+from ascwfbp.lanes import Lanes
 from ascwfbp.reducer.entries import Entry
 from ascwfbp.reducer.packer import Packer
 from ascwfbp.reducer.scratch import Scratch
-from ascwfbp.reducer.snapshot import grads_of
+from ascwfbp.reducer.snapshot import Grads, grads_of
+from ascwfbp.reducer.transfers import KINDS, Rows, Transfer
 
 
 class Round:
@@ -16,39 +19,36 @@ class Round:
 
     def __init__(self, lanes: Lanes, packer: Packer, scratch: Scratch) -> None:
         self.lanes, self.packer, self.buffers, self.scratch = lanes, packer, packer.buffers, scratch
-        self.what = ""  # Names the step in errors.
-        self.used: list[bool] = []  # Whether any rank had each gradient of the buffers.
+        self.transfers = [KINDS[g.collective](lanes, packer, g) for g in self.buffers.groups]
+        self.what = "Backward"  # Names the step in errors.
+        self.used: list[bool] = []  # Whether any rank had each of the packer's entries.
         self.sparse: dict[Entry, torch.Tensor] = {}  # The sums that are outside the buffers.
         self.is_whole = not self.buffers.sharded  # Whether this rank has more than its part.
         self.delivered = False  # Whether `.grad` is final on every rank.
-        self.issued = 0
-        self._in_flight: list[list[tuple[torch.Tensor, Work]]] = []
+        self.issued = self._started = self._advanced = 0
+
+    def grads(self, transfer: Transfer) -> Grads:
+        indices = transfer.group.batch.indices
+        return grads_of(self.packer.parameters[indices.start : indices.stop])
 
     def issue(self) -> None:
         """Start the next group, now or as soon as its scratch is free. Never blocks."""
         self.issued += 1
-        self._start_issued()
-        if len(self._in_flight) < self.issued:
-            self.collect_arrived()
+        self._advance()
 
     def has_arrived(self, number: int) -> bool:
-        return all(work.is_done() for _, work in self._in_flight[number])
+        return number < self._started and self.transfers[number].has_arrived()
 
     def collect(self, number: int) -> None:
-        """Wait for a group's sums: in a sharded schedule, for this rank's part of them."""
-        if not (waiting := self._in_flight[number]):
-            return
-        self.buffers.streams.use()
-        while waiting:
-            result, work = waiting[0]
-            self.lanes.wait(work, self.describe(number))
-            self.packer.scale_sum(result)
-            del waiting[0]
-        self._start_issued()
+        """Take a group's sums, or this rank's part of them. Call `lanes.confirm` before use."""
+        self.transfers[number].wait(self.describe(number))
+        if self._started < self.issued:
+            self._advance()
 
     def collect_all(self) -> None:
         for number in range(self.issued):
             self.collect(number)
+        self.lanes.confirm()
 
     def collect_arrived(self) -> str:
         """Returns the first group that is still on its way, in words."""
@@ -58,12 +58,46 @@ class Round:
             self.collect(number)
         return ""
 
-    def deliver(self, may_lend: bool) -> None:
-        """Put the whole sums in this rank's `.grad`."""
+    def resend(self, stale: Container[int]) -> None:
+        """A collective. Replace the sums of these entries."""
         self.collect_all()
-        grads = grads_of(entry.parameter for entry in self.buffers.entries)
-        self.packer.deliver(grads, self.used, may_lend)
-        self.deliver_sparse()
+        for transfer in self.transfers:
+            transfer.resend(self.grads(transfer), stale, f"{self.what}, the correction,")
+        self.collect_all()
+
+    def commit(self, used: list[bool]) -> None:
+        """A collective. Only the sums that a split update takes may go on travelling."""
+        self.used = used
+        if self.buffers.sharded or not self.buffers.splits_update:
+            self.collect_all()
+        for number, transfer in enumerate(self.transfers):
+            if transfer.group.is_sparse:
+                self.collect(number)
+            transfer.commit()
+        self.sparse = {
+            rows.entry: rows.total
+            for rows in self.transfers
+            if isinstance(rows, Rows) and rows.total is not None
+            if used[rows.group.batch.indices.start]
+        }
+
+    def gather_sums(self) -> None:
+        """A collective. Turn each rank's parts into whole sums."""
+        if not self.is_whole:
+            self.collect_all()
+            self.is_whole = True
+            for transfer in self.transfers:
+                transfer.make_whole()
+            self.collect_all()
+
+    def deliver(self, may_lend: bool, only_sparse: bool = False) -> None:
+        """Put the whole sums in this rank's `.grad`."""
+        if not only_sparse:
+            self.collect_all()
+        self.buffers.streams.use()
+        for transfer in self.transfers:
+            if transfer.group.is_sparse or not only_sparse:
+                transfer.deliver(self.grads(transfer), self.used, may_lend)
 
     def was_edited(self) -> bool:
         """After a delivery that lent nothing: whether a `.grad` is neither its sum nor empty."""
@@ -75,41 +109,16 @@ class Round:
                     return True
         return False
 
-    def deliver_sparse(self) -> None:
-        for entry, total in self.sparse.items():
-            entry.parameter.grad = total.clone()
-
-    def gather_sums(self) -> None:
-        """A collective. Turn each rank's parts into whole sums."""
-        if self.is_whole:
-            return
-        self.collect_all()
-        self.is_whole = True
-        works = [
-            (number, self.lanes.all_gather(group.lane, message))
-            for number, group in enumerate(self.buffers.groups)
-            for message in group.messages
-        ]
-        for number, work in works:
-            self.lanes.wait(work, self.describe(number))
-
     def describe(self, number: int) -> str:
         return f"{self.what}, {self.buffers.groups[number].label},"
 
-    def _start_issued(self) -> None:
-        lanes, buffers, scratch = self.lanes, self.buffers, self.scratch
-        for number in range(len(self._in_flight), self.issued):
-            if any(self._in_flight[: scratch.after[number]]):
-                return
-            group = buffers.groups[number]
-            awaited = buffers.splits_update or number == len(buffers.groups) - 1
-            self._in_flight.append([])
-            buffers.streams.use()
-            for message, place in zip(group.messages, scratch.places[number], strict=True):
-                if buffers.sharded:
-                    work = lanes.reduce_scatter(group.lane, message, place)
-                    sums = lanes.own_part(message)
-                else:
-                    work, sums = lanes.all_reduce(group.lane, message, awaited), message
-                lanes.note(("transfer", number), work)
-                self._in_flight[number].append((sums, work))
+    def _advance(self) -> None:
+        transfers, scratch = self.transfers, self.scratch
+        while self._advanced < self._started:
+            if not transfers[self._advanced].advance(self.describe(self._advanced)):
+                break
+            self._advanced += 1
+        while self._started < self.issued and scratch.after[self._started] <= self._advanced:
+            self.buffers.streams.use()
+            transfers[self._started].start(scratch.places[self._started])
+            self._started += 1

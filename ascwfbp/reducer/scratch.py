@@ -23,7 +23,7 @@ class Scratch:
 
     def __init__(self, lanes: Lanes, buffers: Buffers) -> None:
         needs = [
-            [_aligned(lanes.scratch_bytes(m)) if buffers.sharded else 0 for m in group.messages]
+            [_aligned(lanes.scratch_bytes(m)) if group.is_scattered else 0 for m in group.messages]
             for group in buffers.groups
         ]
         totals = list(map(sum, needs))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 
@@ -17,17 +18,21 @@ def grads_of(parameters: Iterable[torch.Tensor]) -> Grads:
     return list(map(grad_of, parameters))
 
 
-def versions_of(grads: Grads) -> list[int]:
-    """Each gradient's count of in-place changes, or -1 for a missing one."""
-    try:
-        return list(map(version, grads))  # type: ignore[arg-type]
-    except AttributeError:
-        return [-1 if grad is None else version(grad) for grad in grads]
+class Snapshot(NamedTuple):
+    grads: Grads
+    versions: list[int]  # Each one's count of in-place changes, or -1 for a missing one.
 
+    @classmethod
+    def of(cls, grads: Grads) -> Snapshot:
+        try:
+            return cls(grads, list(map(version, grads)))  # type: ignore[arg-type]
+        except AttributeError:
+            return cls(grads, [-1 if grad is None else version(grad) for grad in grads])
 
-def changed(then: Grads, versions: list[int], now: Grads) -> list[int]:
-    """The positions at which `now` is not the tensor `then` at its recorded version."""
-    current = versions_of(now)
-    if current == versions and all(map(operator.is_, then, now)):
-        return []
-    return [i for i, grad in enumerate(now) if grad is not then[i] or current[i] != versions[i]]
+    def changed(self, now: Snapshot) -> list[int]:
+        """The positions that hold another tensor or version by now. `now` may be longer."""
+        same_versions = now.versions[: len(self.versions)] == self.versions
+        if same_versions and all(map(operator.is_, self.grads, now.grads)):
+            return []
+        rows = enumerate(zip(*self, *now, strict=False))
+        return [i for i, (old, was, new, is_now) in rows if old is not new or was != is_now]

@@ -7,9 +7,9 @@ import os
 import warnings
 from pathlib import Path
 
+from ascwfbp.base import log
 from ascwfbp.base.files import write_whole
 from ascwfbp.base.outputs import check_output
-from ascwfbp.base.text import tell
 from ascwfbp.profiler.observation import Observation
 from ascwfbp.report import page, perfetto, sections, text
 from ascwfbp.report.advice import advise
@@ -85,7 +85,7 @@ def save_if_asked(observation: Observation, number: int = 0) -> None:
         report = Report(observation)
         report.save_html(path)
         report.save_trace(trace)
-        tell(f"ascwfbp: {report._sections[0].title}. See {path} and {trace}")
+        log.say(f"{report._sections[0].title}. See {path} and {trace}")
     except Exception as error:
         # Under -W error too, or with standard error closed, training matters more.
         with contextlib.suppress(Warning, ValueError):

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from ascwfbp.compat import torch_private
-from ascwfbp.engine.sender import Synchronizer
+from ascwfbp.engine import Engine
 
 IN_DDP = "The model is also in DistributedDataParallel (DDP)"
 
@@ -19,8 +19,8 @@ IN_DDP = "The model is also in DistributedDataParallel (DDP)"
 class BesideDDP:
     """It sends nothing, since a rank inside DDP's own `join()` would not answer."""
 
-    def __init__(self, synchronizer: Synchronizer) -> None:
-        self._synchronizer = synchronizer
+    def __init__(self, engine: Engine) -> None:
+        self._sender = engine.sender
         self._held = weakref.WeakKeyDictionary[DistributedDataParallel, set[torch.Tensor]]()
         self._hooks: dict[torch.Tensor, RemovableHandle] = {}
         self._due: set[torch.Tensor] = set()  # DDP will average their next gradients.
@@ -35,12 +35,12 @@ class BesideDDP:
         """Before a training forward. Returns whether this DDP takes over now."""
         if ddp not in self._held:
             self._held[ddp] = torch_private.reduced_by(ddp)
-        ours, theirs = self._synchronizer.find_parameters(), self._held[ddp]
+        ours, theirs = self._sender.find_parameters(), self._held[ddp]
         if not (shared := theirs.intersection(ours.values())):
             return False
         outside = [name for name, p in ours.items() if p.requires_grad and p not in theirs]
         self._refuse(outside, dist.get_world_size(ddp.process_group))
-        if takes_over := not self._synchronizer.is_alone:
+        if takes_over := not self._sender.is_alone:
             warnings.warn(
                 f"{IN_DDP}, which averages the gradients. So ascwfbp gains nothing, and does not "
                 "compare the ranks' weights and settings. Use one of the two.",
@@ -56,7 +56,7 @@ class BesideDDP:
 
     def before_step(self) -> None:
         missed, self._missed, self._due = self._missed, set(), set()
-        for name, p in self._synchronizer.find_parameters().items() if missed else ():
+        for name, p in self._sender.find_parameters().items() if missed else ():
             if p in missed and torch_private.grad_of(p) is not None:
                 raise RuntimeError(
                     f"{IN_DDP}, which has not averaged the gradient of {name!r}, so each rank "
@@ -83,11 +83,11 @@ class BesideDDP:
             self._due.discard(parameter)
 
     def _refuse(self, outside: list[str], ranks: int) -> None:
-        options, lanes = self._synchronizer.options, self._synchronizer.lanes
+        config, lanes = self._sender.config, self._sender.lanes
         obstacles = {
             f"it does not hold {outside[:1]}, as after unfreezing or adding a layer": outside,
-            "it cannot do shard=True": options.shard,
-            f"it cannot do op={options.op!r}": options.op != "average",
+            "it cannot do shard=True": config.shard,
+            f"it cannot do op={config.op!r}": config.op != "average",
             f"it has {ranks} rank(s), and the job another number": lanes and lanes.size != ranks,
         }
         if reason := next((text for text, applies in obstacles.items() if applies), None):

@@ -7,13 +7,13 @@ moment the tensor's class is a subclass that intercepts operations.
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ascwfbp.compat import torch_private
-from ascwfbp.compat.grad_attribute import is_script, unwatched
+from ascwfbp.compat.grad_attribute import found_in, is_script, unwatched
 
 
 class Use(enum.Enum):
@@ -99,15 +99,6 @@ class _Gradient(torch.Tensor):
             for tensor, _ in uses:
                 if id(tensor) in _owners:
                     tensor.__class__ = _Gradient
-
-
-def found_in(kind: type[torch.Tensor], value: Any) -> Iterator[torch.Tensor]:
-    """The tensors of exactly this class among an operator's arguments."""
-    if type(value) is kind:
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for member in value.values() if isinstance(value, dict) else value:
-            yield from found_in(kind, member)
 
 
 torch_private.allow_foreach(_Gradient)

@@ -10,10 +10,11 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from ascwfbp.compat import grad_attribute, torch_private
 from ascwfbp.compat.torch_private import grad_of
-from ascwfbp.engine.voting import Intent, Settler
+from ascwfbp.engine import Engine, Extension, Intent
 from ascwfbp.safeguards.held import Held, Use
 from ascwfbp.safeguards.masters import Masters
 
@@ -21,7 +22,7 @@ ALWAYS_LOOK = ("torch.nn.utils.", "torch.amp.", "torch.cuda.amp.")
 Site = tuple[CodeType, int]
 
 
-class Looks:
+class Looks(Extension):
     """Reading a value is a look. Dropping a gradient, or writing one by hand, is not.
 
     A rank whose batch gave no gradient must join the others' look, but one that lists its empty
@@ -29,13 +30,13 @@ class Looks:
     """
 
     def __init__(
-        self, settler: Settler, masters: Masters, groups: Callable[[], list[dict[str, Any]]]
+        self, engine: Engine, masters: Masters, groups: Callable[[], list[dict[str, Any]]]
     ) -> None:
         self.stepped_at = 0.0
         self._in_step = False
-        self._settler, self._standing, self._masters = settler, settler.standing, masters
-        self._synchronizer, self._groups = settler.synchronizer, groups
-        self._sync, self._pid = self._synchronizer.options.sync, os.getpid()
+        self._engine, self._standing, self._masters = engine, engine.standing, masters
+        self._sender, self._groups = engine.sender, groups
+        self._sync, self._pid = engine.config.sync, os.getpid()
         self._parameters: dict[str, torch.Tensor] = {}
         self._all_seen = True
         self._held = Held(self._on_use)
@@ -46,13 +47,12 @@ class Looks:
         self._sites: set[Site] = set()
         self._new_sites: set[Site] = set()
         self._zeroed_at = self._window = 0
-        self._standing.before_delivery = self._before_delivery
-        self._synchronizer.after_pass = self._after_pass
+        engine.extend(self)
+        self.refresh()
 
     def refresh(self) -> None:
         """Watch the optimizer's present parameters, unless it is alone."""
-        synchronizer = self._synchronizer
-        parameters = {} if synchronizer.is_alone else synchronizer.find_parameters()
+        parameters = {} if self._sender.is_alone else self._sender.find_parameters()
         if parameters is not self._parameters and (parameters or self._parameters):
             self._all_seen = grad_attribute.watch(parameters.values(), self)
             grad_attribute.unwatch(self._parameters.values(), self)
@@ -88,7 +88,7 @@ class Looks:
         if os.getpid() != self._pid:
             return grad
         if grad is not None:
-            self._synchronizer.arrivals.note_if_unhooked(parameter)
+            self._sender.arrivals.note_if_unhooked(parameter)
         if standing.is_final(parameter):
             pass
         elif self._sync == "step":
@@ -104,7 +104,7 @@ class Looks:
         grad = grad_of(parameter)
         if grad is not None:
             self._handed.add(parameter)
-            self._synchronizer.set_apart(grad)
+            self._set_apart(grad)
         return grad
 
     def assigned(self, parameter: torch.Tensor, grad: torch.Tensor | None, caller: Any) -> None:
@@ -124,19 +124,25 @@ class Looks:
         if id(parameter) not in self._dropped:
             self._dropped.add(id(parameter))
             if len(self._dropped) == len(self._parameters):
-                self._all_dropped()
+                self._standing.all_dropped()
+                self._start_afresh()
 
     def zeroed(self) -> None:
         """After the optimizer's own `zero_grad`, which is not watched."""
         self.refresh()
-        self._standing.begin_drop()
-        self._all_dropped()
+        self._engine.discard()
+        self._start_afresh()
         self._handed = {parameter for parameter in self._handed if grad_of(parameter) is not None}
 
-    def _all_dropped(self) -> None:
+    def _start_afresh(self) -> None:
         self._forget()
-        self._zeroed_at, self._window = self._synchronizer.arrivals.total(), 0
-        self._standing.all_dropped()
+        self._zeroed_at, self._window = self._sender.arrivals.total(), 0
+
+    def _set_apart(self, grad: torch.Tensor) -> None:
+        """A gradient that was lent the buffer's memory would be saved with all of it."""
+        reducer = self._sender.reducer
+        if reducer and not grad.is_sparse and grad.is_cpu and reducer.buffers.holds(grad):
+            grad.data = from_dlpack(grad.detach()) if grad.numel() else grad.clone()
 
     def _forget(self) -> None:
         self._held.release()
@@ -145,7 +151,7 @@ class Looks:
 
     def _made_by_backward(self) -> bool:
         """And neither dropped, nor shown to the script as the mean."""
-        arrived, standing = self._synchronizer.arrivals.total(), self._standing
+        arrived, standing = self._sender.arrivals.total(), self._standing
         return arrived > self._zeroed_at and (
             arrived > standing.reduced_at or standing.has_unseen_sums()
         )
@@ -192,17 +198,16 @@ class Looks:
         self._sites |= self._new_sites
         self._window = 0
         try:
-            self._settler.settle(Intent.LOOK)
+            self._engine.reduce(Intent.LOOK)
         finally:
             self._forget()
 
-    def _before_delivery(self) -> bool:
-        """Returns whether each gradient's memory may be exchanged for another."""
+    def before_delivery(self) -> bool:
         movable = not self._held.has_aliases
         self._forget()
         return movable
 
-    def _after_pass(self, holding: bool) -> None:
+    def pass_ended(self, held: bool) -> None:
         """A view that the script has kept, such as its own flat buffer, can be read unseen."""
         self.refresh()
         self._forget()
@@ -219,9 +224,9 @@ class Looks:
                 unseen = True
             else:
                 self._held.add(grad, parameter)
-        self._window += not holding
+        self._window += not held
         eager = self._sync == "backward" or (unseen and self._sync != "step")
-        if eager and not holding and self._window >= self._synchronizer.passes:
+        if eager and not held and self._window >= self._sender.passes:
             self._look()
 
     def _is_an_update(self, caller: FrameType) -> bool:

@@ -23,6 +23,7 @@ from ascwfbp.compat import torch_private
 from ascwfbp.compat.devices import Fetch
 from ascwfbp.engine.fingerprints import PHASES, fingerprint
 from ascwfbp.engine.voting.ballots import Ballot
+from ascwfbp.engine.voting.settler import Array
 from ascwfbp.lanes import Lanes
 from ascwfbp.safeguards import neighbours
 from ascwfbp.safeguards.masters import Masters, require_copied_alike
@@ -44,10 +45,11 @@ PARTED = (
     "outside the optimizer, and second derivatives, are each rank's own: clip only the "
     "optimizer's parameters, or all-reduce the others before they enter a norm or an update."
 )
-Array = NDArray[np.float64]
 
 
 class Replicas:
+    """An engine's witness."""
+
     def __init__(
         self,
         weights: Callable[[], dict[str, torch.Tensor]],
@@ -59,7 +61,6 @@ class Replicas:
         self.reset()
 
     def reset(self) -> None:
-        """The ranks may be other ones from now on."""
         self.suspect = True
         self.freeze_alike = True  # In the last step that all took. A script may mean it otherwise.
         self._tensors: list[torch.Tensor] = []
@@ -89,7 +90,6 @@ class Replicas:
         return sample.ravel()
 
     def judge(self, lanes: Lanes, ballots: Sequence[Ballot], sums: Array) -> None:
-        """A collective on a unanimous turn. Raises alike on every rank."""
         if len({ballot.settings for ballot in ballots}) > 1:
             self._compare_settings(lanes)
         self.suspect |= len({ballot.writes for ballot in ballots}) > 1

@@ -16,6 +16,17 @@ SCOPES = {
 }
 
 
+def check_model(model: object, optimizer: torch.optim.Optimizer) -> None:
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"overlap is {model!r}. Give the model, as in overlap=model.")
+    held = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    if held.isdisjoint(map(id, model.parameters())):
+        raise ValueError(
+            f"overlap= got a {type(model).__name__} that holds none of the optimizer's "
+            "parameters. Give the model that this optimizer trains."
+        )
+
+
 def check_scope(optimizer: torch.optim.Optimizer, shard: bool) -> None:
     """Raise unless the update may be split: between tensors, and for `shard` inside them too."""
     name, option = type(optimizer).__name__, "shard=True" if shard else "overlap="

@@ -15,6 +15,7 @@ from torch import nn
 from ascwfbp.base.errors import CommunicationError
 from ascwfbp.compat import torch_private
 from ascwfbp.compat.grad_attribute import unwatched
+from ascwfbp.reducer import Round
 from ascwfbp.updates import tripwire
 from ascwfbp.updates.uses import Hook
 
@@ -48,33 +49,39 @@ class Pending:
     """Every transfer has been issued, so finishing asks nothing more of the other ranks' scripts.
 
     After a failure, the parameters that missed the step raise when read, until overwritten.
+
+    On NCCL a forward's units wait on the stream alone, and the host stops at the last of them.
+    Until then they count as missed if anything fails, since they may have been made from garbage.
     """
 
-    def __init__(self, units: list[Unit], source: Source, step: str) -> None:
+    def __init__(self, units: list[Unit], source: Source, sent: Round) -> None:
         self.failure = ""
         self._lock, self._pid = threading.RLock(), os.getpid()
-        self._source, self._step = source, step
+        self._source, self._step, self._lanes = source, sent.what, sent.lanes
         self._left = dict(enumerate(units))
+        self._unconfirmed: dict[int, Unit] = {}
         self._hooks: dict[int, Hook] = {}
         for number, unit in self._left.items():
             tripwire.arm(unit.parameters, functools.partial(self._trip, number))
             if unit.guards:
-                self._hooks[number] = Hook(unit.guards, functools.partial(self.settle, number))
+                self._hooks[number] = Hook(
+                    unit.guards, functools.partial(self.settle, [number], True)
+                )
 
     def settle_due(self, kept: set[torch.Tensor]) -> None:
-        for number, unit in list(self._left.items()):
-            if unit.guards is None or (kept and not kept.isdisjoint(unit.parameters)):
-                self.settle(number)
+        units = self._left.items()
+        self.settle([n for n, u in units if u.guards is None or (kept and kept & {*u.parameters})])
 
     def flush(self) -> None:
         if not self.failure:
-            for number in list(self._left):
-                self.settle(number)
+            self.settle(list(self._left))
         elif any(tripwire.is_armed(p) for unit in self._left.values() for p in unit.parameters):
             raise RuntimeError(self.failure)
 
-    def settle(self, number: int) -> None:
-        """Finish one unit, and while its transfers are on their way, others that have arrived."""
+    def settle(self, numbers: list[int], in_forward: bool = False) -> None:
+        """Finish these units, and while their transfers are on their way, others that have come."""
+        if not numbers:
+            return
         if os.getpid() != self._pid:
             raise RuntimeError(
                 "This process was forked while an update was pending, and cannot finish it. Call "
@@ -84,13 +91,19 @@ class Pending:
             if self.failure:
                 raise RuntimeError(self.failure)
             try:
-                for other in list(self._left):
-                    if number not in self._left or self._has_arrived(number):
-                        break
-                    if self._has_arrived(other):
-                        self._finish(other)
-                if number in self._left:
-                    self._finish(number)
+                if self._lanes.streams_can_wait:  # Then one stop of the host serves them all.
+                    for number in filter(self._left.__contains__, numbers):
+                        self._collect(number)
+                for number in numbers:
+                    for other in list(self._left):
+                        if number not in self._left or self._has_arrived(number):
+                            break
+                        if self._has_arrived(other):
+                            self._finish(other, in_forward)
+                    if number in self._left:
+                        self._finish(number, in_forward)
+                if not self._left:
+                    self._confirm()
             except BaseException as error:
                 self.fail(error)
                 raise
@@ -98,6 +111,10 @@ class Pending:
     def fail(self, error: BaseException) -> None:
         while self._hooks:
             self._hooks.popitem()[1].remove()
+        for number, unit in self._unconfirmed.items():
+            self._left[number] = unit
+            tripwire.arm(unit.parameters, functools.partial(self._trip, number))
+        self._unconfirmed = {}
         missed = sum(len(unit.parameters) for unit in self._left.values())
         self.failure = (
             f"{self._step} was cut short, and {missed} parameter(s) missed its update, so the "
@@ -108,10 +125,19 @@ class Pending:
     def _has_arrived(self, number: int) -> bool:
         return all(map(self._source.has_arrived, self._left[number].transfers))
 
-    def _finish(self, number: int) -> None:
-        unit = self._left[number]
-        for transfer in unit.transfers:
+    def _collect(self, number: int) -> None:
+        for transfer in self._left[number].transfers:
             self._source.collect(transfer)
+
+    def _confirm(self) -> None:
+        self._lanes.confirm()
+        self._unconfirmed = {}
+
+    def _finish(self, number: int, in_forward: bool) -> None:
+        unit = self._left[number]
+        self._collect(number)
+        if not in_forward:
+            self._confirm()
         tripwire.disarm(unit.parameters)
         try:
             self._source.apply(unit)
@@ -119,15 +145,17 @@ class Pending:
             tripwire.arm(unit.parameters, functools.partial(self._trip, number))
             raise
         del self._left[number]
+        if in_forward and self._lanes.streams_can_wait:
+            self._unconfirmed[number] = unit
         if number in self._hooks:
             self._hooks.pop(number).remove()
 
     def _trip(self, number: int, parameter: torch.Tensor, overwritten: bool) -> None:
         if not overwritten:
-            self.settle(number)
+            self.settle([number])
             return
         if not self.failure:
             # A restore may be the first to meet the fault that caused it. Later reads still raise.
             with contextlib.suppress(CommunicationError):
-                self.settle(number)
+                self.settle([number])
         tripwire.disarm([parameter])

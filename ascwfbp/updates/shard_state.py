@@ -104,12 +104,13 @@ def _collect(
             mine = [piece for piece in pieces if piece.run.message == runs[0].message]
             staging = own_pages(len(message), message.dtype, message.device)
             for key in sorted({k for owner in owners for k in outlines.get(owner, ({}, []))[1]}):
-                lanes.own_part(staging).zero_()
+                group.own(staging, lanes).zero_()
                 for piece in mine:
                     if key in (held := state.get(piece.weights, {})):
                         values = held[key] if device else held.pop(key)
                         staging[piece.run.offset :][: piece.run.length].copy_(values)
-                lanes.wait(lanes.all_gather(group.weights_lane, staging), what)
+                if group.is_scattered:
+                    lanes.wait(lanes.all_gather(group.second_lane, staging), what)
                 for run, owner in zip(runs, owners, strict=True):
                     if key in outlines.get(owner, ({}, []))[1]:
                         _hand_out(staging, run, key, targets.get(owner, []), device)

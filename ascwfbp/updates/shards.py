@@ -1,4 +1,7 @@
-"""This rank's part of each message: the weights that it updates, and keeps optimizer state for."""
+"""This rank's part of each message: the weights that it updates, and keeps optimizer state for.
+
+Of a group that is all-reduced, every rank has the whole as its part.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +14,8 @@ import torch
 
 from ascwfbp.compat import torch_private
 from ascwfbp.compat.pages import own_pages
-from ascwfbp.lanes import Lanes, part_range
-from ascwfbp.reducer import Buffers, Entry, Run
+from ascwfbp.lanes import Lanes
+from ascwfbp.reducer import Buffers, Entry, Group, Run
 from ascwfbp.updates.stepper import Stepper
 
 # An update's temporaries are of this size. Larger ones miss the cache, and leave larger holes.
@@ -72,7 +75,7 @@ class Shards:
         for group in buffers.groups:
             lengths: Counter[tuple[torch.dtype, torch.device]] = Counter()
             for message in group.messages:
-                lengths[message.dtype, message.device] += len(lanes.own_part(message))
+                lengths[message.dtype, message.device] += len(group.own(message, lanes))
             longest |= lengths
         # The groups are updated one by one, so their gradients can all pass through one place.
         scratch = {key: own_pages(n, *key) for key, n in longest.items()}
@@ -83,11 +86,11 @@ class Shards:
             self.pieces.append([])
             free = dict(scratch)
             for message, runs in zip(group.messages, group.runs, strict=True):
-                key, mine = (message.dtype, message.device), lanes.own_part(message)
+                key, mine = (message.dtype, message.device), group.own(message, lanes)
                 if len(mine):
                     gradients, free[key] = free[key][: len(mine)], free[key][len(mine) :]
                     self._moves[-1].append((gradients, mine))
-                    self.pieces[-1] += self._cut(message, runs, gradients)
+                    self.pieces[-1] += self._cut(group, message, runs, gradients)
 
     def update(self, number: int, stepper: Stepper, used: list[bool], from_grad: bool) -> None:
         """Replace this rank's sums in a group by new weights. `from_grad`: the sums are `.grad`."""
@@ -100,8 +103,10 @@ class Shards:
         torch_private.copy_all(weights, [piece.of(piece.entry.parameter) for piece in pieces])
         stepper.step((piece.weights, piece.entry.parameter) for piece in pieces)
 
-    def _cut(self, message: torch.Tensor, runs: list[Run], gradients: torch.Tensor) -> list[Piece]:
-        mine = part_range(len(message), self.lanes.rank, self.lanes.size)
+    def _cut(
+        self, group: Group, message: torch.Tensor, runs: list[Run], gradients: torch.Tensor
+    ) -> list[Piece]:
+        mine = group.part(message, self.lanes)
         most = CPU_PIECE_BYTES // message.element_size() if message.is_cpu else len(message)
         pieces = []
         for whole in filter(None, (run.within(mine) for run in runs)):

@@ -37,16 +37,17 @@ class GatheredWeights:
         """This rank's part of the group now holds new weights."""
         lanes, group = self._sent.lanes, self._sent.buffers.groups[number]
         works = self._works[number] = []
-        for message in group.messages:
-            works.append(lanes.all_gather(group.weights_lane, message))
+        for message in group.messages if group.is_scattered else ():
+            works.append(lanes.all_gather(group.second_lane, message))
             lanes.note(("gather", number), works[-1])
 
     def has_arrived(self, number: int) -> bool:
         return all(work.is_done() for work in self._works[number])
 
     def collect(self, number: int) -> None:
+        self._sent.buffers.streams.use()
         for work in self._works[number]:
-            self._sent.lanes.wait(work, f"{self._sent.describe(number)} gathering the weights,")
+            self._sent.lanes.follow(work, f"{self._sent.describe(number)} gathering the weights,")
         self._works[number] = []
 
     def apply(self, unit: Unit) -> None:

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from ascwfbp.compat import torch_private
-from ascwfbp.safeguards.held import found_in
+from ascwfbp.compat.grad_attribute import found_in
 
 Trip = Callable[[torch.Tensor, bool], None]
 """Disarms a parameter or raises. The flag says that its value is about to be overwritten."""

@@ -16,9 +16,12 @@ from ascwfbp.base.errors import CommunicationError
 from ascwfbp.compat import torch_private
 from ascwfbp.compat.grad_attribute import unwatched
 from ascwfbp.compat.pages import return_holes
-from ascwfbp.profiler.recorder import Recorder
-from ascwfbp.reducer import Buffers, Round
+from ascwfbp.engine import Extension
+from ascwfbp.engine.planning.planner import Planner
+from ascwfbp.lanes import Lanes
+from ascwfbp.reducer import Buffers, Entry, Round
 from ascwfbp.updates import shard_state
+from ascwfbp.updates.checks import check_layout
 from ascwfbp.updates.pending import Pending, Unit
 from ascwfbp.updates.shards import Shards, is_piece, refuse_pieces
 from ascwfbp.updates.sources import GatheredWeights, SummedGradients
@@ -27,12 +30,11 @@ from ascwfbp.updates.stepper import Stepper
 from ascwfbp.updates.uses import Uses
 
 
-class Updater:
+class Updater(Extension):
     """Without either option it has nothing to do, and every method returns at once."""
 
-    def __init__(self, plain: type[Any], model: nn.Module | None) -> None:
-        self._plain = plain
-        self._uses = None if model is None else Uses(model)
+    def __init__(self, plain: type[Any], uses: Uses | None, shard: bool) -> None:
+        self._plain, self._uses, self._shard = plain, uses, shard
         self._pending: Pending | None = None
         self._state_failure = ""
         self._units: WeakKeyDictionary[Buffers, tuple[object, list[Unit]]] = WeakKeyDictionary()
@@ -53,7 +55,7 @@ class Updater:
             else:
                 stepper.step((entry.parameter, entry.parameter) for entry in sent.sparse)
                 source = SummedGradients(sent, stepper)
-                self._pending = Pending(self._units_of(sent.buffers), source, sent.what)
+                self._pending = Pending(self._units_of(sent.buffers), source, sent)
             assert self._pending is not None
             kept = self._kept(optimizer, sent.buffers) if self._uses else set()
         self._pending.settle_due(kept)
@@ -84,17 +86,21 @@ class Updater:
             del self._in_pieces[key]
             shard_state.drop(state, self._shards, key)
 
-    def step_ended(self, recorder: Recorder | None, parameters: Mapping[str, torch.Tensor]) -> None:
+    def laid_out(self, lanes: Lanes, layout: dict[str, Entry]) -> None:
+        if self._shard or self._uses is not None:
+            check_layout(layout, self._shard)
+
+    def step_ended(
+        self, planner: Planner, buffers: Buffers | None, parameters: Mapping[str, torch.Tensor]
+    ) -> None:
         if self._uses is not None:
             if parameters is not self._parameters:
                 self._uses.learn()
             else:
-                self._uses.step_ended(recorder, parameters)
+                self._uses.step_ended(planner.recorder, parameters)
             self._parameters = parameters
-
-    def free_all_but(self, buffers: Buffers) -> None:
-        """After a change of schedule, the old pieces are needed only as keys of the state."""
-        if self._shards is not None and self._shards.buffers is not buffers:
+        # After a change of schedule, the old pieces are needed only as keys of the state.
+        if self._shards is not None and buffers not in (None, self._shards.buffers):
             self._spent = self._shards.buffers
 
     def flush(self) -> None:
@@ -105,6 +111,8 @@ class Updater:
             self._spent.free()
             self._spent = None
             return_holes()
+
+    before_buffers_reused = flush
 
     def before_saving(self, *_: object) -> None:
         self.flush()
@@ -164,13 +172,13 @@ class Updater:
             shard_state.cut_up(state, self._shards)
         rest = [entry.parameter for entry in sent.sparse]
         if sent.delivered:  # The script may have changed, dropped or made gradients since.
-            sent.used = [entry.parameter.grad is not None for entry in buffers.entries]
+            sent.used = [parameter.grad is not None for parameter in sent.packer.parameters]
             inside = {id(entry.parameter) for entry in buffers.entries}
             rest = [p for g in optimizer.param_groups for p in g["params"] if id(p) not in inside]
         used = itertools.compress(buffers.entries, sent.used)
         self._in_pieces |= {entry.parameter: None for entry in used}
         source = GatheredWeights(sent)
-        self._pending = Pending(self._units_of(buffers)[::-1], source, sent.what)
+        self._pending = Pending(self._units_of(buffers)[::-1], source, sent)
         try:
             for number in reversed(range(len(buffers.groups))):  # The order that forward needs.
                 with shard_state.rehousing(state, self._shards.pieces[number]):

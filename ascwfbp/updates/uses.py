@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from ascwfbp.compat import devices, torch_private
-from ascwfbp.compiler import registry
 from ascwfbp.profiler.recorder import Recorder
 from ascwfbp.updates import tripwire
 
@@ -42,9 +41,9 @@ class Uses:
     without a guard is updated inside `step()`.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, compiled: Callable[[], list[nn.Module]]) -> None:
         self.guards: dict[int, list[nn.Module]] = {}  # By the parameter's id. Replaced on a change.
-        self._model = model
+        self._model, self._compiled = model, compiled
         self._hooks: list[Hook] = []
         self._recorder: Recorder | None = None
         self._called: set[int] = set()
@@ -56,7 +55,7 @@ class Uses:
         self.close()
         self.guards, self._recorder, self._steps_left = {}, None, LEARNING_STEPS
         self._called, self._streams = set(), set()
-        traced = {id(m) for whole in registry.modules() for m in whole.modules() if m is not whole}
+        traced = {id(m) for whole in self._compiled() for m in whole.modules() if m is not whole}
         self._hooks = [
             Hook([module], functools.partial(self._note_call, id(module)))
             for module in self._model.modules()

@@ -27,10 +27,10 @@ def test_a_clock_leaves_its_pauses_out(monkeypatch):
     monkeypatch.setattr(time, "perf_counter", itertools.count().__next__)
     clock = devices.Clock(torch.device("cpu"))
     first = clock.now()
-    with clock.paused():
+    with devices.paused([clock]):
         inside = time.perf_counter()
     middle = clock.now()
-    with clock.paused():
+    with devices.paused([clock]):
         pass
     last = clock.now()
     assert (inside, middle.moment, last.moment) == (2, 4, 7)

@@ -68,7 +68,7 @@ def with_inductor(job, make):
     events = models.inductor_calls_and_gradients(model, loss(model, job.rank, 0).backward)
     bursts = [sorted(burst.split()) for burst in " ".join(events).split("call")]
     assert bursts == [[], *map(sorted, regions)], (bursts, regions)
-    lanes = optimizer._ascwfbp.synchronizer.lanes
+    lanes = optimizer._ascwfbp.engine.lanes
     assert len(set(lanes.gather(repr(optimizer.fusion).encode(), "Comparing"))) == 1
 
 

@@ -261,7 +261,7 @@ def the_job_settles_and_plans_again_after_a_drift(job):
         while optimizer.tuning:
             train(job, model, optimizer, steps=[0])
         before = optimizer.schedule
-        assert optimizer.report().settled and optimizer._ascwfbp.synchronizer.step < 30
+        assert optimizer.report().settled and optimizer._ascwfbp.engine.sender.step < 30
         seen, pause = [], 2 * before.step_seconds + 0.02
         for step in range(40):
             time.sleep(pause)

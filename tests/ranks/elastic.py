@@ -39,7 +39,7 @@ def train(state):
         loss(model, hvd.rank(), step).backward()
         if step == 12 and os.environ["HOROVOD_HOSTNAME"] == "127.0.0.1":
             if options:  # After the agreement, so that the others are left with a pending update.
-                lanes = optimizer._ascwfbp.synchronizer.lanes
+                lanes = optimizer._ascwfbp.engine.lanes
                 lanes.all_reduce = lambda *_: time.sleep(0.5) or die()
             else:
                 die()

@@ -75,9 +75,9 @@ def die_before_the_last_transfers(lanes):
 
 
 if job.rank == int(victim) and fault == "killed-late":
-    die_before_the_last_transfers(optimizer._ascwfbp.synchronizer.lanes)
+    die_before_the_last_transfers(optimizer._ascwfbp.engine.lanes)
 elif job.rank == int(victim) and fault == "killed-connecting":
-    optimizer._ascwfbp.synchronizer.lanes._connect_all = misbehave
+    optimizer._ascwfbp.engine.lanes._connect_all = misbehave
 elif job.rank == int(victim):
     model[1][0].weight.register_post_accumulate_grad_hook(misbehave)
 elif fault == "ctrl-c":
@@ -86,7 +86,7 @@ optimizer.zero_grad()
 loss(model, job.rank, 4).backward()
 try:
     if fault == "killed-connecting":
-        optimizer._ascwfbp.synchronizer.lanes.open([torch.device("cpu")], 3, None)
+        optimizer._ascwfbp.engine.lanes.open([torch.device("cpu")], 3, None)
     optimizer.step()
     loss(model, job.rank, 5)
 except BaseException as error:

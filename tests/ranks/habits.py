@@ -152,7 +152,7 @@ def a_lone_reader_sees_the_mean_while_the_others_wait_for_it(job):
 def empty_gradients_are_read_without_the_other_ranks(job):
     model, optimizer = fresh(job, timeout=5)
     train(job, model, optimizer, steps=range(2))
-    votes = optimizer._ascwfbp.settler.votes
+    votes = optimizer._ascwfbp.engine.settler.votes
     assert norm(model) > 0
     optimizer.zero_grad()
     assert norm(model) == 0
@@ -160,7 +160,7 @@ def empty_gradients_are_read_without_the_other_ranks(job):
     for p in model.parameters():
         p.grad.data.zero_()
     model.zero_grad()
-    assert optimizer._ascwfbp.settler.votes == votes
+    assert optimizer._ascwfbp.engine.settler.votes == votes
 
 
 @case

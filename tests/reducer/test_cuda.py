@@ -12,6 +12,7 @@ from ascwfbp.commands.cli import main
 from ascwfbp.lanes import Lanes
 from ascwfbp.lanes.world import World
 from ascwfbp.reducer import Reducer, Wire, agree_on_layout
+from ascwfbp.reducer.snapshot import Snapshot
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -47,7 +48,9 @@ def test_the_lower_layers_with_one_rank(device, transport):
             model(torch.ones(8, device=device)).sum().backward()
             halves = [parameter.grad / 2 for parameter in model.parameters()]
             reducer.ready(list(parameters), issue=True, pass_ended=True)
-            used, stale, fits = reducer.seal("A step")
+            used, stale, fits = reducer.seal(
+                "A step", Snapshot.of([e.parameter.grad for e in reducer.entries])
+            )
             assert all(used) and fits and not stale
             reducer.complete(used, stale).deliver(may_lend=True)
             torch.testing.assert_close([p.grad for p in model.parameters()], halves)

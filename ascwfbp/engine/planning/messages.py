@@ -4,17 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from ascwfbp.compiler import Fusion
 from ascwfbp.solver import Network, Schedule
-
-
-def of_fusion(fusion: Fusion) -> str:
-    source = "from the cache" if fusion.cached else f"search {fusion.search_seconds:.1f} s"
-    return (
-        f"backward runs as {len(fusion.regions)} region(s), with {fusion.recomputed} operator(s) "
-        f"recomputed: predicted step {fusion.step_seconds * 1e3:.1f} ms, or "
-        f"{fusion.whole_step_seconds * 1e3:.1f} ms uncut ({source})"
-    )
 
 
 def of_network(interface: str, transport: str, network: Network) -> str:

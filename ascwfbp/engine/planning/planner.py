@@ -6,20 +6,20 @@ import json
 import statistics
 import time
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
+from typing import Protocol
 
 import torch
 
+from ascwfbp.base import log
 from ascwfbp.base.race import Times, race
-from ascwfbp.base.text import tell
 from ascwfbp.compat.devices import is_gpu
-from ascwfbp.compiler.fusing import Fusing
-from ascwfbp.engine.config import Options
+from ascwfbp.engine.config import Config
 from ascwfbp.engine.planning import drift, messages
 from ascwfbp.engine.planning.profiling import MOST_LANES, PROFILE_ROUNDS, Survey, take_survey
-from ascwfbp.engine.planning.saved_schedule import complete, fit_options
-from ascwfbp.engine.planning.step_timer import Meter
+from ascwfbp.engine.planning.saved_schedule import fit, with_rows
+from ascwfbp.engine.planning.step_timer import StepTimer
 from ascwfbp.lanes import Lanes
 from ascwfbp.profiler.observation import Observation
 from ascwfbp.profiler.recorder import Recorder
@@ -31,245 +31,253 @@ UNTIMED_ROUNDS = 2  # They allocate memory, and compare the weights.
 DEFAULT_LANES = 2
 
 
+class Tuner(Protocol):
+    """See `Extension`."""
+
+    tunes: bool
+
+    def tune(self, planner: Planner) -> Generator[None, None, Network | None]: ...
+
+
 class Planner:
     """Lives as long as one layout. `schedule` changes on all ranks at the end of the same round.
 
-    Its course is a generator, which each round's end takes as far as the next `yield`.
+    Its course is a generator, which each round's end takes as far as the next `yield`. The solver
+    plans the dense gradients, and the rows of sparse ones follow them.
     """
 
     def __init__(
         self,
         lanes: Lanes,
-        options: Options,
+        config: Config,
         layout: dict[str, Entry],
         order: list[str],
         first_layout: bool,
+        tuners: Sequence[Tuner],
     ) -> None:
-        self._lanes, self._options = lanes, options
-        self._entries = {name: entry for name, entry in layout.items() if not entry.gathered}
-        self._sizes = {name: entry.template.nbytes for name, entry in self._entries.items()}
-        self._step = 0
-        self._rounds_in_force = 0
+        self.lanes, self.config, self._layout = lanes, config, layout
+        self._tuners = [tuner for tuner in tuners if tuner.tunes]
+        dense = {name: entry for name, entry in layout.items() if not entry.gathered}
+        self._sizes = {name: entry.template.nbytes for name, entry in dense.items()}
+        main = max(dense.values(), key=lambda entry: entry.template.nbytes, default=None)
+        self.device = main.device if main else torch.device("cpu")
+        self._element_bytes = main.template.element_size() if main else 1
+        self._step = self._rounds_in_force = 0
         self._survey: Survey | None = None
         self._trials: Times = []
-        self.meter = Meter(lanes)
+        self._timer = StepTimer(lanes, self.device)
+        self._cost_seconds = 0.0  # Of the latest tuning: its pauses, and its slower steps.
+        self._has_settled = False
         self.recorder: Recorder | None = None
-        self.tuning = isinstance(options.schedule, str) and bool(self._sizes)
-        self.report_due = False
-        if isinstance(options.schedule, Schedule):
-            pinned = complete(options.schedule, self._entries, strict=first_layout)
-            self.schedule = fit_options(pinned, options)
+        if isinstance(config.schedule, Schedule):
+            self._use(fit(config.schedule, layout, config.shard, strict=first_layout))
         else:
             self._open_lanes(1)
-            if options.lanes is None and not lanes.concurrent:
-                self._options = replace(options, lanes=1)
-            self.schedule = self._safe_schedule(order)
-        self._open_lanes(lanes_needed(self.schedule))
-        self.fusing = Fusing(
-            lanes, {name: entry.parameter for name, entry in self._entries.items()}
-        )
-        self._course: Iterator[None] = iter(())
-        if self.tuning:
-            self._course = self._run(str(options.schedule))
-        elif self.fusing.active:
-            self._course, self.tuning = self._fuse_alone(), True
+            if config.lanes is None and not lanes.concurrent:
+                self.config = replace(config, lanes=1)
+            self.use_buckets(order)
+        solves = isinstance(config.schedule, str) and bool(dense)
+        self.tuning = solves or bool(dense and self._tuners)
+        self._course = self._run(solves) if self.tuning else iter(())
+
+    @property
+    def is_timing(self) -> bool:
+        """Whether it needs to hear of every gradient."""
+        return self.recorder is not None or self._timer.is_tracing
+
+    def gradient_ready(self, name: str) -> None:
+        self._timer.gradient_ready()
+        if self.recorder is not None:
+            self.recorder.gradient_ready(name)
 
     def end_round(self, step: int, pack_seconds: float) -> bool:
         """Returns whether the schedule has other transfers from now on."""
         self._step = step
         self._rounds_in_force += 1
-        self.meter.round_ended()
+        self._timer.round_ended()
         if self.recorder is not None:
             self.recorder.packed(pack_seconds)
         before = self.schedule
         next(self._course, None)
-        self.meter.restart()
+        self._timer.restart()
         changed = self.schedule is not before and self.schedule.transfers != before.transfers
         self._rounds_in_force = 0 if changed else self._rounds_in_force
         return changed
+
+    def update_ended(self) -> bool:
+        """Returns whether a plan has just settled, and has been traced."""
+        if self.recorder is not None:
+            self.recorder.update_ended()
+        self._timer.update_ended()
+        settled, self._has_settled = self._has_settled, False
+        return settled
 
     def observe(self) -> Observation | None:
         """None until a profile has been taken."""
         if (survey := self._survey) is None:
             return None
-        step_seconds, wait_seconds = self.meter.typical(max(self._rounds_in_force - 1, 1))
+        step_seconds, wait_seconds = self._timer.typical(max(self._rounds_in_force - 1, 1))
         timed = zip(survey.candidates, self._trials, strict=False)
         return Observation(
-            schedule=self.schedule,
+            schedule=self._plan,
             workload=survey.workload,
             network=survey.network,
             hosts=survey.hosts,
-            interface=self._route(),
+            interface=self.lanes.route(self.device),
             transport=self._transport(),
             rank_compute_seconds=survey.rank_compute_seconds,
             step_seconds=step_seconds,
             wait_seconds=wait_seconds,
-            trace=self.meter.trace(self.schedule),
+            trace=self._timer.trace(self._plan),
             trials=tuple((plan, statistics.median(times)) for plan, times in timed if times),
             settled=not self.tuning,
             step=self._step,
-            overlap=self._options.overlap is not None,
-            shard=self._options.shard,
-            element_bytes=self._main_entry().template.element_size(),
+            overlap=self.config.overlap,
+            shard=self.config.shard,
+            element_bytes=self._element_bytes,
         )
 
     def close(self) -> None:
         self._course = iter(())  # It refers back to this object, which must not wait for the GC.
-        self._lanes.clock = None
-        self.fusing.close()
+        self.lanes.clocks.clear()
+        self.lanes.end_trace(abandon=True)
 
-    def _run(self, strategy: str) -> Iterator[None]:
-        warm_up, plans = self.schedule, 0
+    # What a tuner may ask. Each is a collective.
+
+    def survey(
+        self, strategy: str, network: Network | None = None
+    ) -> Generator[None, None, Survey | str]:
+        """Profile the next rounds, and solve. Returns the reason if there is no plan."""
+        recorder = self.recorder = Recorder(self.device)
+        self.lanes.clocks["profile"] = recorder.clock
+        recorder.reduction_ended()
+        yield from _rounds(PROFILE_ROUNDS)
+        began, self.recorder = time.perf_counter(), None
+        del self.lanes.clocks["profile"]
+        self._open_lanes(self.config.lanes or MOST_LANES)
+        config = replace(self.config, schedule=strategy)
+        found = take_survey(self.lanes, config, recorder, self._sizes, self.device, network)
+        self.count_pause(began)
+        return found
+
+    def count_pause(self, began: float) -> None:
+        self._cost_seconds += self._mean_over_ranks([time.perf_counter() - began])[0]
+
+    def race(self, times: Times, use: Callable[[int], None]) -> Generator[None, None, int]:
+        """Time real steps under each candidate, the favourite first. Returns the winner."""
+        heats = race(times)
+        candidate, steps = next(heats)
+        while True:
+            use(candidate)
+            yield from _rounds(1 + steps)  # The first step after a change is not typical.
+            try:
+                candidate, steps = heats.send(self._mean_over_ranks(self._timer.latest(steps)))
+            except StopIteration as finish:
+                winner = int(finish.value)
+                break
+        best = statistics.median(times[winner])
+        self._cost_seconds += sum(max(statistics.median(t) - best, 0) * len(t) for t in times)
+        return winner
+
+    def use_buckets(self, order: list[str]) -> None:
+        """Plain buckets, in rank 0's order of arrival, with the unused gradients last."""
+        message = self.lanes.broadcast(json.dumps(order).encode(), 0, "Sharing the order")
+        names = dict.fromkeys([*json.loads(message), *self._sizes])
+        sizes = [(name, self._sizes[name]) for name in names if name in self._sizes]
+        bucket_bytes = min(max(sum(self._sizes.values()) // 12, 1 << 20), 25 << 20)
+        plan = buckets(sizes, bucket_bytes, self.config.lanes or DEFAULT_LANES)
+        self._use(replace(sharded(plan) if self.config.shard else plan, strategy="warm-up"))
+
+    def say(self, *lines: str) -> None:
+        if self.lanes.speaks:
+            log.say(*lines)
+
+    # The course of a job.
+
+    def _run(self, solves: bool) -> Iterator[None]:
+        warm_up, plans, strategy = self._plan, 0, str(self.config.schedule)
         yield from _rounds(UNTIMED_ROUNDS - 1)
         while True:
-            survey, cost_seconds = yield from self._profile()
-            if survey is None:
-                self.schedule, self.tuning = replace(warm_up, strategy="fallback"), False
+            self._cost_seconds, network = 0.0, None
+            for tuner in self._tuners:
+                network = (yield from tuner.tune(self)) if tuner.tunes else network
+            if not solves:
+                self.tuning = False
+                return
+            if (survey := (yield from self._profile(strategy, network))) is None:
+                self._use(replace(warm_up, strategy="fallback"))
+                self.tuning = False
                 return
             if strategy == "optimal":
-                cost_seconds += yield from self._race(survey.candidates)
+                yield from self._choose(survey.candidates)
             self.tuning = False
             yield
-            self.meter.trace_next(self.schedule)
+            self._timer.trace_next(self._plan)
             yield from _rounds(2)
-            self.report_due = True
+            self._has_settled = True
             if strategy != "optimal":
                 return
-            yield from self._watch(cost_seconds, plans)
+            yield from self._watch(plans)
             plans, self.tuning = plans + 1, True
             self._use(warm_up)
             yield
 
-    def _fuse(self) -> Generator[None, None, tuple[Network | None, float]]:
-        """Profile compiled graphs whole, and cut them. Returns the network, and the pause."""
-        if not self.fusing.active:
-            return None, 0.0
-        self.fusing.start_profile()
-        survey, began = yield from self._record(replace(self._options, schedule="single"), None)
-        device = self._main_entry().device
-        fusion = self.fusing.choose(survey, self._options.lanes or MOST_LANES, device)
-        (seconds,) = self._mean_over_ranks([time.perf_counter() - began])
-        if isinstance(survey, str):
-            return None, seconds
-        if fusion is not None:
-            self.say(messages.of_fusion(fusion))
-            if isinstance(self._options.schedule, str):
-                order = fusion.reorder([gradient.name for gradient in survey.workload.gradients])
-                self._use(self._safe_schedule(order))
-            yield  # The first step with new code and buffers is not typical.
-            kept = yield from self.fusing.try_out(lambda: self._latest(1)[0], device)
-            if kept != "regions":
-                self.say(f"the model runs {kept}, which was faster in real steps")
-        return survey.network, seconds
-
-    def _fuse_alone(self) -> Iterator[None]:
-        """A saved schedule says nothing of regions."""
-        yield from _rounds(UNTIMED_ROUNDS - 1)
-        yield from self._fuse()
-        self.tuning = False
-
-    def _record(
-        self, options: Options, network: Network | None
-    ) -> Generator[None, None, tuple[Survey | str, float]]:
-        """Survey the next rounds. Returns when the pause began, too."""
-        device = self._main_entry().device
-        recorder = self.recorder = Recorder(device)
-        self._lanes.clock = recorder.clock
-        recorder.reduction_ended()
-        yield from _rounds(PROFILE_ROUNDS)
-        began, self.recorder, self._lanes.clock = time.perf_counter(), None, None
-        self._open_lanes(options.lanes or MOST_LANES)
-        return take_survey(self._lanes, options, recorder, self._sizes, device, network), began
-
-    def _profile(self) -> Generator[None, None, tuple[Survey | None, float]]:
-        """Plan from the next rounds, and take up the favourite. Returns the pauses' seconds too."""
-        network, fusing_seconds = yield from self._fuse()
-        survey, began = yield from self._record(self._options, network)
+    def _profile(
+        self, strategy: str, network: Network | None
+    ) -> Generator[None, None, Survey | None]:
+        """Plan from the next rounds, and take up the favourite."""
+        survey = yield from self.survey(strategy, network)
         if isinstance(survey, str):
             warnings.warn(
                 f"ascwfbp could not plan ({survey}). Training goes on with plain buckets.",
                 stacklevel=2,
             )
-            return None, 0.0
+            return None
         self._survey, self._trials = survey, []
         self._use(survey.candidates[0])
-        self.meter.trace_next(self.schedule)
-        self.say(messages.of_network(self._route(), self._transport(), survey.network))
-        self.say(*messages.of_plan(self._step + 1, self.schedule, self._sizes))
-        return survey, fusing_seconds + self._mean_over_ranks([time.perf_counter() - began])[0]
+        self._timer.trace_next(self._plan)
+        route = self.lanes.route(self.device)
+        self.say(messages.of_network(route, self._transport(), survey.network))
+        self.say(*messages.of_plan(self._step + 1, self._plan, self._sizes))
+        return survey
 
-    def _race(self, candidates: tuple[Schedule, ...]) -> Generator[None, None, float]:
-        """Time the candidates and keep the winner. Returns the seconds lost to the others."""
-        times = self._trials = [[] for _ in candidates]
-        heats = race(times)
-        candidate, steps = next(heats)
-        while True:
-            self._use(candidates[candidate])
-            yield from _rounds(1 + steps)  # The first step has new buffers, and is not timed.
-            try:
-                candidate, steps = heats.send(self._latest(steps))
-            except StopIteration as finish:
-                winner = finish.value
-                break
-        medians = [statistics.median(seconds) for seconds in times]
+    def _choose(self, candidates: tuple[Schedule, ...]) -> Iterator[None]:
+        self._trials = [[] for _ in candidates]
+        winner = yield from self.race(self._trials, lambda number: self._use(candidates[number]))
+        medians = [statistics.median(seconds) for seconds in self._trials]
         self._use(replace(candidates[winner], step_seconds=medians[winner]))
-        self.say(*messages.of_race(self._step + 1, self.schedule, candidates, medians))
-        return sum(
-            max(s - medians[winner], 0) * len(t) for s, t in zip(medians, times, strict=True)
-        )
+        self.say(*messages.of_race(self._step + 1, self._plan, candidates, medians))
 
-    def _watch(self, cost_seconds: float, earlier_plans: int) -> Iterator[None]:
+    def _watch(self, earlier_plans: int) -> Iterator[None]:
         """Returns when the step time has drifted."""
-        expected = self.schedule.step_seconds or 0.0
-        watch = drift.Drift(expected, cost_seconds, earlier_plans)
+        expected = self._plan.step_seconds or 0.0
+        watch = drift.Drift(expected, self._cost_seconds, earlier_plans)
         while True:
             yield from _rounds(drift.WINDOW_STEPS)
-            (seconds,) = self._mean_over_ranks([self.meter.typical(drift.WINDOW_STEPS)[0]])
+            (seconds,) = self._mean_over_ranks([self._timer.earlier(drift.WINDOW_STEPS)])
             if watch.is_due(seconds):
                 change = f"from {expected * 1e3:.1f} to {seconds * 1e3:.1f} ms"
                 self.say(f"the step has drifted {change}: planning again after step {self._step}")
                 return
 
-    def _use(self, schedule: Schedule) -> None:
-        self.schedule = schedule
-        self._open_lanes(lanes_needed(schedule))
-
-    def _latest(self, steps: int) -> list[float]:
-        return self._mean_over_ranks(self.meter.latest(steps))
+    def _use(self, plan: Schedule) -> None:
+        self._plan, self.schedule = plan, with_rows(plan, self._layout)
+        self._open_lanes(lanes_needed(self.schedule))
 
     def _mean_over_ranks(self, seconds: list[float]) -> list[float]:
-        values = torch.tensor(seconds, dtype=torch.float64, device="cpu") / self._lanes.size
-        return self._lanes.combine(values, f"Step {self._step}, comparing step times,").tolist()
-
-    def _safe_schedule(self, order: list[str]) -> Schedule:
-        """Plain buckets, in rank 0's order of arrival, with the unused gradients last."""
-        message = self._lanes.broadcast(json.dumps(order).encode(), 0, "Sharing the order")
-        names = dict.fromkeys([*json.loads(message), *self._sizes])
-        sizes = [(name, self._sizes[name]) for name in names if name in self._sizes]
-        bucket_bytes = min(max(sum(self._sizes.values()) // 12, 1 << 20), 25 << 20)
-        schedule = buckets(sizes, bucket_bytes, self._options.lanes or DEFAULT_LANES)
-        return replace(sharded(schedule) if self._options.shard else schedule, strategy="warm-up")
+        values = torch.tensor(seconds, dtype=torch.float64, device="cpu") / self.lanes.size
+        return self.lanes.combine(values, f"Step {self._step}, comparing step times,").tolist()
 
     def _open_lanes(self, count: int) -> None:
-        devices = {entry.device for entry in self._entries.values()} or {torch.device("cpu")}
-        if self._options.transport == "nccl" and not any(map(is_gpu, devices)):
+        devices = {entry.device for entry in self._layout.values()} or {torch.device("cpu")}
+        if self.config.transport == "nccl" and not any(map(is_gpu, devices)):
             raise ValueError("transport='nccl' needs CUDA gradients. On the CPU, leave it out.")
         for kind in sorted({device.type for device in devices}):
             of_kind = [device for device in devices if device.type == kind]
-            self._lanes.open(of_kind, count, self._options.transport, self._options.shard)
-
-    def _main_entry(self) -> Entry:
-        return max(self._entries.values(), key=lambda entry: entry.template.nbytes)
-
-    def _route(self) -> str:
-        return self._lanes.route(self._main_entry().device)
+            self.lanes.open(of_kind, count, self.config.transport, self.config.shard)
 
     def _transport(self) -> str:
-        return " and ".join(sorted(set(self._lanes.transports.values())))
-
-    def say(self, *lines: str) -> None:
-        for line in lines if self._lanes.speaks else ():
-            tell(f"ascwfbp: {line}")
+        return " and ".join(sorted(set(self.lanes.transports.values())))
 
 
 def _rounds(count: int) -> Iterator[None]:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ascwfbp.base.deadlines import within
-from ascwfbp.engine.config import Options
+from ascwfbp.engine.config import Config
 from ascwfbp.lanes import Lanes
 from ascwfbp.lanes.probe import measure_network
 from ascwfbp.profiler import network
@@ -38,7 +38,7 @@ class Survey:
 
 def take_survey(
     lanes: Lanes,
-    options: Options,
+    config: Config,
     recorder: Recorder,
     sizes: dict[str, int],
     device: torch.device,
@@ -58,23 +58,23 @@ def take_survey(
         *map(json.loads, lanes.gather(mine.encode(), "Sharing the profile")), strict=True
     )
     lanes.combine(torch.from_numpy(times), "Sharing the profile", dist.ReduceOp.MAX)
-    count, largest = options.lanes or MOST_LANES, sum(sizes.values())
+    count, largest = config.lanes or MOST_LANES, sum(sizes.values())
     samples = [] if known else measure_network(lanes, device, count, largest)
 
     def plan() -> list[str]:
         if not np.isfinite(times).all():
             raise RuntimeError("a rank could not time its steps")
         workload, found = summarise(times, sizes), known or network.fit(samples, lanes.size)
-        if options.shard:  # The solver takes the time of the whole update, and a rank did a part.
+        if config.shard:  # The solver takes the time of the whole update, and a rank did a part.
             workload = replace(workload, update_seconds=workload.update_seconds * lanes.size)
         candidates = shortlist(
             workload,
             found,
-            str(options.schedule),
-            options.lanes,
+            str(config.schedule),
+            config.lanes,
             max_lanes=MOST_LANES,
-            overlap=options.overlap is not None,
-            shard=options.shard,
+            overlap=config.overlap,
+            shard=config.shard,
             budget_seconds=CANDIDATE_SECONDS,
         )
         return [document.to_json() for document in (workload, found, *candidates)]

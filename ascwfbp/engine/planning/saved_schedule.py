@@ -1,4 +1,4 @@
-"""Fits a schedule that the user gave to the job's gradients."""
+"""Fits a schedule, such as one that the user saved, to the job's gradients."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import torch
 
-from ascwfbp.engine.config import Options
 from ascwfbp.reducer import Entry
 from ascwfbp.solver import Schedule, Slice, Transfer
 from ascwfbp.solver.shortlist import sharded
@@ -23,14 +22,19 @@ def check_names(schedule: Schedule, parameters: dict[str, torch.Tensor]) -> None
         )
 
 
-def complete(schedule: Schedule, entries: dict[str, Entry], strict: bool) -> Schedule:
+def fit(schedule: Schedule, layout: dict[str, Entry], shard: bool, strict: bool) -> Schedule:
     """The schedule without the tensors that do not travel, plus a group for those it omits.
 
-    With `strict`, which holds until the job first changes its parameters, it may omit none.
+    With `strict`, which holds until the job first changes its parameters, it may omit no dense
+    one. A plain schedule's groups serve a sharded job too.
     """
+    entries = {name: entry for name, entry in layout.items() if not entry.gathered}
     sizes = schedule.tensor_bytes
     transfers = []
     for transfer in schedule.transfers:
+        if transfer.collective == "rows":
+            transfers += _fit_rows(transfer, layout.get(transfer.tensors[0]))
+            continue
         slices = tuple(part for part in transfer.slices if part.tensor in entries)
         for part in slices:
             template = entries[part.tensor].template
@@ -60,11 +64,28 @@ def complete(schedule: Schedule, entries: dict[str, Entry], strict: bool) -> Sch
         )
         rest = tuple(Slice(name, 0, entries[name].template.nbytes) for name in omitted)
         transfers.append(Transfer(rest, 0, "reduce_scatter" if schedule.sharded else "all_reduce"))
-    if tuple(transfers) == schedule.transfers:
-        return schedule
-    return Schedule(tuple(transfers), schedule.strategy)
+    if tuple(transfers) != schedule.transfers:
+        schedule = Schedule(tuple(transfers), schedule.strategy)
+    return sharded(schedule) if shard and not schedule.sharded else schedule
 
 
-def fit_options(schedule: Schedule, options: Options) -> Schedule:
-    """A plain schedule's groups serve a sharded job too."""
-    return sharded(schedule) if options.shard and not schedule.sharded else schedule
+def with_rows(schedule: Schedule, layout: dict[str, Entry]) -> Schedule:
+    """With a transfer at the end for each sparse gradient that has none."""
+    sent = schedule.tensor_bytes
+    rows = tuple(
+        Transfer((Slice(name, 0, e.template.nbytes),), 0, "rows", sent_bytes=e.rows * e.row_bytes)
+        for name, e in layout.items()
+        if e.gathered and name not in sent
+    )
+    return replace(schedule, transfers=schedule.transfers + rows) if rows else schedule
+
+
+def _fit_rows(transfer: Transfer, entry: Entry | None) -> list[Transfer]:
+    """A gradient that no rank has made yet is taken to be dense."""
+    if entry is None:
+        return []
+    if entry.gathered:  # A rank never has more rows than the whole.
+        most = entry.form[2][: entry.sparse_dim].numel() * entry.row_bytes
+        return [replace(transfer, sent_bytes=min(transfer.sent_bytes or 0, most))]
+    whole = Slice(entry.name, 0, entry.template.nbytes)
+    return [Transfer((whole,), transfer.lane)]

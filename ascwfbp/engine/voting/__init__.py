@@ -2,6 +2,6 @@
 
 from ascwfbp.engine.voting.ballots import Intent
 from ascwfbp.engine.voting.local_edits import NEEDS_REDUCED
-from ascwfbp.engine.voting.settler import Settler
+from ascwfbp.engine.voting.settler import Settler, Witness
 
-__all__ = ["NEEDS_REDUCED", "Intent", "Settler"]
+__all__ = ["NEEDS_REDUCED", "Intent", "Settler", "Witness"]

@@ -8,7 +8,7 @@ import torch
 
 from ascwfbp.compat import torch_private
 from ascwfbp.engine.fingerprints import fingerprint, is_zero
-from ascwfbp.reducer.snapshot import changed, grads_of, versions_of
+from ascwfbp.reducer.snapshot import Snapshot, grads_of
 
 NEEDS_REDUCED = (
     "It was still this rank's gradient alone, so clipping or unscaling it gives other weights than "
@@ -25,9 +25,8 @@ class Guard:
 
     def __init__(self, parameters: dict[str, torch.Tensor], arrived: int) -> None:
         self.arrived = arrived  # A later arrival outdates it.
-        self._parameters = parameters
-        self._grads = grads_of(parameters.values())
-        self._versions = versions_of(self._grads)
+        self.parameters = parameters
+        self._then = Snapshot.of(grads_of(parameters.values()))
         self._audited: dict[torch.Tensor, tuple[torch.Tensor, torch.Tensor]] = {}
 
     def audit(self, parameter: torch.Tensor) -> None:
@@ -36,19 +35,19 @@ class Guard:
         ) is not None and parameter not in self._audited:
             self._audited[parameter] = grad, fingerprint(grad)
 
-    def altered(self, shared: Container[torch.Tensor]) -> str | None:
-        """The name of a gradient that has changed since, other than by being dropped or made.
+    def review(self, shared: Container[torch.Tensor]) -> tuple[Snapshot, str | None]:
+        """The gradients now, and the name of one that changed, other than by being dropped or made.
 
         Another optimizer may have put the mean in those that are `shared`.
         """
         for audited, before in self._audited.values():
             if not torch.equal(fingerprint(audited), before):
                 torch_private.count_change(audited)
-        now = grads_of(self._parameters.values())
-        for index in changed(self._grads, self._versions, now):
-            name, grad = list(self._parameters)[index], now[index]
-            if grad is None or self._grads[index] is None or self._parameters[name] in shared:
+        now = Snapshot.of(grads_of(self.parameters.values()))
+        for index in self._then.changed(now):
+            name, grad = list(self.parameters)[index], now.grads[index]
+            if grad is None or self._then.grads[index] is None or self.parameters[name] in shared:
                 continue
             if not is_zero(fingerprint(grad)):
-                return name
-        return None
+                return now, name
+        return now, None

@@ -22,16 +22,18 @@ class Peek:
         self,
         parameters: list[torch.Tensor],
         deliver: Callable[[], None],
-        before_backward: Callable[[], None],
+        before_backward: Callable[[], object],
     ) -> None:
         self._parameters = parameters
         self._own = grads_of(parameters)
         self._copies = [None if grad is None else grad.detach().clone() for grad in self._own]
         deliver()
         self._shown = [None if g is None else fingerprint(g) for g in grads_of(parameters)]
-        self._hooks = [
-            add_hook(p.register_hook, p, lambda _: before_backward()) for p in parameters
-        ]
+
+        def hook(_: torch.Tensor) -> None:
+            before_backward()
+
+        self._hooks = [add_hook(p.register_hook, p, hook) for p in parameters]
 
     def change(self) -> Change:
         return max(map(_change, self._parameters, self._shown), default=Change.NONE)

@@ -2,25 +2,46 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ascwfbp.base.errors import CommunicationError, MismatchError
 from ascwfbp.compat import devices, torch_private
 from ascwfbp.compat.grad_attribute import unwatched
-from ascwfbp.engine.sender import Synchronizer
+from ascwfbp.engine.sender import Sender
 from ascwfbp.engine.voting.ballots import LOOKS, WANT_SUMS, Ballot, Intent, Turn, decide
 from ascwfbp.engine.voting.deputy import Deputy
 from ascwfbp.engine.voting.local_edits import NEEDS_REDUCED
 from ascwfbp.engine.voting.peek import adopt
 from ascwfbp.engine.voting.standing import Standing
 from ascwfbp.lanes import Lanes
-from ascwfbp.safeguards.replicas import Array, Replicas
+from ascwfbp.reducer.snapshot import Snapshot, grads_of
 
 LOOKS_WITHOUT_A_STEP = 3  # Then the script updates some other way, and looks compare replicas.
 READING = "reading .grad, which waits for all ranks unless sync='step',"
+Array = NDArray[np.float64]
+
+
+class Witness(Protocol):
+    """Checks that the ranks are still alike, by signs that travel with the votes."""
+
+    suspect: bool  # Set when they may not be.
+
+    def reset(self) -> None:
+        """The ranks may be other ones from now on."""
+
+    def digests(self) -> tuple[int, ...]:
+        """The ballot's last three numbers."""
+
+    def sample(self) -> Array:
+        """Numbers for the vote to sum, equally many on all ranks."""
+
+    def judge(self, lanes: Lanes, ballots: Sequence[Ballot], sums: Array) -> None:
+        """A collective on a unanimous turn. Raises alike on every rank."""
 
 
 class _Vote(NamedTuple):
@@ -37,31 +58,31 @@ class _Vote(NamedTuple):
 class Settler:
     """The sums of a round go to every `.grad` only on a unanimous turn. Until then it is a peek."""
 
-    def __init__(self, synchronizer: Synchronizer, replicas: Replicas | None = None) -> None:
-        self.synchronizer, self.standing = synchronizer, Standing(synchronizer)
+    def __init__(self, sender: Sender, witness: Witness | None) -> None:
+        self.sender, self.standing = sender, Standing(sender)
         self.votes = 0
         self.whole_was_wanted = False  # By a script, in this step.
-        self._replicas = replicas
+        self._witness = witness
         self._lanes: Lanes | None = None
         self._deputy: Deputy | None = None
         self._failure: Exception | None = None  # The deputy's.
         self._last: list[Ballot] = []
         self._commits = 0  # Since the last step.
         self._uncounted = False  # Whether the planner has yet to hear of the latest round.
-        self._attach()
+        self.attach()
 
     def settle(self, intent: Intent, whole: bool = True, check: bool = False) -> Intent:
         """Returns what the ranks did, which for one that has joined is what the others asked."""
-        synchronizer, standing = self.synchronizer, self.standing
-        with synchronizer.arrivals.lock, unwatched():
+        sender, standing = self.sender, self.standing
+        with sender.arrivals.lock, unwatched():
             if (failure := self._failure) is not None:
                 self._failure = None
                 raise failure
-            synchronizer.updater.flush()
+            sender.free_buffers()
             if intent is not Intent.DEPUTY:
-                synchronizer.ensure_connected()
-            if (lanes := self._attach()) is None:
-                standing.summed(None, synchronizer.arrivals.total())
+                sender.ensure_connected()
+            if (lanes := self.attach()) is None:
+                standing.summed(None, sender.arrivals.total())
                 standing.agreed()
                 return intent
             if (deputy := self._deputy) and intent is not Intent.DEPUTY:
@@ -69,7 +90,7 @@ class Settler:
             try:
                 return self._vote_until_served(lanes, intent, whole, check)
             except CommunicationError:
-                synchronizer.reducer = None  # Backward must work until an elastic job reconnects.
+                sender.reducer = None  # Backward must work until an elastic job reconnects.
                 raise
             finally:
                 standing.voted()
@@ -77,57 +98,50 @@ class Settler:
                     deputy.voting, deputy.call = False, None
 
     def vote_by_deputy(self, number: int) -> None:
-        lock = self.synchronizer.arrivals.lock
+        lock = self.sender.arrivals.lock
         if lock.acquire(blocking=False):
             try:
-                if number == self.votes and self._lanes is self.synchronizer.lanes:
-                    devices.select(next(iter(self.synchronizer.parameters.values())).device)
+                if number == self.votes and self._lanes is self.sender.lanes:
+                    devices.select(next(iter(self.sender.parameters.values())).device)
                     self.settle(Intent.DEPUTY, whole=False)
             except Exception as error:
                 self._failure = error
             finally:
                 lock.release()
 
-    def updated(self) -> None:
+    def step_ended(self) -> None:
         self.standing.forget_sums()
         self._last, self._commits, self.whole_was_wanted = [], 0, False
-        self.synchronizer.updated()
 
     def caught_up(self, lanes: Lanes, source: int) -> None:
         """After `join`, every rank is where the source is."""
-        standing = self.standing
-        point = lanes.broadcast(b"%d %d" % (standing.drops, standing.passes), source, "Joining")
-        standing.drops, standing.passes = map(int, point.split())
-        if self._replicas is not None:
-            self._replicas.reset()
+        sender, standing = self.sender, self.standing
+        point = b"%d %d %d" % (sender.step, standing.drops, standing.passes)
+        point = lanes.broadcast(point, source, "Joining")
+        sender.step, standing.drops, standing.passes = map(int, point.split())
+        if self._witness is not None:
+            self._witness.reset()
 
-    def step_aside(self) -> None:
-        self.synchronizer.step_aside()
-        self._attach()
-
-    def close(self) -> None:
-        self.synchronizer.close()
-        self._attach()
-
-    def _attach(self) -> Lanes | None:
+    def attach(self) -> Lanes | None:
         """Start afresh if the lanes are new."""
-        if (lanes := self.synchronizer.lanes) is not self._lanes:
+        if (lanes := self.sender.lanes) is not self._lanes:
             if self._deputy is not None:
                 self._deputy.close()
             self.standing.forget_sums()
             self._lanes, self._deputy, self._last = lanes, None, []
             self.votes, self._uncounted = 0, False
-            if self._replicas is not None and lanes is not None:
-                self._replicas.reset()
+            if self._witness is not None and lanes is not None:
+                self._witness.reset()
+            if self.sender.config.has_deputy and lanes is not None:
                 self._deputy = Deputy(self, lanes.store_for("deputy"))
         return lanes
 
     def _vote_until_served(self, lanes: Lanes, intent: Intent, whole: bool, check: bool) -> Intent:
-        synchronizer, standing = self.synchronizer, self.standing
+        sender, standing = self.sender, self.standing
         lanes.check()
-        synchronizer.arrivals.mend_hooks()
-        if synchronizer.recorder is not None and intent is not Intent.DEPUTY:
-            synchronizer.recorder.backward_ended()
+        sender.arrivals.mend_hooks()
+        if sender.recorder is not None and intent is not Intent.DEPUTY:
+            sender.recorder.backward_ended()
         in_hook = torch_private.backward_id() != -1  # It may run before the arrival is noted.
         if intent in WANT_SUMS and intent is not Intent.LOOK and (in_hook or not standing.rounded):
             standing.require_round()
@@ -135,7 +149,7 @@ class Settler:
         seal, laid_out = intent in WANT_SUMS and standing.has_news(), False
         while True:
             vote = self._vote(lanes, intent, seal, whole, check)
-            turn = decide(vote.ballots, self._last, synchronizer.options.shard)
+            turn = decide(vote.ballots, self._last, sender.config.shard)
             if turn.needs_round and not all(ballot.sealed for ballot in vote.ballots):
                 if intent is Intent.JOIN and not seal:
                     standing.drop_like(min(ballot.drops for ballot in vote.active))
@@ -154,24 +168,26 @@ class Settler:
                 seal &= not turn.needs_round
 
     def _vote(self, lanes: Lanes, intent: Intent, seal: bool, whole: bool, check: bool) -> _Vote:
-        synchronizer, standing = self.synchronizer, self.standing
-        reducer, what = synchronizer.reducer, f"Step {synchronizer.step}"
-        arrived, contents = synchronizer.arrivals.total(), None
-        altered, assigned = standing.altered(), standing.digest_of_assigned()
-        if seal:
-            standing.make_local()
-            contents = reducer.seal(what) if reducer else None
-        digests = self._replicas.digests() if self._replicas and check else (0, 0, 0)
+        sender, standing = self.sender, self.standing
+        reducer, what = sender.reducer, f"Step {sender.step}"
+        arrived, contents = sender.arrivals.total(), None
+        now, altered = standing.review()
+        assigned = standing.digest_of_assigned()
+        if seal and (standing.make_local() or now is None):
+            now = Snapshot.of(grads_of(sender.listed.values()))
+        if seal and reducer is not None and now is not None:
+            contents = reducer.seal(what, now)
+        digests = self._witness.digests() if self._witness and check else (0, 0, 0)
         mine = Ballot(
             intent=intent,
-            step=synchronizer.step,
+            step=sender.step,
             drops=standing.drops,
             passes=standing.passes,
             news=standing.has_news(),
             assigned=assigned,
             sealed=seal,
             stale=bool(contents and contents.stale),
-            new_layout=seal and (not (contents and contents.fits) or synchronizer.needs_new_plan()),
+            new_layout=seal and (not (contents and contents.fits) or sender.needs_new_plan()),
             altered=altered is not None,
             whole=whole,
             shown=standing.shown,
@@ -182,9 +198,9 @@ class Settler:
             writes=digests[1],
             frozen=digests[2],
         )
-        rows, used = np.zeros((lanes.size, len(mine))), np.zeros(len(synchronizer.layout))
+        rows, used = np.zeros((lanes.size, len(mine))), np.zeros(len(sender.layout))
         rows[lanes.rank], used[:] = mine, contents.used if contents else 0
-        samples = self._replicas.sample() if self._replicas else np.zeros(0)
+        samples = self._witness.sample() if self._witness else np.zeros(0)
         message = np.concatenate([rows.ravel(), used, samples])
         work, awaited = lanes.sum_now(torch.from_numpy(message)), ""
         if reducer is not None and seal:
@@ -204,8 +220,8 @@ class Settler:
         return _Vote(ballots, (used > 0).tolist(), samples, arrived)
 
     def _lay_out(self, lanes: Lanes, again: bool) -> None:
-        if self.synchronizer.reducer is not None:
-            self.synchronizer.reducer.abandon()
+        if self.sender.reducer is not None:
+            self.sender.reducer.abandon()
         if again:
             raise MismatchError(
                 "A gradient's type, shape or sparsity differs between ranks, or from its "
@@ -213,18 +229,18 @@ class Settler:
             )
         self.standing.forget_sums()
         self.standing.require_round()
-        self.synchronizer.lay_out(lanes)
-        if self._replicas is not None:
-            self._replicas.suspect = True
+        self.sender.lay_out(lanes)
+        if self._witness is not None:
+            self._witness.suspect = True
 
     def _take_turn(self, lanes: Lanes, vote: _Vote, turn: Turn) -> None:
-        synchronizer, standing, ballots = self.synchronizer, self.standing, vote.ballots
-        if self._replicas and turn.unanimous and all(ballot.checking for ballot in ballots):
-            self._replicas.judge(lanes, ballots, vote.samples)  # While sums travel.
-        if turn.needs_round and synchronizer.reducer is not None:
+        sender, standing, ballots = self.sender, self.standing, vote.ballots
+        if self._witness and turn.unanimous and all(ballot.checking for ballot in ballots):
+            self._witness.judge(lanes, ballots, vote.samples)  # While sums travel.
+        if turn.needs_round and sender.reducer is not None:
             stale = any(ballot.stale for ballot in ballots)
-            standing.summed(synchronizer.reducer.complete(vote.used, stale), vote.arrived)
-            synchronizer.round_ended()
+            standing.summed(sender.reducer.complete(vote.used, stale), vote.arrived)
+            sender.round_ended()
             self._last, self._uncounted = ballots, True
         if not turn.unanimous:
             if standing.round is not None:
@@ -233,31 +249,31 @@ class Settler:
             if lanes.rank in turn.served:
                 standing.peek()
         elif vote.active and vote.active[0].intent in WANT_SUMS:
-            if self._uncounted and synchronizer.recorder is not None:
-                synchronizer.recorder.reduction_ended()
+            if self._uncounted and sender.recorder is not None:
+                sender.recorder.reduction_ended()
             self._deliver(lanes, vote, [] if turn.needs_round else ballots)
             standing.agreed()
             self._last = [ballot._replace(drops=0) for ballot in ballots]
             self._commits += 1
             if self._uncounted:
                 self._uncounted = False
-                synchronizer.round_counted()
+                sender.round_counted()
 
     def _deliver(self, lanes: Lanes, vote: _Vote, peekers: list[Ballot]) -> None:
         """If only some ranks have changed the mean, as when one had no batch, all take theirs."""
-        synchronizer, sent = self.synchronizer, self.standing.round
+        sender, sent = self.sender, self.standing.round
         if sent is None or sent.delivered:
             return
         wanted = any(b.whole for b in vote.ballots) or any(b.shown for b in peekers)
         if sent.buffers.splits_update and not wanted:
-            sent.deliver_sparse()
+            sent.deliver(may_lend=False, only_sparse=True)
             return
         self.whole_was_wanted = any(ballot.whole for ballot in vote.active)
         sent.gather_sums()
         self.standing.deliver(sent, by_look=vote.active[0].intent == Intent.LOOK)
         editors = [rank for rank, ballot in enumerate(peekers) if ballot.change]
         if 0 < len(editors) < len(vote.active):
-            parameters = [entry.parameter for entry in synchronizer.layout.values()]
+            parameters = [entry.parameter for entry in sender.layout.values()]
             adopt(lanes, parameters, editors[0], f"{sent.what}, sharing the changed mean,")
-        if synchronizer.sums is not None:
-            synchronizer.sums.mark()
+        for extension in sender.extensions:
+            extension.delivered()

@@ -4,32 +4,30 @@ from __future__ import annotations
 
 import weakref
 import zlib
-from collections.abc import Callable
 
 import torch
 
 from ascwfbp.compat.grad_attribute import unwatched
 from ascwfbp.engine.fingerprints import fingerprint
-from ascwfbp.engine.sender import Synchronizer
+from ascwfbp.engine.sender import Sender
 from ascwfbp.engine.voting.ballots import Change
 from ascwfbp.engine.voting.local_edits import Guard
 from ascwfbp.engine.voting.peek import Peek
 from ascwfbp.reducer import Round
-from ascwfbp.reducer.snapshot import grads_of
+from ascwfbp.reducer.snapshot import Snapshot, grads_of
 
 
 class Standing:
     """The script's doings come in from above, and the votes' results from the settler."""
 
-    def __init__(self, synchronizer: Synchronizer) -> None:
-        self.before_delivery: Callable[[], bool] = lambda: True  # Whether memory may be lent.
+    def __init__(self, sender: Sender) -> None:
         self.round: Round | None = None  # The latest, while its sums may be needed.
         self.drops = self.passes = 0  # Since the last unanimous turn.
         self.reduced_at = 0  # The count of arrivals that the latest sums include.
         self.shown = False  # Whether `.grad` has been given them.
         self.rounded = False  # Whether they are for the coming step.
         self.spoiled = False  # Whether more was added to a mean that this rank had edited.
-        self._synchronizer, self._arrivals = synchronizer, synchronizer.arrivals
+        self._sender, self._arrivals = sender, sender.arrivals
         self._written = False
         self._dropping_at = -1
         self._guard: Guard | None = None
@@ -63,11 +61,11 @@ class Standing:
 
     def guard(self) -> None:
         """The gradients must stay as they are now."""
-        self._guard = Guard(self._synchronizer.parameters, self._arrivals.total())
+        self._guard = Guard(self._sender.listed, self._arrivals.total())
 
     def audit(self, parameter: torch.Tensor) -> None:
         if self._guard is not None:
-            self._synchronizer.streams.use(grads_of([parameter]))
+            self._sender.streams.use(grads_of([parameter]))
             self._guard.audit(parameter)
 
     def written(self, parameter: torch.Tensor, trusted: bool) -> None:
@@ -81,7 +79,7 @@ class Standing:
     def suspect_writes(self) -> None:
         """The script may have written final gradients by hand, where we do not see it."""
         if self.is_final() and self._peek is None:
-            self._assigned.update(self._synchronizer.parameters.values())
+            self._assigned.update(self._sender.parameters.values())
 
     def begin_drop(self) -> bool:
         """Returns False if nothing has happened since gradients were last dropped."""
@@ -100,17 +98,20 @@ class Standing:
 
     # What a ballot says.
 
-    def altered(self) -> str | None:
+    def review(self) -> tuple[Snapshot | None, str | None]:
+        """The gradients, if they were looked over, and the name of one that the script altered."""
         guard, self._guard = self._guard, None
-        current = guard is not None and guard.arrived == self._arrivals.total()
-        return guard.altered(self._shared) if guard and current else None
+        if guard is None or guard.arrived != self._arrivals.total():
+            return None, None
+        now, altered = guard.review(self._shared)
+        return now if guard.parameters is self._sender.listed else None, altered
 
     def change(self) -> Change:
         return self._peek.change() if self._peek else Change.NONE
 
     def digest_of_assigned(self) -> int:
         """If it is the same on all ranks, they were made from the mean, and need not travel."""
-        digest, parameters = 0, self._synchronizer.parameters
+        digest, parameters = 0, self._sender.parameters
         for name in sorted(parameters) if self._assigned else ():
             if parameters[name] in self._assigned and (grad := parameters[name].grad) is not None:
                 digest = zlib.crc32(fingerprint(grad).cpu().numpy().tobytes(), digest)
@@ -128,17 +129,15 @@ class Standing:
     def drop_like(self, drops: int) -> None:
         """A rank that has joined adds what it had accumulated, unless the others dropped theirs."""
         if drops > self.drops or not (self.has_news() or self.rounded):
-            for parameter in self._synchronizer.parameters.values():
+            for parameter in self._sender.parameters.values():
                 parameter.grad = None
         self.drops, self._guard = drops, None
 
-    def make_local(self) -> None:
-        """Before packing: each `.grad` is this rank's share again."""
-        for standing in {self}.union(*self._shared.values()):
-            standing._take_back()
-        if (sums := self._synchronizer.sums) is not None:
-            sums.in_use &= not self._assigned
-            sums.share()
+    def make_local(self) -> bool:
+        """Before packing: each `.grad` is this rank's share again. False if it surely was."""
+        changed = [standing._take_back() for standing in {self}.union(*self._shared.values())]
+        changed += [each.before_packing(bool(self._assigned)) for each in self._sender.extensions]
+        return any(changed)
 
     def summed(self, sent: Round | None, arrived: int) -> None:
         self.round, self.reduced_at, self._looked = sent, arrived, None
@@ -148,8 +147,8 @@ class Standing:
 
     def peek(self) -> None:
         if (sent := self.round) is not None and self.has_unseen_sums():
-            self.before_delivery()
-            parameters = [entry.parameter for entry in self._synchronizer.layout.values()]
+            self._before_delivery()
+            parameters = [entry.parameter for entry in self._sender.layout.values()]
             self._peek = Peek(parameters, lambda: sent.deliver(False), self._take_back)
             self.shown = True
         self._assigned.clear()
@@ -157,7 +156,7 @@ class Standing:
     def deliver(self, sent: Round, by_look: bool) -> None:
         """All ranks take the sums. After a look the buffers keep them, to show any edit."""
         if not self.shown:
-            sent.deliver(may_lend=self.before_delivery() and not (self._shared or by_look))
+            sent.deliver(may_lend=self._before_delivery() and not (self._shared or by_look))
         sent.delivered, self._looked = True, sent if by_look else None
 
     def agreed(self) -> None:
@@ -178,15 +177,20 @@ class Standing:
         self.round = self._looked = None
         self.shown = self.rounded = False
 
-    def _take_back(self) -> None:
+    def _before_delivery(self) -> bool:
+        movable = [extension.before_delivery() for extension in self._sender.extensions]
+        return all(movable)
+
+    def _take_back(self) -> bool:
         if self._peek is None:  # Then another optimizer's deputy must not wait for the lock.
-            return
+            return False
         with self._arrivals.lock, unwatched():
             if (peek := self._peek) is not None:
                 self.spoiled |= peek.change() is Change.EDITED
                 peek.restore()
                 self.shown = False
                 self._end_peek()
+        return True
 
     def _end_peek(self) -> None:
         if self._peek is not None:

@@ -1,4 +1,4 @@
-"""The runtime's third layer: an adapter to Horovod's and torch's contracts for optimizers."""
+"""The class that scripts hold, which keeps Horovod's and torch's contracts for optimizers."""
 
 from __future__ import annotations
 
@@ -7,31 +7,21 @@ import functools
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, cast
 
 import torch
 
 from ascwfbp.compat import horovod_support, torch_private
 from ascwfbp.compiler import Fusion
-from ascwfbp.engine.config import (
-    DEFAULT_TIMEOUT,
-    Options,
-    check_groups,
-    check_passes,
-    read_names,
-    read_op,
-    read_schedule,
-)
-from ascwfbp.engine.voting import Intent
+from ascwfbp.engine.config import DEFAULT_TIMEOUT, Config, check_passes, read_schedule
+from ascwfbp.frontends import horovod
 from ascwfbp.frontends.broadcast import broadcast_optimizer_state
+from ascwfbp.frontends.optimizer.adapter import Adapter
 from ascwfbp.frontends.optimizer.parameters import Parameters
-from ascwfbp.frontends.optimizer.without_slices import WithoutSlices
-from ascwfbp.frontends.optimizer.wrapping import Wrapping
-from ascwfbp.frontends.reports import NO_PROFILE
 from ascwfbp.report import Report
 from ascwfbp.solver import Schedule
-from ascwfbp.updates import check_scope, refuse_pieces
+from ascwfbp.updates import check_model, check_scope, refuse_pieces
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -51,7 +41,7 @@ class Optimizer(torch.optim.Optimizer):
         shard: Whether each rank updates, and keeps state for, only its part of the parameters.
     """
 
-    _ascwfbp: Wrapping
+    _ascwfbp: Adapter
 
     def __new__(
         cls,
@@ -82,42 +72,40 @@ class Optimizer(torch.optim.Optimizer):
         if num_groups != 0:
             warnings.warn("`num_groups` has been replaced by `groups`.", DeprecationWarning, 2)
             groups = num_groups if groups is None else groups
-        check_groups(groups)
+        horovod.check_groups(groups)
         pairs = None if named_parameters is None else list(named_parameters)
-        parameters = Parameters(optimizer.param_groups, read_names(pairs, optimizer))
-        options = Options(
-            compression=None if horovod_support.is_no_compression(compression) else compression,
-            passes=backward_passes_per_step,
-            op=read_op(op),
+        names = horovod.read_names(pairs, optimizer)
+        config = Config(
+            op=horovod.read_op(op),
             predivide=gradient_predivide_factor,
+            compression=None if horovod_support.is_no_compression(compression) else compression,
             sparse_as_dense=sparse_as_dense,
-            process_set=process_set,
+            passes=backward_passes_per_step,
             schedule=read_schedule(schedule),
             lanes=lanes,
             transport=transport,
             interface=interface,
             timeout=timeout,
             sync=sync,
-            overlap=overlap,
+            overlap=overlap is not None,
             shard=shard,
+            connects_late=horovod_support.is_elastic(),
+            has_deputy=True,
         )
+        horovod.check_options(config, process_set)
         refuse_pieces(optimizer)
-        if options.splits_update:
+        if overlap is not None:
+            check_model(overlap, optimizer)
+        if config.splits_update:
             check_scope(optimizer, shard)
-        if overlap is not None and set(map(id, overlap.parameters())).isdisjoint(
-            map(id, parameters().values())
-        ):
-            raise ValueError(
-                f"overlap= got a {type(overlap).__name__} that holds none of the optimizer's "
-                "parameters. Give the model that this optimizer trains."
-            )
-        if options.op == "adasum":
-            return _hand_to_horovod(optimizer, pairs, options)
+        if config.op == "adasum":
+            return cast(Optimizer, horovod.hand_over(optimizer, pairs, config, process_set))
         bases: tuple[type, type] = (cls, type(optimizer))
         self: Optimizer = object.__new__(_combined_class(*bases))
         # An LR scheduler replaces `step` on the instance, with one that is bound to the original.
         vars(self).update({key: value for key, value in vars(optimizer).items() if key != "step"})
-        self._ascwfbp = Wrapping(self, optimizer, WithoutSlices(parameters, options), options)
+        parameters = Parameters(optimizer.param_groups, names, config)
+        self._ascwfbp = Adapter(self, optimizer, parameters, config, overlap, process_set)
         return self
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -126,33 +114,30 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def schedule(self) -> Schedule | None:
         """The schedule in force. Its `step_seconds` is None until the profile has been taken."""
-        return self._ascwfbp.synchronizer.schedule
+        return self._ascwfbp.engine.schedule
 
     @property
     def tuning(self) -> bool:
         """Whether the job is still profiling, or timing candidates for its schedule."""
-        return self._ascwfbp.synchronizer.tuning
+        return self._ascwfbp.engine.tuning
 
     @property
     def fusion(self) -> Fusion | None:
         """The regions of a model from `ascwfbp.compile`, once they have been chosen."""
-        planner = self._ascwfbp.synchronizer.planner
-        return planner.fusing.result if planner else None
+        return self._ascwfbp.fusing.result
 
     def report(self) -> Report:
         """Where the time of a step goes, and what would help. Any rank may call it alone."""
-        if (observation := self._ascwfbp.synchronizer.observe()) is None:
-            raise RuntimeError(NO_PROFILE)
-        return Report(observation)
+        return self._ascwfbp.reports.report(self._ascwfbp.engine.planner)
 
     @property
     def backward_passes_per_step(self) -> int:
-        return self._ascwfbp.synchronizer.passes
+        return self._ascwfbp.engine.sender.passes
 
     @backward_passes_per_step.setter
     def backward_passes_per_step(self, passes: int) -> None:
         check_passes(passes)
-        self._ascwfbp.synchronizer.set_passes(passes)
+        self._ascwfbp.engine.expect_passes(passes)
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         self.backward_passes_per_step = passes
@@ -160,12 +145,11 @@ class Optimizer(torch.optim.Optimizer):
     @torch_private.outside_compiler
     def synchronize(self) -> None:
         """Make each `.grad` final: the average over the ranks, or None if no rank has one."""
-        self._ascwfbp.settle(self, Intent.SYNCHRONIZE)
-        self._ascwfbp.synchronized = "synchronize"
+        self._ascwfbp.synchronize()
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
         """Says that the backward passes inside this block are not the last of their step."""
-        return self._ascwfbp.synchronizer.holding()
+        return self._ascwfbp.engine.hold()
 
     @torch_private.outside_compiler
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
@@ -175,7 +159,7 @@ class Optimizer(torch.optim.Optimizer):
                 f"max_norm is {max_norm} and norm_type is {norm_type}. Give a max_norm of 0 or "
                 "more, and a norm_type above 0."
             )
-        return self._ascwfbp.clip(self, float(max_norm), float(norm_type))
+        return self._ascwfbp.clip(float(max_norm), float(norm_type))
 
     def flush(self) -> None:
         """Finish the updates that `overlap=` has left pending. Any rank may call it alone."""
@@ -183,58 +167,26 @@ class Optimizer(torch.optim.Optimizer):
 
     def consolidate_state_dict(self) -> None:
         """With `shard=True`, call on every rank before any of them calls `state_dict()`."""
-        self._ascwfbp.consolidate(self)
+        self._ascwfbp.consolidate()
 
-    @contextlib.contextmanager
-    def skip_synchronize(self) -> Iterator[None]:
+    def skip_synchronize(self) -> contextlib.AbstractContextManager[None]:
         """Says that `synchronize()` has been called for the `step()` inside this block."""
-        self._ascwfbp.skipping = True
-        try:
-            yield
-        finally:
-            self._ascwfbp.skipping = False
+        return self._ascwfbp.skipping_synchronize()
 
     @torch_private.outside_compiler
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         """Reduce the gradients, then update. A closure's gradients and loss are reduced too."""
-        wrapping, synchronizer = self._ascwfbp, self._ascwfbp.synchronizer
-        if wrapping.saved_grads is not None:
-            return wrapping.undo_dummy_gradients()
-        in_parts = synchronizer.options.splits_update
-        if in_parts and (args or kwargs):
-            raise TypeError("With overlap= or shard=True, step() takes no argument but a closure.")
-        whole = not in_parts or torch_private.has_step_hooks(self)  # A hook may read `.grad`.
-        result: Any = None
-        if closure is None:
-            wrapping.settle_for_step(self, whole)
-        else:
-            wrapping.settle(self, Intent.CLOSURE, whole=False, check=True)
-        if closure is not None and in_parts:  # Such an optimizer calls its closure once.
-            with torch.enable_grad():
-                result = wrapping.evaluate(self, closure, whole)
-        if closure is not None and not in_parts:
-            with wrapping.looks.stepping():  # It may read `.grad` before it calls the closure.
-                evaluate = functools.partial(wrapping.evaluate, self, closure)
-                result = super().step(evaluate, *args, **kwargs)
-        else:
-            with wrapping.looks.lifted():
-                if not wrapping.update_in_parts(self):
-                    stepped = super().step(*args, **kwargs)
-                    result = stepped if closure is None else result
-        wrapping.stepped()
-        return result
+        plain = super().step
+        return self._ascwfbp.step(
+            lambda *first: plain(*first, *args, **kwargs), closure, bool(args or kwargs)
+        )
 
     # The wrapped class's `step` runs the step hooks. This stops torch from adding them again.
     step.hooked = True  # type: ignore[attr-defined]
 
     @torch_private.outside_compiler
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        self._ascwfbp.synchronized = ""
-        overlapping = self._ascwfbp.synchronizer.options.overlap is not None
-        plainly = torch_private.without_subclasses if overlapping else contextlib.nullcontext
-        with self._ascwfbp.looks.lifted(), plainly():  # It reads no weight: no tripwire.
-            super().zero_grad(*args, **kwargs)
-            self._ascwfbp.looks.zeroed()
+        self._ascwfbp.zero_grad(functools.partial(super().zero_grad, *args, **kwargs))
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         caller = sys._getframe(1)
@@ -247,11 +199,11 @@ class Optimizer(torch.optim.Optimizer):
         # Horovod's broadcast takes a real dummy step on ranks without state, and cannot send
         # partial state. So do its job here, and then show it an optimizer with nothing to send.
         if "state_dict" not in call:
-            options = self._ascwfbp.synchronizer.options
+            config = self._ascwfbp.config
             broadcast_optimizer_state(
-                self, call["root_rank"], interface=options.interface, timeout=options.timeout
+                self, call["root_rank"], interface=config.interface, timeout=config.timeout
             )
-            self._ascwfbp.save_gradients(self)
+            self._ascwfbp.expect_dummy_step()
         return {"state": {}, "param_groups": []}
 
     def close(self) -> None:
@@ -268,22 +220,3 @@ class Optimizer(torch.optim.Optimizer):
 @functools.cache
 def _combined_class(ours: type, theirs: type) -> Any:
     return type(theirs.__name__, (ours, theirs), {"__module__": "ascwfbp"})
-
-
-def _hand_to_horovod(optimizer: torch.optim.Optimizer, pairs: Any, options: Options) -> Optimizer:
-    if (hvd := horovod_support.loaded()) is None:
-        raise ValueError("Adasum needs Horovod. Import horovod.torch and call hvd.init() first.")
-    warnings.warn(
-        "Adasum is not a sum that can be scheduled, so hvd.DistributedOptimizer runs this job, "
-        "and ascwfbp's own options have no effect.",
-        stacklevel=3,
-    )
-    theirs: Optimizer = hvd.DistributedOptimizer(
-        optimizer,
-        pairs,
-        options.compression or hvd.Compression.none,
-        options.passes,
-        hvd.Adasum,
-        process_set=options.process_set or hvd.global_process_set,
-    )
-    return theirs

@@ -22,7 +22,7 @@ def survive(fault: signal.Signals, device: torch.device, synchronize: bool = Fal
     job = Job(device, alone=False)
     optimizer = job.optimizer()
     job.train(optimizer, GOOD_STEPS)
-    optimizer._ascwfbp.synchronizer.lanes.timeout = TIMEOUT  # Connecting may take longer.
+    optimizer._ascwfbp.engine.lanes.timeout = TIMEOUT  # Connecting may take longer.
     before = flat(job.model.parameters())
     if ascwfbp.rank() == 1:
         middle = job.model.get_parameter("2.0.weight")

@@ -28,18 +28,19 @@ Step = Callable[[], None]
 def waits(device: torch.device) -> Result:
     step, optimizer = _ours(device)
     with contextlib.closing(optimizer):
-        lanes, schedule = optimizer._ascwfbp.synchronizer.lanes, optimizer.schedule
+        lanes, schedule = optimizer._ascwfbp.engine.lanes, optimizer.schedule
         assert lanes is not None and schedule is not None
-        before = lanes.waits
+        before = lanes.gpu_waits
         with devices.noting_synchronizations() as stops:
             step()
-        count = lanes.waits - before
+        count = lanes.gpu_waits - before
     fact = (
-        f"With {len(schedule.transfers)} group(s), the host waits {count} time(s) for the network, "
-        f"and {len(stops)} time(s) for the GPU{': ' * bool(stops)}{', '.join(stops[:5])}."
+        f"With {len(schedule.transfers)} group(s), the host waits {count} time(s) for the "
+        f"transfers, and {len(stops)} more time(s) for the GPU"
+        f"{': ' * bool(stops)}{', '.join(stops[:5])}."
     )
     figures = {"groups": len(schedule.transfers), "network_waits": count, "gpu_waits": len(stops)}
-    return {"state": WARNING if stops else OK, "fact": fact, **figures}
+    return {"state": WARNING if stops or count > 1 else OK, "fact": fact, **figures}
 
 
 def speed(device: torch.device) -> Result:
@@ -47,7 +48,7 @@ def speed(device: torch.device) -> Result:
     steps = {"ascwfbp": step, **{f"DDP, {n} MiB": _ddp(device, n) for n in BUCKET_MEGABYTES}}
     times: dict[str, list[float]] = {name: [] for name in steps}
     with contextlib.closing(optimizer):
-        lanes = optimizer._ascwfbp.synchronizer.lanes
+        lanes = optimizer._ascwfbp.engine.lanes
         assert lanes is not None
         for _ in range(ROUNDS):
             for name, step in steps.items():

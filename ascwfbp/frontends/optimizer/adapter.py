@@ -1,0 +1,255 @@
+"""Drives an engine for one optimizer: the state and the work behind `Optimizer`'s methods."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ascwfbp.compat import torch_private
+from ascwfbp.compat.grad_attribute import unwatched
+from ascwfbp.compiler import registry
+from ascwfbp.compiler.fusing import Fusing
+from ascwfbp.engine import Config, Engine, Extension, Intent
+from ascwfbp.engine.voting import NEEDS_REDUCED
+from ascwfbp.frontends import join
+from ascwfbp.frontends.horovod import Resting
+from ascwfbp.frontends.optimizer.parameters import Parameters
+from ascwfbp.frontends.repeated_sum import RepeatedSum
+from ascwfbp.frontends.reports import Reports
+from ascwfbp.lanes.world import find_world
+from ascwfbp.reducer import Round
+from ascwfbp.reducer.snapshot import grads_of
+from ascwfbp.safeguards import neighbours
+from ascwfbp.safeguards.beside_ddp import BesideDDP
+from ascwfbp.safeguards.looks import Looks
+from ascwfbp.safeguards.replicas import Replicas
+from ascwfbp.safeguards.same_data import SameData
+from ascwfbp.updates import Updater, clip_parts, refuse_pieces
+from ascwfbp.updates.state import State
+from ascwfbp.updates.uses import Uses
+
+WHOLE_STEPS = 8  # So many in a row that overlap nothing get a warning.
+Closure = Callable[[], Any]
+
+
+class Adapter:
+    """It lives under one attribute, so that it cannot clash with the wrapped class's.
+
+    It does not keep the `wrapper` alive, since dropping that closes the engine.
+    """
+
+    def __init__(
+        self,
+        wrapper: torch.optim.Optimizer,
+        original: torch.optim.Optimizer,
+        parameters: Parameters,
+        config: Config,
+        model: torch.nn.Module | None,
+        process_set: Any,
+    ) -> None:
+        self.original, self.config = original, config
+        self._wrapper, self._parameters = weakref.ref(wrapper), parameters
+        self._skipping = False
+        self._synchronized = ""  # The last call that made the gradients final, in this step.
+        self._saved_grads: dict[torch.Tensor, torch.Tensor | None] | None = None
+        self._whole_steps = 0
+        uses = None if model is None else Uses(model, registry.modules)
+        self.updater = Updater(type(original), uses, config.shard)
+        self.fusing, self.reports = Fusing(), Reports()
+        extensions: list[Extension] = [SameData(), self.updater, self.fusing, self.reports]
+        extensions += [Resting(), RepeatedSum()] if config.op == "sum" else [Resting()]
+        keys = list(getattr(original, "defaults", ())) or ["lr"]
+        replicas = Replicas(parameters.with_frozen, lambda: (parameters.groups, keys))
+        world = functools.partial(find_world, process_set)
+        self.engine = Engine(parameters, config, world, extensions, replicas)
+        self._beside = BesideDDP(self.engine)
+        self._looks = Looks(self.engine, replicas.masters, lambda: parameters.groups)
+        self._load_hook = None
+        with contextlib.suppress(AttributeError):  # Old optimizers may skip torch's __init__.
+            self._load_hook = original.register_load_state_dict_post_hook(self._share_loaded_state)
+        if config.splits_update:  # These outlast the wrapper, as may what they refuse to save.
+            original.register_load_state_dict_pre_hook(self.updater.before_loading)
+            original.register_state_dict_pre_hook(self.updater.before_saving)
+            original.register_state_dict_pre_hook(refuse_pieces)
+            self.updater.watch_state(wrapper, original)
+        self.close = weakref.finalize(wrapper, self._close)
+        self.close.atexit = False  # The lanes see to that, in the right order with Horovod.
+        join.register(wrapper, join.Member(self.engine, original, replicas, self._beside))
+        if not self.engine.sender.is_alone:
+            neighbours.listen(self)
+
+    @property
+    def wrapper(self) -> torch.optim.Optimizer:
+        return self._wrapper() or self.original
+
+    def step(self, plain_step: Callable[..., Any], closure: Closure | None, extra: bool) -> Any:
+        """`plain_step` is the wrapped class's, with any `extra` arguments that the script gave."""
+        if self._saved_grads is not None:
+            return self._undo_dummy_gradients()
+        in_parts, result = self.config.splits_update, None
+        if in_parts and extra:
+            raise TypeError("With overlap= or shard=True, step() takes no argument but a closure.")
+        whole = not in_parts or torch_private.has_step_hooks(self.wrapper)  # They may read `.grad`.
+        if closure is None:
+            self._check_earlier_reads()
+            self._reduce(Intent.STEP, whole, check=True)
+        else:
+            self._reduce(Intent.CLOSURE, deliver=False, check=True)
+        if closure is not None and in_parts:  # Such an optimizer calls its closure once.
+            with torch.enable_grad():
+                result = self._evaluate(closure, whole)
+        if closure is not None and not in_parts:
+            with self._looks.stepping():  # It may read `.grad` before it calls the closure.
+                result = plain_step(functools.partial(self._evaluate, closure))
+        else:
+            with self._looks.lifted():
+                if not self._update_in_parts():
+                    stepped = plain_step()
+                    result = stepped if closure is None else result
+        self._synchronized = ""
+        self._looks.stepped()
+        self.engine.end_step()
+        torch_private.note_step(self.original)
+        return result
+
+    def zero_grad(self, plain_zero_grad: Callable[[], None]) -> None:
+        self._synchronized = ""
+        plainly = (
+            torch_private.without_subclasses if self.config.overlap else contextlib.nullcontext
+        )
+        with self._looks.lifted(), plainly():  # It reads no weight: no tripwire.
+            plain_zero_grad()
+            self._looks.zeroed()
+
+    def synchronize(self) -> None:
+        self._reduce(Intent.SYNCHRONIZE)
+        self._synchronized = "synchronize"
+
+    @contextlib.contextmanager
+    def skipping_synchronize(self) -> Iterator[None]:
+        self._skipping = True
+        try:
+            yield
+        finally:
+            self._skipping = False
+
+    def clip(self, max_norm: float, norm_type: float) -> torch.Tensor:
+        sharded = self.config.shard
+        sent = self._reduce(Intent.CLIP if sharded else Intent.SYNCHRONIZE, deliver=not sharded)
+        self._synchronized = self._synchronized or "clip"
+        parameters = list(self._parameters().values())
+        with unwatched():
+            if sent is None or self.engine.standing.is_final():
+                return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+            norm, factor = clip_parts(sent, max_norm, norm_type)
+            if factor != 1:  # Then the local gradients still add up to the sum, if they go again.
+                for grad in filter(torch.is_tensor, grads_of(parameters)):
+                    grad.detach().mul_(factor)
+        self.engine.standing.guard()
+        return norm
+
+    def consolidate(self) -> None:
+        self.updater.before_saving()
+        if self.config.shard and self.close.alive:
+            self._reduce(Intent.CONSOLIDATE, deliver=False)
+        self.updater.consolidate(self.wrapper)
+
+    def expect_dummy_step(self) -> None:
+        """Horovod is about to make up gradients and step, which must change nothing."""
+        groups = self.wrapper.param_groups
+        self._saved_grads = {p: torch_private.grad_of(p) for g in groups for p in g["params"]}
+
+    def ddp_ran(self, ddp: torch.nn.parallel.DistributedDataParallel) -> None:
+        if self.close.alive and self._beside.ran(ddp):
+            self.engine.step_aside()
+            self._looks.refresh()
+
+    def _reduce(self, intent: Intent, deliver: bool = True, check: bool = False) -> Round | None:
+        if not self.close.alive:
+            raise RuntimeError("This optimizer is closed. Wrap the plain optimizer again.")
+        engine, wrapper = self.engine, self.wrapper
+        self._parameters.groups = wrapper.param_groups
+        if intent is Intent.SYNCHRONIZE and self._synchronized:
+            engine.standing.suspect_writes()
+        if intent is Intent.STEP:
+            self._beside.before_step()
+        if check and isinstance(wrapper.state, State):
+            wrapper.state.refuse_lost_edits()
+        sent = engine.reduce(intent, deliver, check)
+        self._looks.refresh()
+        if check and engine.lanes:
+            neighbours.refuse_local_batch_norm(engine.sender.parameters.values())
+        return sent
+
+    def _check_earlier_reads(self) -> None:
+        if self.engine.standing.is_final():
+            if self._synchronized == "synchronize" and not self._skipping:
+                warnings.warn(
+                    "optimizer.step() called without optimizer.skip_synchronize() context after "
+                    "optimizer.synchronize(). The gradients are not reduced a second time.",
+                    stacklevel=4,
+                )
+        # GradScaler leaves this for a fused optimizer, having looked at local gradients.
+        elif self.engine.lanes and vars(self.wrapper).pop("found_inf", None) is not None:
+            vars(self.wrapper).pop("grad_scale", None)
+            raise RuntimeError(f"GradScaler read a gradient before the reduction. {NEEDS_REDUCED}")
+
+    def _update_in_parts(self) -> bool:
+        """Take the step group by group. False if it is the wrapped optimizer's to take, whole."""
+        sent, wrapper = self.engine.standing.round, self.wrapper
+        if self.config.splits_update:
+            self.updater.watch_state(wrapper, self.original)
+        lost = self.config.overlap and self.engine.settler.whole_was_wanted and sent is None
+        self._whole_steps = self._whole_steps + 1 if lost else 0
+        if self._whole_steps == WHOLE_STEPS:
+            warnings.warn(
+                "overlap= has no effect, since the script uses the whole gradient before each "
+                "step, as clipping does. With shard=True, optimizer.clip_grad_norm_() overlaps.",
+                stacklevel=4,
+            )
+        if sent is None:
+            return False
+        torch_private.with_step_hooks(lambda optimizer: self.updater.step(optimizer, sent))(wrapper)
+        return True
+
+    def _evaluate(self, closure: Closure, whole: bool = True) -> Any:
+        """Run a closure as one process would see it: a line search must find the same loss."""
+        loss = closure()
+        self._reduce(Intent.STEP, whole)
+        if (lanes := self.engine.lanes) is None:
+            return loss
+        number = isinstance(loss, int | float) or (torch.is_tensor(loss) and loss.numel() == 1)
+        value = float(loss.detach() if torch.is_tensor(loss) else loss) if number else 0.0
+        mine = torch.tensor([value], dtype=torch.float64, device="cpu")
+        total = float(lanes.combine(mine, f"Step {self.engine.sender.step}, the closure's loss,"))
+        total /= lanes.size if self.config.op == "average" else 1
+        if not number:
+            return loss
+        return torch.full_like(loss, total) if torch.is_tensor(loss) else total
+
+    def _undo_dummy_gradients(self) -> None:
+        saved, self._saved_grads = self._saved_grads or {}, None
+        for parameter, grad in saved.items():
+            torch_private.set_grad(parameter, grad)
+
+    def _share_loaded_state(self, loaded: torch.optim.Optimizer) -> None:
+        """Loading replaces these objects, and a scheduler may hold either optimizer."""
+        for optimizer in (self.wrapper, self.original):
+            optimizer.state, optimizer.param_groups = loaded.state, loaded.param_groups
+        self._parameters.groups = loaded.param_groups
+        if self.config.splits_update:
+            self.updater.watch_state(self.wrapper, self.original)
+
+    def _close(self) -> None:
+        if self._load_hook is not None:
+            self._load_hook.remove()
+        self._beside.close()
+        self._looks.close()
+        self.engine.close()
+        self.updater.close(self.original)
