@@ -1,17 +1,22 @@
 """Starts real ranks under a real launcher, with a deadline, and ends them by process id."""
 
 import contextlib
+import functools
 import json
 import os
+import shutil
+import socket
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 ROOT = Path(__file__).resolve().parent.parent
 RANKS = ROOT / "tests" / "ranks"
@@ -26,6 +31,7 @@ ENVIRONMENT = {
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "OMPI_MCA_mpi_yield_when_idle": "1",
 }
+READ_AT_START = ("PYTHONPATH", "LD_LIBRARY_PATH", "OMP_NUM_THREADS")
 NEEDS = {
     "horovod-gloo": [pytest.mark.horovod],
     "horovod-mpi": [pytest.mark.horovod, pytest.mark.mpi],
@@ -46,14 +52,41 @@ def again(launcher, *values):
     return pytest.param(*first.values, marks=[*first.marks, pytest.mark.again], id=first.id)
 
 
-def command(launcher, ranks, script, *arguments):
-    python = [sys.executable, str(script), *map(str, arguments)]
-    torchrun = ["torchrun", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+@functools.cache
+def _warm_servers():
+    """Two, which end with this process. Returns their folder, and what keeps them alive."""
+    folder, servers = tempfile.TemporaryDirectory(prefix="ascwfbp-warm-"), []
+    variables = {name: ENVIRONMENT.get(name) for name in READ_AT_START}
+    Path(folder.name, "variables.json").write_text(json.dumps(variables))
+    for number in range(2):
+        with socket.create_server(f"{folder.name}/{number}", family=socket.AF_UNIX) as listener:
+            fd = listener.fileno()
+            server = [sys.executable, ROOT / "tests" / "warm_server.py", str(fd)]
+            streams = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
+            servers.append(subprocess.Popen(server, env=ENVIRONMENT, pass_fds=[fd], **streams))
+    return folder, servers
+
+
+def python(role="rank", cold=False):
+    """A command for Python. Unless `cold`, torch is loaded already: see warm_client.py."""
+    if cold or torch.cuda.is_available():  # CUDA does not survive a fork.
+        return [sys.executable]
+    client = ROOT / "tests" / "warm_client.py"
+    return [sys.executable, "-IS", str(client), _warm_servers()[0].name, role]
+
+
+def command(launcher, ranks, script, *arguments, cold=False):
+    job, count = [*python(cold=cold), str(script), *map(str, arguments)], str(ranks)
+    horovodrun, torchrun = (
+        [*python("launcher", cold), shutil.which(name, path=ENVIRONMENT["PATH"])]
+        for name in ("horovodrun", "torchrun")
+    )
+    torchrun += ["--standalone", "--local-addr=127.0.0.1", "--nproc-per-node", count]
     return {
-        "horovod-gloo": ["horovodrun", "--gloo", "-np", str(ranks), *python],
-        "horovod-mpi": ["horovodrun", "--mpi", "-np", str(ranks), *python],
-        "torchrun": [*torchrun, *python[1:]],
-        "mpirun": ["mpirun", "--bind-to", "none", "-np", str(ranks), *python],
+        "horovod-gloo": [*horovodrun, "--gloo", "-np", count, *job],
+        "horovod-mpi": [*horovodrun, "--mpi", "-np", count, *job],
+        "torchrun": [*torchrun, *job[1:]] if cold else [*torchrun, "--no-python", *job],
+        "mpirun": ["mpirun", "--bind-to", "none", "-np", count, *job],
     }[launcher]
 
 
@@ -92,7 +125,7 @@ def run(arguments, folder, seconds=120, **environment):
         while process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(psutil.NoSuchProcess):
                 family.update(psutil.Process(process.pid).children(recursive=True))
-            time.sleep(0.25)
+            time.sleep(0.1)
         return Outcome(process.poll(), log.read_text())
     finally:
         for member in family:

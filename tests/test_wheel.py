@@ -21,6 +21,8 @@ def test_a_wheel_installs_one_name_and_trains_the_example(tmp_path):
     script = tmp_path / "train.py"
     where = "import ascwfbp.solver.search as s, ascwfbp.profiler.formats as f; print(s, f)\n"
     script.write_text((source / "examples" / "train.py").read_text() + where)
-    outcome = run(command("torchrun", 2, script, "--steps", 10), tmp_path, PYTHONPATH=str(site))
+    outcome = run(
+        command("torchrun", 2, script, "--steps", 10, cold=True), tmp_path, PYTHONPATH=str(site)
+    )
     assert outcome.status == 0 and "optimal schedule" in outcome.output, outcome.output
     assert outcome.output.count(str(site)) == 4

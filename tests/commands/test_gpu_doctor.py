@@ -53,7 +53,7 @@ def test_two_ranks_share_one_gpu_and_pass(doctor):
     assert {name: check["state"] for name, check in checks.items()} == dict.fromkeys(names, "ok")
     assert checks["collectives"]["transport"] == "nccl"
     waits = checks["waits"]
-    assert (waits["gpu_waits"], waits["network_waits"]) == (0, waits["groups"] + 1)
+    assert (waits["gpu_waits"], waits["network_waits"]) == (0, 1)
     assert [len(times) for times in checks["speed"]["step_ms"].values()] == [5, 5, 5]
 
 

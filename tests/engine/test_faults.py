@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 import pytest
-from launching import ENVIRONMENT, RANKS, ROOT, again, command, run, under
+from launching import ENVIRONMENT, RANKS, ROOT, again, command, python, run, under
 
 SCRIPT = RANKS / "faulty.py"
 
@@ -30,7 +30,7 @@ def without_launcher(folder, fault, victim, *mode):
     }
     processes = [
         subprocess.Popen(
-            [sys.executable, SCRIPT, "none", fault, str(victim), "gloo", *mode],
+            [*python(), SCRIPT, "none", fault, str(victim), "gloo", *mode],
             cwd=folder,
             env={**shared, "RANK": str(rank)},
             stderr=subprocess.PIPE,
@@ -112,8 +112,9 @@ def test_an_exit_handler_finishes_its_checkpoint(tmp_path, setting):
 
 
 def test_ctrl_c_ends_a_wait(tmp_path):
-    for status, output in without_launcher(tmp_path, "ctrl-c", 1).values():
+    for rank, (status, output) in without_launcher(tmp_path, "ctrl-c", 1).items():
         assert status in (1, -signal.SIGINT) and "KeyboardInterrupt" in output, output
+        assert rank in errors_in(tmp_path), output  # Written only if the weights were intact.
 
 
 @pytest.mark.parametrize(
@@ -135,6 +136,9 @@ def test_the_launcher_ends_with_a_failure(tmp_path, setting):
     assert outcome.status not in (0, None), outcome.output
     expected = {"raises": "bad batch", "killed": "Killed"}.get(fault, r"Step 5, .* rank 1\b")
     assert re.search(expected, outcome.output), outcome.output
+    assert "AssertionError" not in outcome.output, outcome.output
+    if fault in ("frozen", "finishes"):  # After the others, the launcher ends rank 0 at once.
+        assert errors_in(tmp_path).get(0, "").startswith("CommunicationError"), outcome.output
 
 
 @pytest.mark.horovod

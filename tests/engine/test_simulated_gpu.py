@@ -13,6 +13,7 @@ pytestmark = needs_simulation
 
 # The simulation has no sparse tensors, and no Inductor.
 SITUATIONS = [name for name in cases_of(situations) if "sparse" not in name and name != "compiled"]
+STOPS = "a_steady_step_stops_the_host"
 STREAMS = ["gradients_from_two_streams", "each_step_on_a_new_stream"]
 
 
@@ -51,19 +52,32 @@ def test_a_broken_rule_is_seen(over_nccl, case, problem):
     assert seen and all(problem in text for text in seen)
 
 
-only = f"only={','.join(STREAMS)}"
-otherwise = launches(
+def only(*cases):
+    return f"only={','.join(cases)}"
+
+
+over_mpi = launches(
     "on_nccl",
-    under("mpirun", 2, "device=cuda", "transport=mpi", only),
-    under("torchrun", 2, "device=cuda", "mode=overlap", only),
-    again("torchrun", 2, "device=cuda", "mode=overlap+shard", only),
+    under("mpirun", 2, "device=cuda", "transport=mpi", only(*STREAMS)),
+    environment=simulated,
+)
+split = launches(
+    "on_nccl",
+    under("torchrun", 2, "device=cuda", "mode=overlap", only(*STREAMS, STOPS)),
+    again("torchrun", 2, "device=cuda", "mode=overlap+shard", only(*STREAMS, STOPS)),
+    again("torchrun", 2, "device=cuda", "mode=shard", only(*STREAMS, STOPS)),
     environment=simulated,
 )
 
 
 @pytest.mark.parametrize("case", STREAMS)
-def test_streams_over_mpi_and_with_split_updates(otherwise, case):
-    check(otherwise, case)
+def test_streams_over_mpi(over_mpi, case):
+    check(over_mpi, case)
+
+
+@pytest.mark.parametrize("case", [*STREAMS, STOPS])
+def test_streams_with_split_updates(split, case):
+    check(split, case)
 
 
 sharing = launches("on_gpu", again("torchrun", 2), environment=lambda: simulated(gpus=1))

@@ -13,7 +13,7 @@ EXAMPLE = ROOT / "examples" / "train.py"
 
 @pytest.mark.parametrize("setting", [again("torchrun"), under("horovod-gloo")])
 def test_the_example_learns_and_prints_its_plan_once(tmp_path, setting):
-    outcome = run(command(*setting, 2, EXAMPLE, "--steps", 20), tmp_path)
+    outcome = run(command(*setting, 2, EXAMPLE, "--steps", 20, cold=True), tmp_path)
     assert outcome.status == 0, outcome.output
     losses = [float(value) for value in re.findall(r"loss (\S+)", outcome.output)]
     assert losses[-1] < losses[0] / 2

@@ -15,7 +15,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import ascwfbp
-import ascwfbp.optimizer  # Loading it must not count against TIMEOUT.
+import ascwfbp.frontends.optimizer.optimizer  # Loading it must not count against TIMEOUT.
 from ranks.jobs import Job, OneProcess, assert_same, layers, loss, sgd, train
 
 TIMEOUT = 3

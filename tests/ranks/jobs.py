@@ -81,7 +81,10 @@ def one_by_one(optimizer, model):
 def deferred(schedule):
     if not isinstance(schedule, Schedule):
         return schedule
-    return Schedule(tuple(replace(t, needed_at="forward") for t in schedule.transfers))
+    transfers = schedule.transfers
+    return Schedule(
+        [t if t.collective == "rows" else replace(t, needed_at="forward") for t in transfers]
+    )
 
 
 def case(function):

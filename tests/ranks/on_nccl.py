@@ -11,9 +11,11 @@ import torch.distributed as dist
 from torch import nn
 
 import ascwfbp
+from ascwfbp.base.deadlines import poll
 from ascwfbp.compat import devices
 from ascwfbp.engine.launch_order import LaunchOrder
-from ascwfbp.lanes import Lanes, nccl_settings
+from ascwfbp.engine.planning import drift
+from ascwfbp.lanes import Lanes, nccl, nccl_settings
 from ascwfbp.lanes.world import find_world
 from ascwfbp.reducer.packer import Packer
 from ascwfbp.solver import buckets
@@ -91,6 +93,32 @@ def groups_still_leave_during_backward(job):
     model[0][0].weight.register_hook(lambda _: during.append(len(launches) - before))
     train(job, model, optimizer, steps=[3])
     assert during[0] >= 6 and len(launches) - before == 8
+
+
+@case
+def a_steady_step_stops_the_host(job):
+    """Once, before its first update. A split update stops once more, for what it has deferred."""
+
+    def polling(done, seconds):
+        streams.note_stop("transfers")
+        return poll(done, seconds)
+
+    model, streams, counts = layers(), sys.modules["sim_streams"], []
+    optimizer = job.wrap(
+        sgd(model.parameters()), model, **({} if job.mode else {"schedule": "optimal"})
+    )
+    with (
+        mock.patch.object(nccl, "poll", polling),
+        mock.patch.object(drift, "WINDOW_STEPS", 4),
+        mock.patch.object(drift, "DRIFT", 1e9),
+    ):
+        for step in range(16 if job.mode else 40):
+            inputs, before = batch(job.rank, step), len(streams.stops)
+            optimizer.zero_grad()
+            model(inputs).square().mean().backward()
+            optimizer.step()
+            counts.append(streams.stops[before:])
+    assert counts[-9:] == [["transfers"] * (2 if "shard" in job.mode else 1)] * 9, counts
 
 
 def on_two_streams(job):

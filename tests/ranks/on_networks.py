@@ -13,7 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 import hosts
 from networks import NETWORKS
 
-import ascwfbp.optimizer  # noqa: F401
+import ascwfbp.frontends.optimizer.optimizer  # noqa: F401
 from ranks import averaging
 
 FORK = multiprocessing.get_context("fork")

@@ -3,6 +3,7 @@
 # Each lambda is called before its loop moves on.
 # ruff: noqa: B023
 
+import functools
 import itertools
 import random
 
@@ -366,6 +367,22 @@ sparse_gradients = sparse(lambda rank, step: True, groups=2)
 sparse_unused_on_some_ranks = sparse(lambda rank, step: rank == step % 4)
 sparse_first_used_late = sparse(lambda rank, step: step > 4 and rank == 1)
 sparse_as_dense = sparse(lambda rank, step: rank > 0, sparse_as_dense=True)
+
+
+@like_one_process
+def sparse_rows_grow_and_shrink_over_two_passes(job):
+    def loss_of(rank, step, turn):
+        rows = (torch.arange([1, 30, 3, 0][(step + rank) % 4]) * (rank + 1) + turn) % 40
+        return model[1](model[0](rows)).square().sum() / 30
+
+    model = nn.ModuleList([nn.Embedding(40, 8, sparse=True), layers(1)])
+    optimizer = job.wrap(sgd(model.parameters(), weight_decay=0), model)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        for turn in range(1 + (step % 5 == 4)):
+            job.backward(functools.partial(loss_of, step=step, turn=turn))
+        optimizer.step()
+    return model
 
 
 @like_one_process(refused={"shard": "SparseAdam needs whole tensors"})

@@ -24,6 +24,7 @@ from ascwfbp.compat import pages
 from ascwfbp.lanes import Lanes
 from ascwfbp.lanes.world import find_world
 from ascwfbp.reducer import buffers, scratch
+from ascwfbp.solver import Schedule, Slice, Transfer
 from ascwfbp.updates import shards
 from ascwfbp.updates.checks import SCOPES
 from ranks.contract import Halve, fresh, uneven
@@ -294,6 +295,47 @@ def the_state_follows_the_tuner(job):
         held = sum(t.nbytes for state in optimizer.state.values() for t in state.values())
         share = held / sum(p.nbytes for p in model.parameters())
         assert share == pytest.approx(1 / job.size if "shard" in job.mode else 1, rel=0.01)
+    return model
+
+
+@like_one_process
+def one_schedule_mixes_kinds(job):
+    """Even within a tensor. It is clipped, corrected, saved, and laid out anew on the way."""
+
+    def loss_of(rank):
+        return model[1](model[0](torch.tensor([rank, step % 9]))).square().mean()
+
+    model = nn.ModuleList([nn.Embedding(9, 8, sparse=True), layers()])
+    model[1][0].requires_grad_(False)
+    kinds = ["reduce_scatter", "all_reduce"]
+    pairs = [(f"1.{name}", p.nbytes) for name, p in model[1].named_parameters()][::-1]
+    slices = [Slice(name, *ends) for name, size in pairs for ends in ((0, 32), (32, size))]
+    transfers = [
+        Transfer(slices[at : at + 3], at % 2, kinds[at % 2]) for at in range(0, len(slices), 3)
+    ]
+    transfers.insert(2, Transfer([Slice("0.weight", 0, 576)], 1, "rows", sent_bytes=72))
+    schedule = Schedule.from_json(Schedule(transfers).to_json())
+    optimizer = job.wrap(
+        sgd(model.parameters(), weight_decay=0), model, schedule=schedule, shard=True
+    )
+    for step in range(10):
+        model[1][0].requires_grad_(step > 6)
+        optimizer.zero_grad()
+        for _ in range(1 + (step == 3)):
+            job.backward(loss_of)
+        if step % 2 and isinstance(job, OneProcess):  # torch cannot clip a sparse gradient.
+            grads = [p.grad for p in model.parameters() if p.grad is not None]
+            norm = torch.cat([grad.to_dense().flatten() for grad in grads]).norm()
+            for grad in grads:
+                grad.mul_(min(0.01 / (norm + 1e-6), 1))
+        elif step % 2:
+            optimizer.clip_grad_norm_(0.01)
+        optimizer.step()
+        if step == 4:
+            optimizer.consolidate_state_dict()
+            optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    if job.mode:
+        assert {t.collective for t in optimizer.schedule.transfers} == {*kinds, "rows"}
     return model
 
 

@@ -11,13 +11,23 @@ lock = threading.RLock()
 problems = []  # Also raised, but a caller may swallow that.
 touched = set()  # The GPUs on which this process has a context.
 finished = {}  # For each stream, how much of its work the host knows to be over.
+stops = []  # What the script's thread has waited for the GPU in, once for each run of waits.
 debugging_syncs = False
+_has_launched = False
 _streams, _defaults = [], {}
 
 
 def fail(text):
     problems.append(text)
     raise AssertionError(text)
+
+
+def note_stop(name):
+    """Waits with no kernel between them are one stop."""
+    global _has_launched
+    if threading.current_thread() is threading.main_thread() and _has_launched:
+        stops.append(name)
+        _has_launched = False
 
 
 def merge(clock, other):
@@ -69,6 +79,8 @@ class Stream:
         _streams.append(self)
 
     def tick(self):
+        global _has_launched
+        _has_launched = True
         merge(self.clock, finished)
         self.clock[self] = self.clock.get(self, 0) + 1
 
@@ -81,6 +93,7 @@ class Stream:
         return event
 
     def synchronize(self):
+        note_stop("stream")
         while self.running:
             time.sleep(0.005)
         merge(finished, self.clock)
@@ -106,8 +119,11 @@ class Event:
 
     def record(self, stream):
         self.clock, self.time = dict(stream.clock), time.perf_counter()
+        self.stops_before = len(stops)
 
     def synchronize(self):
+        if len(stops) == self.stops_before:  # Else it is read late, and has long happened.
+            note_stop("event")
         merge(finished, self.clock)
         self.seen = True
 

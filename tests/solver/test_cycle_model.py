@@ -108,21 +108,56 @@ def test_a_version_1_file_loads_and_is_written_back_the_same():
     assert schedule.to_json() == path.read_text()
 
 
+MIXED = Schedule([Transfer([HEAD], collective="reduce_scatter"), Transfer([STEM])])
+ROWS = Schedule([Transfer([HEAD], collective="rows", sent_bytes=50), Transfer([STEM])])
+
+
 @pytest.mark.parametrize(
-    ("value", "version"),
-    [(JOB, 1), (NETWORK, 1), (Schedule([forward(HEAD)]), 2), (sharded("step"), 2)],
+    ("value", "version", "newest"),
+    [
+        (JOB, 1, 1),
+        (NETWORK, 1, 1),
+        (Schedule([forward(HEAD)]), 2, 3),
+        (sharded("step"), 2, 3),
+        (MIXED, 3, 3),
+        (ROWS, 3, 3),
+    ],
 )
-def test_only_the_new_values_need_version_2(value, version):
+def test_only_the_new_values_need_a_new_version(value, version, newest):
     fields = json.loads(value.to_json())
     assert fields["version"] == version
+    assert ("sent_bytes" in value.to_json()) == (value is ROWS)
     assert type(value).from_json(value.to_json()) == value
-    with pytest.raises(ValueError, match=f"reads up to {version}: upgrade"):
-        type(value).from_json(json.dumps(fields | {"version": version + 1}))
+    with pytest.raises(ValueError, match=f"reads up to {newest}: upgrade"):
+        type(value).from_json(json.dumps(fields | {"version": newest + 1}))
 
 
-def test_the_collectives_do_not_mix():
-    with pytest.raises(ValueError, match="cannot mix"):
-        Schedule([Transfer([HEAD]), Transfer([STEM], collective="reduce_scatter")])
+def test_in_a_mixed_schedule_only_the_scattered_groups_are_gathered():
+    timeline = simulate(MIXED, JOB, NETWORK)
+    assert spans(timeline.transfers) == [(5, 5, 8), (6, 8, 10)]
+    assert spans(timeline.gathers) == [(13, 13, 16), (11, 11, 11)]
+    assert timeline.step_seconds == 16
+
+
+@pytest.mark.parametrize(("ranks", "end"), [(2, 6.5), (8, 8)])
+def test_rows_cost_what_all_ranks_send_and_not_their_size(ranks, end):
+    timeline = simulate(ROWS, JOB, replace(NETWORK, ranks=ranks))
+    assert spans(timeline.transfers)[0] == (5, 5, end)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: [Transfer([HEAD, STEM], collective="rows")], "one slice"),
+        (lambda: [Transfer([HEAD], collective="rows", needed_at="forward")], "needed at 'step'"),
+        (lambda: [Transfer([HEAD], sent_bytes=4)], "sent_bytes is for rows"),
+        (lambda: [Transfer([HEAD], collective="rows", sent_bytes=-1)], "sent_bytes must be"),
+        (lambda: [ROWS.transfers[0], Transfer([Slice("head", 400, 800)])], "cannot be cut"),
+    ],
+)
+def test_bad_rows_are_refused(make, message):
+    with pytest.raises(ValueError, match=message):
+        Schedule(make())
 
 
 def test_split_large_cuts_evenly_and_deals_the_lanes():
@@ -151,7 +186,7 @@ def test_split_large_keeps_every_byte_in_order():
             assert len(whole.transfers) <= count * 1.25 + len(sizes), seed
             for index, transfer in enumerate(whole.transfers):
                 assert transfer.bytes <= limit, seed
-                assert astuple(transfer)[1:] == (index % 3, "reduce_scatter", "auto", "forward")
+                assert astuple(transfer)[1:5] == (index % 3, "reduce_scatter", "auto", "forward")
                 assert all(part.start_byte % 16 == 0 for part in transfer.slices), seed
 
 
