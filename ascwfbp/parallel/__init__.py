@@ -23,7 +23,7 @@ from ascwfbp.solver import check_strategy
 if TYPE_CHECKING:
     from ascwfbp.parallel.model import Parallel
 
-__all__ = ["Parallel", "parallelize"]
+__all__ = ["parallelize"]
 
 _taken: weakref.WeakSet[torch.nn.Module] = weakref.WeakSet()
 
@@ -95,15 +95,6 @@ def parallelize(
         raise
     _taken.add(model)
     return parallel
-
-
-def __getattr__(name: str) -> Any:
-    if name != "Parallel":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    require_torch("ascwfbp.parallelize", LEAST_TORCH)
-    from ascwfbp.parallel.model import Parallel
-
-    return Parallel
 
 
 def _describe(slots: list[Slot], inputs: Inputs) -> dict[str, str]:

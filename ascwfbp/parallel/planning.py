@@ -118,8 +118,6 @@ def _check(request: Request, graph: Graph, devices: int, plan: Plan) -> None:
         raise ValueError(
             f"The plan was made with split_batch={plan.split_batch}. Pass that, or plan again."
         )
-    if plan.split_batch and plan.stages > 1:
-        raise ValueError("A pipeline's stages all read the whole batch. Plan without split_batch.")
     if request.memory is not None and plan.memory_bytes > request.memory:
         raise ValueError(
             f"The plan needs {plan.memory_bytes:,} bytes on a device, but memory is "

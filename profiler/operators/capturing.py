@@ -7,7 +7,6 @@ import functools
 import math
 import statistics
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,7 +16,6 @@ from torch.fx.node import map_aggregate, map_arg
 from ascwfbp.profiler.operators import kinds, stopwatch
 from ascwfbp.profiler.operators.records import Machine, Operand, Operator, OperatorGraph
 from ascwfbp.profiler.operators.stopwatch import Form
-from ascwfbp.profiler.operators.torch_private import fake_mode
 
 
 class Timings:
@@ -32,19 +30,15 @@ _SHARED = Timings()
 
 
 def capture(
-    module: fx.GraphModule,
-    example_inputs: Sequence[Any] = (),
-    budget_seconds: float = 20.0,
-    timings: Timings = _SHARED,
+    module: fx.GraphModule, budget_seconds: float = 20.0, timings: Timings = _SHARED
 ) -> OperatorGraph:
-    """One operator for each call in the graph, under the name of its node.
+    """One operator for each call in a graph from AOTAutograd, under the name of its node.
 
-    The inputs, real or fake, are needed only if the nodes lack `meta["val"]`, and are only looked
-    at. The largest calls are timed first. Those left when the budget ends get a guess, as do
-    those that cannot run on made-up tensors.
+    The largest calls are timed first. Those left when the budget ends get a guess, as do those
+    that cannot run on made-up tensors.
     """
     deadline = time.monotonic() + budget_seconds
-    forms = _forms(module, example_inputs)
+    forms = _forms(module)
     operators = _operators(module, forms)
     device = _device(list(forms.values()))
     threads = torch.get_num_threads()
@@ -69,7 +63,7 @@ def capture(
 
 def outline(module: fx.GraphModule) -> OperatorGraph:
     """The graph without running anything, and so with no meaningful times."""
-    operators = _operators(module, _forms(module, ()))
+    operators = _operators(module, _forms(module))
     return OperatorGraph(tuple(operators.values()), _returned(module), Machine(1, 1))
 
 
@@ -82,46 +76,18 @@ def _returned(module: fx.GraphModule) -> frozenset[str]:
     return frozenset(n.name for n in output.all_input_nodes if n.op == "call_function")
 
 
-def _forms(module: fx.GraphModule, inputs: Sequence[Any]) -> dict[fx.Node, Any]:
-    nodes = [node for node in module.graph.nodes if node.op != "output"]
-    for node in nodes:
-        if node.op in ("call_module", "call_method"):
-            raise ValueError(
-                f"{node.name} is a {node.op}, not an ATen operator: trace the graph with "
-                "AOTAutograd or make_fx first"
-            )
-    values = {node: node.meta.get("val") for node in nodes}
-    placeholders = module.graph.find_nodes(op="placeholder")
-    if any("val" not in node.meta and node.users and node.op != "get_attr" for node in nodes):
-        if len(inputs) == len(placeholders):
-            values = _propagate(module, inputs)
-        elif not any("val" in node.meta for node in nodes):
-            raise ValueError(
-                f"the graph carries no shapes, so it needs {len(placeholders)} example inputs, "
-                f"not {len(inputs)}"
-            )
+def _forms(module: fx.GraphModule) -> dict[fx.Node, Any]:
+    values = {node: node.meta.get("val") for node in module.graph.nodes if node.op != "output"}
     for node in module.graph.find_nodes(op="get_attr"):
         if values[node] is None:
             values[node] = fx.Interpreter(module).fetch_attr(node.target)
-    return {node: stopwatch.forms_of(values[node]) for node in nodes}
+    return {node: stopwatch.forms_of(value) for node, value in values.items()}
 
 
 def _device(forms: Any) -> torch.device:
     """The accelerator, if any: a graph for one may hold scalars on the CPU."""
     devices = (form.device for form in _tensors(forms) if form.device.type not in ("cpu", "meta"))
     return next(devices, torch.device("cpu"))
-
-
-def _propagate(module: fx.GraphModule, inputs: Sequence[Any]) -> dict[fx.Node, Any]:
-    mode = fake_mode(inputs)
-    fakes = [
-        mode.from_tensor(x) if torch.is_tensor(x) and not hasattr(x, "fake_mode") else x
-        for x in inputs
-    ]
-    interpreter = fx.Interpreter(module, garbage_collect_values=False)
-    with mode, torch.no_grad():
-        interpreter.run(*fakes, enable_io_processing=False)
-    return interpreter.env
 
 
 def _tensors(forms: Any) -> list[Form]:

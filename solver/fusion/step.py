@@ -14,8 +14,7 @@ from ascwfbp.solver.fusion.graph import Candidate, Graph, positions
 from ascwfbp.solver.network import Network
 from ascwfbp.solver.problem import Problem
 from ascwfbp.solver.robust import scaled
-from ascwfbp.solver.schedule import MAX_LANES, Schedule
-from ascwfbp.solver.strategies import solve
+from ascwfbp.solver.schedule import MAX_LANES
 from ascwfbp.solver.sweep import Pass, sweep
 from ascwfbp.solver.workload import Gradient, Workload
 
@@ -102,10 +101,6 @@ class Step:
             for name in self.graph.gradients_of(region)
         ]
         return self._workload(own, self._others, ends[-1])
-
-    def schedule(self, candidate: Candidate) -> Schedule:
-        """Which gradients travel together, with the simulator's time for the step."""
-        return solve(self.workload(candidate), self.network, "optimal", self.lanes)
 
     def _by_region(self, candidate: Candidate) -> Workload:
         ends = self._ends(candidate)

@@ -108,11 +108,6 @@ class Placement:
                 self.made[each.value] = self._place(operator, each, True, choice.axes)
         self.returned = {name: self._outside(self.graph.named[name]) for name in graph.outputs}
 
-    def reduced_axes(self, parameter: str) -> tuple[int, ...]:
-        """The axes along which a parameter's gradient is still to be summed after its moves."""
-        gradient = self.made[parameter].gradient or ()
-        return tuple(axis for axis, label in enumerate(gradient) if label == PARTIAL)
-
     def _place(self, operator: Operator, operand: Operand, is_output: bool, axes: Axes) -> Place:
         rule = operand_rule(operator, operand, is_output)
         return place(rule, axes, self.graph.named[operand.value].needs_grad)

@@ -39,18 +39,12 @@ def test_operators_have_their_kinds_sizes_and_edges():
     assert all(o.measured and (o.seconds > 0) == (o.kind != "view") for o in graph.operators)
 
 
-def test_a_graph_without_shapes_takes_them_from_inputs_that_it_leaves_alone():
-    module = traced(lambda x: x.add_(torch.rand_like(x)) * 2, torch.ones(3))
-    for node in module.graph.nodes:
-        node.meta.clear()
-    given, state = torch.ones(5), torch.get_rng_state()
-    assert capture(module, [given], timings=Timings())["mul"].shape == (5,)
+def test_capture_leaves_the_inputs_and_the_random_numbers_alone():
+    given = torch.ones(5)
+    module, state = traced(lambda x: x.add_(torch.rand_like(x)) * 2, given), torch.get_rng_state()
+    assert capture(module, timings=Timings())["mul"].shape == (5,)
     assert given.tolist() == [1] * 5
     assert torch.equal(state, torch.get_rng_state())
-    with pytest.raises(ValueError, match="needs 1 example inputs, not 0"):
-        capture(module)
-    with pytest.raises(ValueError, match="not an ATen operator"):
-        capture(torch.fx.symbolic_trace(nn.Sequential(nn.ReLU())), [given])
 
 
 def test_a_call_is_timed_once_and_past_the_budget_is_guessed():

@@ -4,22 +4,19 @@ import time
 from random import Random
 
 import pytest
+from fusion_exhaustive import all_candidates, search_exhaustively
 
 from ascwfbp.solver import Gradient, Network, Workload, simulate, solve
-from ascwfbp.solver.fusion import (
-    Graph,
-    Link,
-    Node,
-    Step,
-    all_candidates,
-    search,
-    search_exhaustively,
-)
+from ascwfbp.solver.fusion import Graph, Link, Node, Step, search
 from ascwfbp.solver.fusion.graph import positions
 from ascwfbp.solver.fusion.moves import MOVES
 from ascwfbp.solver.fusion.search import cost
 
 MB = 10**6
+
+
+def schedule_of(step, candidate):
+    return solve(step.workload(candidate), step.network, "optimal", step.lanes)
 
 
 def step_of(nodes, seconds, traffic, sizes, network, others=(), busy_share=0.0):
@@ -124,7 +121,7 @@ def test_a_slow_network_gets_its_first_gradient_first():
 def test_gradients_of_several_regions_travel_together_where_start_up_is_dear():
     step = chain(6, Network.linear(0.06, 1e-9, 2))
     each = step.graph.in_stages(1 << node for node in positions(step.graph.gradients))
-    schedule = step.schedule(each)
+    schedule = schedule_of(step, each)
     assert len(schedule.transfers) < 6
     assert step.seconds(each) == pytest.approx(schedule.step_seconds)
     assert step.seconds(each) < solve(step.workload(each), step.network, "wfbp", 2).step_seconds
@@ -137,7 +134,7 @@ def test_gradients_of_other_graphs_keep_their_places():
     ready = {g.name: g.ready_seconds for g in step.workload(cut).gradients}
     assert list(ready) == ["before", "w0", "w1", "w2", "after"]
     assert ready["before"] == 0.03 and 0.5 < ready["after"] < 0.501
-    simulated = simulate(step.schedule(cut), step.workload(cut), step.network)
+    simulated = simulate(schedule_of(step, cut), step.workload(cut), step.network)
     assert step.seconds(cut) == pytest.approx(simulated.step_seconds)
 
 

@@ -34,7 +34,7 @@ def test_a_bias_is_added_once_to_a_split_sum():
     graph = mlp(8, 8, 8, 8, bias=True)
     placement = Placement(graph, layout.expert_plan(graph, 2))
     assert placement.used[graph.operators[-1].name][2] == ((PARTIAL,), (BROADCAST,))
-    assert placement.reduced_axes("fc1.bias") == ()
+    assert PARTIAL not in placement.made["fc1.bias"].gradient
 
 
 def test_a_3d_plan_cuts_every_loop_and_stores_each_weight_once():

@@ -1,7 +1,5 @@
 """Every candidate of a small graph, against which the search is checked."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import combinations
 
