@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,7 +21,7 @@ NAMES = (*PLAIN, "gnn")
 _REGIONS_AT_ONCE = 64
 
 
-class Estimator(abc.ABC):
+class Estimator:
     def __init__(self, name: str, weights: Mapping[str, Any]) -> None:
         self.name, self.weights = name, weights
         digest = hashlib.sha256(b"".join(values.tobytes() for values in weights.values()))
@@ -35,17 +34,9 @@ class Estimator(abc.ABC):
             seconds += self._seconds(f.batch_of(regions[start : start + _REGIONS_AT_ONCE])).tolist()
         return seconds
 
-    @abc.abstractmethod
-    def _seconds(self, batch: f.Batch) -> Any: ...
-
-
-class Plain(Estimator):
     def _seconds(self, batch: f.Batch) -> Any:
-        return terms(self.name, batch) @ self.weights[self.name]
-
-
-class Attention(Estimator):
-    def _seconds(self, batch: f.Batch) -> Any:
+        if self.name in PLAIN:
+            return terms(self.name, batch) @ self.weights[self.name]
         return attention.region_seconds(self.weights, batch, _NUMPY)
 
 

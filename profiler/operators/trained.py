@@ -14,7 +14,7 @@ import numpy as np
 
 from ascwfbp.base import cache, checks
 from ascwfbp.profiler.operators import attention
-from ascwfbp.profiler.operators.estimators import NAMES, PLAIN, Attention, Estimator, Plain
+from ascwfbp.profiler.operators.estimators import NAMES, PLAIN, Estimator
 from ascwfbp.solver.document import Document
 
 SHIPPED = Path(__file__).with_name("shipped.json")
@@ -75,7 +75,7 @@ class Trained(Document):
         values = {weights.name: weights.values for weights in self.weights}
         needed = [name] if name in PLAIN else attention.SHAPES
         arrays = {n: np.array(values[n], np.float32).reshape(SHAPES[n]) for n in needed}
-        return Plain(name, arrays) if name in PLAIN else Attention(name, arrays)
+        return Estimator(name, arrays)
 
 
 def estimator(name: str | os.PathLike[str] | None = None) -> Estimator:

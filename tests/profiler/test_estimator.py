@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from ascwfbp.profiler.operators import Machine, Operand, Operator, OperatorGraph, estimator
-from ascwfbp.profiler.operators.estimators import NAMES, Plain
+from ascwfbp.profiler.operators.estimators import NAMES, Estimator
 from ascwfbp.profiler.operators.trained import SHIPPED, Trained, own_path
 from ascwfbp.profiler.operators.training.choosing import random_regions
 from ascwfbp.profiler.operators.training.samples import Sample
@@ -77,7 +77,7 @@ def test_what_others_read_leaves_a_region():
     ],
 )
 def test_traffic_counts_the_tensors_that_reach_memory(calls, members, outputs, tensors):
-    only_bytes = Plain("traffic", {"traffic": np.array([0, 1, 0, 0])})
+    only_bytes = Estimator("traffic", {"traffic": np.array([0, 1, 0, 0])})
     (seconds,) = only_bytes.predict([graph_of(*calls).region(members, outputs)])
     assert seconds == pytest.approx(tensors * BYTES * MACHINE.seconds_per_byte)
 

@@ -11,11 +11,10 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from ascwfbp.commands import cli
-from ascwfbp.profiler.operators import Operand, estimator, torch_private
+from ascwfbp.profiler.operators import Operand, estimator
 from ascwfbp.profiler.operators.capturing import Timings, capture, outline
-from ascwfbp.profiler.operators.training import gathering
+from ascwfbp.profiler.operators.training import gathering, torch_private
 from ascwfbp.profiler.operators.training.choosing import cut_out, random_regions
-from ascwfbp.profiler.operators.training.kernels import built_together
 from ascwfbp.profiler.operators.training.models import MODELS
 
 
@@ -99,7 +98,7 @@ def test_each_built_in_model_gives_a_loss(name):
 def test_regions_built_together_compute_what_their_operators_do():
     module = traced(lambda x, w: ((x @ w.t()).tanh() * 3 + 1).sum(0).exp(), *torch.ones(2, 4, 4))
     regions = random_regions(outline(module), 5, random.Random(0))
-    with built_together():
+    with torch_private.built_together():
         functions = [
             torch_private.compile_with_inductor(cut_out(module, r), False) for r in regions
         ]

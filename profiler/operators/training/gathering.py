@@ -16,11 +16,11 @@ from tqdm import tqdm
 
 from ascwfbp.base import checks
 from ascwfbp.compat import devices
-from ascwfbp.profiler.operators import stopwatch, torch_private
+from ascwfbp.profiler.operators import stopwatch
 from ascwfbp.profiler.operators.capturing import Timings, capture, outline
 from ascwfbp.profiler.operators.records import Region
+from ascwfbp.profiler.operators.training import torch_private
 from ascwfbp.profiler.operators.training.choosing import cut_out, random_regions
-from ascwfbp.profiler.operators.training.kernels import built_together
 from ascwfbp.profiler.operators.training.models import MODELS
 from ascwfbp.profiler.operators.training.samples import Gathered, Sample, TimedGraph, TimedRegion
 
@@ -102,7 +102,7 @@ def prepare(model: str, round_number: int, count: int, device: torch.device) -> 
     """The round seeds the model's sizes and its regions, so a second try finds them compiled."""
     rng = random.Random(f"{model} {round_number}")
     module, example = MODELS[model](rng)
-    with warnings.catch_warnings(), built_together():
+    with warnings.catch_warnings(), torch_private.built_together():
         warnings.simplefilter("ignore")  # Inductor's advice on models that the user did not write.
         forward, backward = torch_private.graphs_for_inductor(
             module.to(device), [example.to(device)]

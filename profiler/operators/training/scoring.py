@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from ascwfbp.profiler.operators.estimators import NAMES, Attention
+from ascwfbp.profiler.operators.estimators import NAMES, Estimator
 from ascwfbp.profiler.operators.trained import Trained
 from ascwfbp.profiler.operators.training.fitting import fit
 from ascwfbp.profiler.operators.training.samples import Sample
@@ -65,5 +65,5 @@ def score_on_known_models(samples: Sequence[Sample], steps: int) -> Score:
     new = samples[::FOLDS]
     seen = [sample for number, sample in enumerate(samples) if number % FOLDS]
     with tqdm(total=steps, desc="Training without some regions", unit="step") as bar:
-        network = Attention("gnn", fit(seen, steps, bar.update))
+        network = Estimator("gnn", fit(seen, steps, bar.update))
     return Score.of(errors_of(network.predict([sample.region for sample in new]), new))
