@@ -19,18 +19,23 @@ def read_text(path: str | os.PathLike[str]) -> str:
     """Errors here and in the other readers name the line. `read_file` adds the file."""
     with open(path, "rb") as file:
         data = file.read(document.MAX_FILE_BYTES + 1)
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise ValueError("a workbook or an archive, not text: unpack it, or save it as CSV")
-    encoding = json.detect_encoding(data)
-    start = data[:4096].decode(encoding, "replace")
-    limit = document.MAX_FILE_BYTES if is_json(start) else MAX_FILE_BYTES
-    if len(data) > limit:
-        raise ValueError(f"larger than {limit // 2**20} MiB")
+    _check_size(data, document.MAX_FILE_BYTES)
     try:
-        return data.decode(encoding).rstrip("\x1a")
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"line {line}: not UTF-8 or UTF-16 text: save it as UTF-8") from None
+        raise ValueError(
+            f"line {line}: not UTF-8 or UTF-16 text: save it as UTF-8. If it is an archive, unpack "
+            "it, and if a workbook, save it as CSV"
+        ) from None
+    if not is_json(text):
+        _check_size(data, MAX_FILE_BYTES)
+    return text
+
+
+def _check_size(data: bytes, limit: int) -> None:
+    if len(data) > limit:
+        raise ValueError(f"larger than {limit // 2**20} MiB: keep only the part to be read")
 
 
 def is_json(text: str) -> bool:

@@ -81,7 +81,8 @@ def test_reads_files_as_people_save_them(write, form):
         ("name;bytes;backward_ms\na;8;1,234", "line 2: .* could be 1234 or 1.234"),
         ("name;bytes;backward_ms\na;8;1,5\nb;8;2,5\nc;8;0.5", "line 4: .* mark is a comma"),
         (HEADER.encode() + b"caf\xe9,1,1", "line 2: not UTF-8"),
-        (b"PK\x03\x04", "save it as CSV"),
+        (b"PK\x03\x04\x14\x00\x06\x00\x08\x00\x00\x00!\x00b\xee\x9dh", "save it as CSV"),
+        (b"\x1f\x8b\x08\x00", "unpack it"),
     ],
 )
 def test_errors_name_the_file_line_and_cause(write, content, message):
