@@ -5,8 +5,9 @@ No communication here: all ranks feed in the same numbers, and so reach the same
 
 from __future__ import annotations
 
+import math
 import statistics
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Sequence
 
 HEAT_STEPS, FINAL_STEPS = 2, 3
 LEAST_GAIN = 0.01
@@ -32,3 +33,21 @@ def race(times: Times) -> Generator[tuple[int, int], list[float], int]:
         + [abs(seconds - other) for seconds in times[rival]]
     )
     return rival if favourite - other > max(LEAST_GAIN * favourite, scatter) else 0
+
+
+def race_now(
+    trials: Sequence[Callable[[], float]], budget_seconds: float = math.inf
+) -> tuple[int, list[float]]:
+    """The winner of `race` and each candidate's median. A trial runs one step and times it.
+
+    Once the budget is spent, a heat is one step.
+    """
+    times: Times = [[] for _ in trials]
+    heats = race(times)
+    candidate, steps = next(heats)
+    try:
+        while True:
+            steps = steps if sum(map(sum, times)) <= budget_seconds else 1
+            candidate, steps = heats.send([trials[candidate]() for _ in range(steps)])
+    except StopIteration as finish:
+        return finish.value, list(map(statistics.median, times))

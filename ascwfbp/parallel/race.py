@@ -7,14 +7,13 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Callable
 from dataclasses import replace
-from statistics import median
 from typing import Any
 
 import torch
 from torch import nn
 
+from ascwfbp.base.race import race_now
 from ascwfbp.compat import devices
 from ascwfbp.lanes import Lanes
 from ascwfbp.parallel.mesh import Mesh
@@ -29,10 +28,9 @@ from ascwfbp.solver.layout import Plan
 
 MOST_BYTES = 1 << 30  # For one process to train the model. Every rival is in memory at once.
 MOST_BEHIND = 4.0  # A rival that is predicted to be so much slower is not timed.
-# Keep the total under 8 rounds. A synchronizer then pauses to plan, which would spoil a timing.
-UNTIMED_ROUNDS, ROUNDS = 2, 5
+# With the race's own, keep a plan's steps under 8. The engine then pauses, which spoils a timing.
+UNTIMED_STEPS = 2
 BUDGET_SECONDS = 10.0
-TIE = 1.02
 WHAT = "Timing layouts"
 
 
@@ -55,11 +53,12 @@ def fastest(
         for slot in find_slots(twin):
             send(lanes, slot.get().detach(), 0, WHAT)
         racers = [_Racer(twin, inputs, example[1], Mesh(p, lanes, device), p) for p in plans]
-        seconds = _time([racer.step for racer in racers], lanes, device)
+        for racer in racers * UNTIMED_STEPS:
+            racer.step()
+        best, seconds = race_now([racer.step for racer in racers], BUDGET_SECONDS)
     for racer in racers:
         racer.runtime.gradients.close()
-    best = min(range(len(plans)), key=seconds.__getitem__)
-    if seconds[0] <= TIE * seconds[best]:
+    if best == 0:
         return planned
     beaten = f"timed at {seconds[best] * 1e3:.1f} ms against {seconds[0] * 1e3:.1f} ms"
     return replace(planned, plan=replace(plans[best], search=f"{plans[best].search}, {beaten}"))
@@ -133,21 +132,11 @@ class _Racer:
         self.runtime = Runtime(model, (inputs, captured), values, plan, mesh, "optimal")
         self._optimizer = torch.optim.AdamW(model.parameters(), lr=0.0)
 
-    def step(self) -> None:
+    def step(self) -> float:
+        """Its seconds on the slowest rank."""
+        mesh, began = self.runtime.mesh, time.perf_counter()
         self._optimizer.zero_grad()
         _loss(self.runtime.forward(self._inputs)).backward()
         self._optimizer.step()
-
-
-def _time(steps: list[Callable[[], None]], lanes: Lanes, device: torch.device) -> list[float]:
-    """Each one's median over interleaved rounds, on the slowest rank."""
-    times: list[list[float]] = [[] for _ in steps]
-    for done in range(UNTIMED_ROUNDS + ROUNDS):
-        if done > UNTIMED_ROUNDS and sum(map(sum, times)) > BUDGET_SECONDS:
-            break
-        for step, taken in zip(steps, times, strict=True):
-            began = time.perf_counter()
-            step()
-            devices.synchronize(device)
-            taken.append(lanes.slowest(time.perf_counter() - began, WHAT))
-    return [median(taken[UNTIMED_ROUNDS:]) for taken in times]
+        devices.synchronize(mesh.device)
+        return mesh.lanes.slowest(time.perf_counter() - began, WHAT)

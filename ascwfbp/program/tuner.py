@@ -7,11 +7,12 @@ import socket
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from statistics import median
+from functools import partial
 
 import torch
 
 from ascwfbp.base import cache
+from ascwfbp.base.race import race_now
 from ascwfbp.compat import devices
 from ascwfbp.lanes.probe import measure_network
 from ascwfbp.profiler import network
@@ -20,14 +21,11 @@ from ascwfbp.program.connection import Connection
 from ascwfbp.program.executable import Executable, agree_on
 from ascwfbp.program.nodes import COLLECTIVES, Graph
 from ascwfbp.program.printing import show
-from ascwfbp.program.schedules import PLAIN, Steps, candidates, name_of
+from ascwfbp.program.schedules import Steps, candidates, name_of
 
 VERSION = 1
-ROUNDS = 7
 TRIAL_SECONDS = 0.03
 MOST_REPEATS = 100
-BEATEN = (3.0, 1.6, 1.25)  # After each round, a schedule so far behind is timed no more.
-TIE = 1.03
 
 
 @dataclass(frozen=True)
@@ -54,16 +52,10 @@ def tune(graph: Graph, connection: Connection, kernels: bool, again: bool) -> Ch
     for name in _shortlist(graphs, connection):
         racers[name] = Executable(named[name], connection, compiled)
         compiled = racers[name].compiled  # After one failure, neither try nor warn again.
-    timings = _race(racers, connection)
-    winner = choose(timings)
+    winner, timings = _race(racers, connection)
     if connection.rank == 0 and compiled == kernels:
         cache.write("program", key, winner)
     return Choice(racers[winner], winner, timings)
-
-
-def choose(timings: Mapping[str, float]) -> str:
-    fastest = min(timings, key=timings.__getitem__)
-    return PLAIN if timings[PLAIN] <= TIE * timings[fastest] else fastest
 
 
 def _setting(connection: Connection) -> list[object]:
@@ -91,8 +83,8 @@ def _shortlist(graphs: Mapping[Steps, Graph], connection: Connection) -> list[st
 
 
 @torch.no_grad()
-def _race(racers: Mapping[str, Executable], connection: Connection) -> dict[str, float]:
-    """Median seconds per call, of the slowest rank. All ranks get the same figures."""
+def _race(racers: Mapping[str, Executable], connection: Connection) -> tuple[str, dict[str, float]]:
+    """The winner, and median seconds per call on the slowest rank. The first, plain, wins a tie."""
     samples: dict[tuple[str, tuple[int, ...]], torch.Tensor] = {}
 
     def trial(racer: Executable, repeats: int) -> float:
@@ -110,12 +102,5 @@ def _race(racers: Mapping[str, Executable], connection: Connection) -> dict[str,
 
     first = min(trial(racer, 1) for racer in racers.values())
     repeats = max(1, min(int(TRIAL_SECONDS / max(first, 1e-6)), MOST_REPEATS))
-    times: dict[str, list[float]] = {name: [] for name in racers}
-    running = list(racers)
-    for done in range(1, ROUNDS + 1):
-        for name in running:
-            times[name].append(trial(racers[name], repeats))
-        limit = min(map(median, times.values())) * BEATEN[min(done, len(BEATEN)) - 1]
-        running = [name for name in running if min(times[name]) <= limit]
-        running = running[1:] + running[:1]
-    return {name: median(seconds) for name, seconds in times.items()}
+    winner, seconds = race_now([partial(trial, racer, repeats) for racer in racers.values()])
+    return list(racers)[winner], dict(zip(racers, seconds, strict=True))

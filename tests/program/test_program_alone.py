@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from ascwfbp import program as pg
+from ascwfbp.base.race import race_now
 from ascwfbp.program import costs, schedules, torch_private, tuner
 from ascwfbp.program.functions import POINTWISE
 from ascwfbp.solver import Network
@@ -124,9 +125,16 @@ def test_a_copy_has_its_own_state_and_autocast_changes_no_dtype():
     assert_close([first, twin.state_dict()["state"]["total"]], [torch.eye(2)] * 2)
 
 
-def test_plain_wins_a_tie():
-    assert tuner.choose({"plain": 1.0, "fuse": 0.99}) == "plain"
-    assert tuner.choose({"plain": 1.0, "fuse": 0.9, "split": 0.91}) == "fuse"
+def test_plain_wins_a_tie(monkeypatch):
+    def winner(plain, fused):
+        times = [lambda: plain, lambda: fused]
+        monkeypatch.setattr(tuner, "race_now", lambda _: race_now(times))
+        return program.tune(again=True).schedule
+
+    monkeypatch.setattr(torch_private, "inductor", lambda module, _: module.forward)
+    program = pg.Program((pg.input("x", (4,), pg.Replicated) + 1).relu())
+    assert winner(1.0, 0.995) == "plain"
+    assert winner(1.0, 0.9) == "fuse"
 
 
 def test_the_cost_model_keeps_overlap_only_where_it_can_pay():

@@ -26,6 +26,7 @@ from parallel.parallel_models import MENAGERIE, NORMED, TASKS, Task, call, label
 from torch import nn
 
 import ascwfbp
+from ascwfbp.base.race import race_now
 from ascwfbp.parallel import race
 from ascwfbp.solver import layout
 from ascwfbp.solver.layout.plan import REPLICATED, Choice
@@ -65,12 +66,12 @@ def chosen_plans(job):
 
 @case
 def a_rival_that_is_timed_faster_takes_over(job):
-    def last_wins(steps, *rest, real=race._time):
-        assert len(steps) >= 3 and all(seconds > 0 for seconds in real(steps, *rest))
-        return [2.0] * (len(steps) - 1) + [1.0]
+    def last_wins(steps, budget_seconds):
+        assert len(steps) >= 3 and all(seconds > 0 for seconds in race_now(steps, 0)[1])
+        return race_now([lambda: 2.0] * (len(steps) - 1) + [lambda: 1.0], budget_seconds)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(race, "_time", last_wins)
+        patch.setattr(race, "race_now", last_wins)
         patch.setattr(race, "MOST_BEHIND", 1e9)
         patch.setattr(race, "BUDGET_SECONDS", 0)
         fresh, example = NORMED.model(job.rank), NORMED.data(0, 8)[0]
