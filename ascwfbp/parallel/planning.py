@@ -12,7 +12,7 @@ from ascwfbp.base import checks
 from ascwfbp.lanes import Lanes
 from ascwfbp.parallel.speeds import devices_per_node, measure_machine
 from ascwfbp.parallel.starting import on_first_rank
-from ascwfbp.solver import Network, layout
+from ascwfbp.solver import layout
 from ascwfbp.solver.layout import Machine, Plan
 from ascwfbp.solver.layout.graph import Graph
 from ascwfbp.solver.layout.placement import Placement
@@ -68,22 +68,13 @@ def find_plan(
         largest = max(value.bytes for value in graph.values)
         machine = measure_machine(lanes, device, dtype, per_node, largest)
 
-    def choose() -> list[object]:
+    def choose() -> str:
         plan = _choose(request, graph, devices, per_node, machine)
         _check(request, graph, devices, plan)
-        if machine is None:
-            return [plan.to_json()]
-        fields = vars(machine).items()
-        return [
-            plan.to_json(),
-            {k: v.to_json() if isinstance(v, Network) else v for k, v in fields},
-        ]
+        return plan.to_json()
 
-    text, *measured = on_first_rank(lanes, choose)
-    for fields in measured:
-        networks = {name: Network.from_json(fields[name]) for name in ("between", "inside")}
-        machine = Machine(**{**fields, **networks})
-    return Planned(graph, Plan.from_json(text), per_node, machine, request.memory)
+    plan = Plan.from_json(on_first_rank(lanes, choose))
+    return Planned(graph, plan, per_node, machine, request.memory)
 
 
 def _choose(

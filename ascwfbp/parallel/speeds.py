@@ -3,20 +3,19 @@
 from __future__ import annotations
 
 import socket
-import statistics
-import time
 from collections.abc import Callable
 
 import torch
 
-from ascwfbp.compat.devices import synchronize
 from ascwfbp.lanes import Lanes
 from ascwfbp.lanes.probe import measure_network
+from ascwfbp.parallel.starting import on_first_rank
 from ascwfbp.profiler import network
+from ascwfbp.profiler.timing import seconds_of
+from ascwfbp.solver import Network
 from ascwfbp.solver.layout import Machine
 
 LANES = 2
-REPEATS = 5
 SIDES = {"cpu": 512, "cuda": 4096}
 
 
@@ -30,8 +29,8 @@ def devices_per_node(lanes: Lanes) -> int:
 
 def measure_machine(
     lanes: Lanes, device: torch.device, dtype: torch.dtype, per_node: int, largest_bytes: int
-) -> Machine | None:
-    """A collective, with a result on rank 0. Ranks that share cores are timed sharing them."""
+) -> Machine:
+    """A collective. Ranks that share cores are timed sharing them."""
     first = lanes.rank - lanes.rank % per_node
     across = range(0, lanes.size, per_node) if per_node < lanes.size else range(lanes.size)
     within = range(first, first + per_node) if 1 < per_node < lanes.size else None
@@ -43,9 +42,8 @@ def measure_machine(
             samples.append((measure_network(group, device, count, largest_bytes), group.size))
         lanes.gather(b"", "Measuring the network")
     speeds = _device_speeds(lanes, device, dtype)
-    if lanes.rank != 0:
-        return None
-    networks = [network.fit(*each) for each in samples]
+    texts = on_first_rank(lanes, lambda: [network.fit(*each).to_json() for each in samples])
+    networks = list(map(Network.from_json, texts))
     return Machine(networks[0], networks[-1], *speeds)
 
 
@@ -60,19 +58,9 @@ def _device_speeds(lanes: Lanes, device: torch.device, dtype: torch.dtype) -> li
         (lambda: weight + ones, 3 * weight.nbytes),
         (torch.optim.AdamW([weight]).step, weight.nbytes),
     ]
-    speeds = []
+    speeds, what = [], "Timing the devices"
     for work, amount in trials:
-        what = "Timing the devices"
-        _seconds(work, device)
+        work()
         lanes.gather(b"", what)
-        seconds = statistics.median(_seconds(work, device) for _ in range(REPEATS))
-        slowest = lanes.slowest(seconds, what)
-        speeds.append(amount / slowest)
+        speeds.append(amount / lanes.slowest(seconds_of(work, device), what))
     return speeds
-
-
-def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    began = time.perf_counter()
-    work()
-    synchronize(device)
-    return time.perf_counter() - began

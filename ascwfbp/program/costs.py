@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
 
 from ascwfbp.compat import devices
+from ascwfbp.profiler.timing import seconds_of
 from ascwfbp.program.layouts import Sliced
 from ascwfbp.program.nodes import COLLECTIVES, Graph, Node
 from ascwfbp.program.schedules import Steps
@@ -32,22 +32,12 @@ class Machine:
 
 
 def measure_machine(network: Network, ranks: int, device: torch.device) -> Machine:
-    square = torch.ones(
-        (2048, 2048) if devices.is_gpu(device) else (384, 384), device=device
-    ).float()
+    side = 2048 if devices.is_gpu(device) else 384
+    square = torch.ones((side, side), dtype=torch.float32, device=device)
     run = torch.ones(1 << 21, dtype=torch.float32, device=device)
-    per_flop = _fastest(lambda: square @ square, device) / (2 * len(square) ** 3)
-    return Machine(network, ranks, per_flop, _fastest(lambda: run + run, device) / (2 * run.nbytes))
-
-
-def _fastest(work: Callable[[], object], device: torch.device) -> float:
-    times = []
-    for _ in range(5):
-        began = time.perf_counter()
-        work()
-        devices.synchronize(device)
-        times.append(time.perf_counter() - began)
-    return min(times)
+    per_flop = seconds_of(lambda: square @ square, device) / (2 * side**3)
+    per_byte = seconds_of(lambda: run + run, device) / (2 * run.nbytes)
+    return Machine(network, ranks, per_flop, per_byte)
 
 
 def shortlist(graphs: Mapping[Steps, Graph], machine: Machine) -> list[Steps]:

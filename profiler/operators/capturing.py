@@ -16,6 +16,7 @@ from torch.fx.node import map_aggregate, map_arg
 from ascwfbp.profiler.operators import kinds, stopwatch
 from ascwfbp.profiler.operators.records import Machine, Operand, Operator, OperatorGraph
 from ascwfbp.profiler.operators.stopwatch import Form
+from ascwfbp.profiler.timing import seconds_of
 
 
 class Timings:
@@ -133,7 +134,7 @@ def _time(target: Any, arguments: Any, device: torch.device) -> float | None:
         return None
     try:
         args, kwargs = stopwatch.made_up(arguments)
-        return stopwatch.seconds_of(lambda: target(*args, **kwargs), device)
+        return seconds_of(lambda: target(*args, **kwargs), device)
     except Exception:  # Such as a division by the made-up zeros, or no memory to spare.
         return None
 

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +14,8 @@ from torch.fx.node import map_aggregate
 from ascwfbp.compat import devices
 from ascwfbp.profiler.operators.records import Machine
 from ascwfbp.profiler.operators.torch_private import example_of, for_real
+from ascwfbp.profiler.timing import seconds_of
 
-SHORTEST_SAMPLE_SECONDS = 2e-4
 _PATTERN_LENGTH = 65521
 _STREAM_ELEMENTS = {"cpu": 2**19, "cuda": 2**24}
 
@@ -75,26 +73,6 @@ def undisturbed(device: torch.device) -> Iterator[None]:
     """Run real operators, and put the random number generators back afterwards."""
     with for_real(), devices.forked_randomness(device):
         yield
-
-
-def seconds_of(call: Callable[[], object], device: torch.device, samples: int = 5) -> float:
-    """The median time of a call, after one to warm up. Slow calls get fewer samples."""
-
-    def sample(calls: int) -> float:
-        devices.synchronize(device)
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        devices.synchronize(device)
-        return (time.perf_counter() - start) / calls
-
-    warm_up = sample(1)
-    if warm_up > 1:
-        return warm_up
-    first = sample(1)
-    calls = min(max(int(SHORTEST_SAMPLE_SECONDS / max(first, 1e-9)), 1), 20)
-    more = 0 if first > 0.1 else samples // 2 if first > 0.005 else samples - 1
-    return statistics.median([first, *(sample(calls) for _ in range(more))])
 
 
 def measure_machine(device: torch.device) -> Machine:

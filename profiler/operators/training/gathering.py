@@ -23,6 +23,7 @@ from ascwfbp.profiler.operators.training import torch_private
 from ascwfbp.profiler.operators.training.choosing import cut_out, random_regions
 from ascwfbp.profiler.operators.training.models import MODELS
 from ascwfbp.profiler.operators.training.samples import Gathered, Sample, TimedGraph, TimedRegion
+from ascwfbp.profiler.timing import seconds_of
 
 BACKWARD_SHARE = 0.65  # The search spends its time there.
 PASSES = 3
@@ -140,4 +141,4 @@ def _compile(module: fx.GraphModule, region: Region, backward: bool) -> Compiled
 
 def _time(compiled: Compiled, device: torch.device) -> float:
     inputs = stopwatch.made_up(compiled.inputs)
-    return stopwatch.seconds_of(lambda: compiled.function(list(inputs)), device)
+    return seconds_of(lambda: compiled.function(list(inputs)), device)
