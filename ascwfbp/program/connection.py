@@ -75,11 +75,12 @@ class Connection:
         """The first call is a collective among these ranks."""
         if ranks not in self._links:
             lanes = self.lanes.among(ranks) if self.lanes and len(ranks) > 1 else None
-            count = lanes.open_up_to(self.device, LANES, self._transport) if lanes else 1
-            lockstep = None
-            if self.lanes and lanes:  # Its own lane, as a rank that refuses a call votes instead.
+            count, lockstep = 1, None
+            if self.lanes and lanes:
+                count = lanes.open_up_to(self.device, LANES, self._transport, two_way=True)
+                # Its own lane, as a rank that refuses a call votes instead.
                 lockstep = Lockstep(Lanes(self.lanes.world_among(ranks), self.lanes.timeout))
-            self._links[ranks] = Link(lanes, lockstep, count, self.device)
+            self._links[ranks] = Link(lanes, lockstep, count)
         return self._links[ranks]
 
     def note_trained(self, parameter: torch.Tensor, node: Node) -> None:

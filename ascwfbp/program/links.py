@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
-from ascwfbp.lanes import Lanes, Work
+from ascwfbp.lanes import Lanes
 from ascwfbp.spread.lockstep import Lockstep
 
 LANES = 4
-TWO_WAY_BYTES = 128 << 10
 Wait = Callable[[], None]
 
 
@@ -19,14 +20,14 @@ def done() -> None:
 
 
 class Link:
-    """Every rank of the group makes the same calls. A group of one needs no lanes."""
+    """Every rank of the group makes the same calls. A group of one needs no lanes.
 
-    def __init__(
-        self, lanes: Lanes | None, lockstep: Lockstep | None, count: int, device: torch.device
-    ) -> None:
+    The halves are exchanges, since a program's parts are strided tiles and not one flat buffer.
+    """
+
+    def __init__(self, lanes: Lanes | None, lockstep: Lockstep | None, count: int) -> None:
         self._lanes, self.lockstep, self._count, self._turn = lanes, lockstep, count, 0
         self._rank, self._size = (lanes.rank, lanes.size) if lanes else (0, 1)
-        self._gloo = lanes is not None and lanes.transports[device.type] == "gloo"
 
     def all_reduce(self, buffer: torch.Tensor) -> Wait:
         if (lanes := self._lanes) is None or not buffer.numel():
@@ -49,7 +50,8 @@ class Link:
             return done
         direct = self._size == 2 and out.is_contiguous() and out.data_ptr() != own.data_ptr()
         copies = out if direct else out.new_empty((self._size - 1, *out.shape))
-        arrive = self._trade(parts, copies, [out.numel()] * self._size, parts, "reduce_scatter")
+        lengths = [out.numel()] * self._size
+        arrive = self._trade("reduce_scatter", parts, copies, lengths, parts[0].nbytes)
 
         def wait() -> None:
             arrive()
@@ -68,8 +70,8 @@ class Link:
         lengths = [part.numel() for part in others]
         direct = self._size == 2 and others[0].is_contiguous()
         incoming = others[0] if direct else others[0].new_empty(sum(lengths))
-        copies = [parts[self._rank]] * self._size
-        arrive = self._trade(copies, incoming, [p.numel() for p in parts], parts, "all_gather")
+        copies, received = [parts[self._rank]] * self._size, [part.numel() for part in parts]
+        arrive = self._trade("all_gather", copies, incoming, received, parts[0].nbytes)
 
         def wait() -> None:
             arrive()
@@ -82,13 +84,13 @@ class Link:
         """To the other rank of a pair."""
         outgoing = tensor.contiguous().view(-1)
         lengths = [0, len(outgoing)] if self._rank == 0 else [len(outgoing), 0]
-        return self._waiter("send", self._start(outgoing, lengths, outgoing[:0], [0, 0]))
+        return self._exchange("send", outgoing, lengths, outgoing[:0], [0, 0])
 
     def receive(self, out: torch.Tensor) -> Wait:
         dense = out if out.is_contiguous() else out.new_empty(out.shape)
         incoming = dense.view(-1)
         lengths = [0, len(incoming)] if self._rank == 0 else [len(incoming), 0]
-        arrive = self._waiter("send", self._start(incoming[:0], [0, 0], incoming, lengths))
+        arrive = self._exchange("send", incoming[:0], [0, 0], incoming, lengths)
 
         def wait() -> None:
             arrive()
@@ -98,44 +100,23 @@ class Link:
 
     def _trade(
         self,
+        name: str,
         pieces: Sequence[torch.Tensor],
         incoming: torch.Tensor,
-        lengths: list[int],
-        parts: Sequence[torch.Tensor],
-        name: str,
+        received: list[int],
+        run_bytes: int,
     ) -> Wait:
-        """Send every other rank its piece. `parts` have the same sizes on all ranks."""
-        rank, size, incoming = self._rank, self._size, incoming.view(-1)
-        runs = [piece.reshape(-1) for other, piece in enumerate(pieces) if other != rank]
-        outgoing = runs[0].contiguous() if size == 2 else torch.cat(runs)
+        """Send every other rank its piece. `run_bytes` must be the same on all ranks."""
+        runs = [piece.reshape(-1) for other, piece in enumerate(pieces) if other != self._rank]
+        outgoing = runs[0].contiguous() if self._size == 2 else torch.cat(runs)
         sent = [piece.numel() for piece in pieces]
-        sent[rank] = lengths[rank] = 0
-        if not self._gloo or parts[0].nbytes <= TWO_WAY_BYTES:
-            return self._waiter(name, self._start(outgoing, sent, incoming, lengths))
-        # Gloo queues its "ready to receive" behind the data that it sends on the same socket, so
-        # the two directions would take turns. One lane carries data up the ranks, and one down.
-        below, above = [0] * rank, [0] * (size - rank)
-        to_below, to_above = outgoing.tensor_split([sum(sent[:rank])])
-        from_below, from_above = incoming.tensor_split([sum(lengths[:rank])])
-        return self._waiter(
-            name,
-            self._start(to_above, below + sent[rank:], from_below, lengths[:rank] + above),
-            self._start(to_below, sent[:rank] + above, from_above, below + lengths[rank:]),
-        )
+        sent[self._rank] = received[self._rank] = 0
+        return self._exchange(name, outgoing, sent, incoming.view(-1), received, run_bytes)
 
-    def _start(
-        self, outgoing: torch.Tensor, sent: list[int], incoming: torch.Tensor, received: list[int]
-    ) -> Work:
+    def _exchange(self, name: str, *runs: Any) -> Wait:
         assert self._lanes is not None
-        return self._lanes.exchange(self._next_lane(), outgoing, sent, incoming, received)
-
-    def _waiter(self, name: str, *works: Work) -> Wait:
-        def wait() -> None:
-            assert self._lanes is not None
-            for work in works:
-                self._lanes.wait(work, f"A program's {name}")
-
-        return wait
+        work = self._lanes.exchange(self._next_lane(), *runs)
+        return functools.partial(self._lanes.wait, work, f"A program's {name}")
 
     def _next_lane(self) -> int:
         """Nothing is sent until the ranks are known to run the same program."""

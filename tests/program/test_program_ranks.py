@@ -1,11 +1,16 @@
 import pytest
 from launching import launches, under
-from ranks import programs
-from ranks.jobs import cases_of
+from ranks.programs import cases_on
 
-launched = launches("programs", under("torchrun", 2), under("horovod-gloo", 3))
+on_two = launches("programs", under("torchrun", 2))
+on_three = launches("programs", under("horovod-gloo", 3))
 
 
-@pytest.mark.parametrize("case", cases_of(programs))
-def test_programs(launched, case):
-    launched.check(case)
+@pytest.mark.parametrize("case", cases_on(2))
+def test_two_ranks(on_two, case):
+    on_two.check(case)
+
+
+@pytest.mark.parametrize("case", cases_on(3))
+def test_three_ranks(on_three, case):
+    on_three.check(case)

@@ -24,9 +24,28 @@ from ascwfbp import program as pg
 from ascwfbp.program import torch_private
 from ascwfbp.program.nodes import same
 from examples import program_layer, program_optimizers, program_pipeline
-from ranks.jobs import case
+from ranks.jobs import case, cases_of
 
 INDUCTOR_SEEDS = (16, 153)  # All four transformations: on state, and on dropout and a sum.
+
+
+def only_on(ranks):
+    """A case for one number of ranks. `cases_on` leaves it out of the other launches' tests."""
+
+    def decorate(function):
+        def guarded(job):
+            if job.size == ranks:
+                function(job)
+
+        guarded.ranks = ranks
+        return case(guarded)
+
+    return decorate
+
+
+def cases_on(ranks):
+    cases = cases_of(sys.modules[__name__])
+    return [name for name, function in cases.items() if getattr(function, "ranks", ranks) == ranks]
 
 
 def _snippet(job, n=7, k=5, m=6):
@@ -52,13 +71,23 @@ def random_schedules_equal_the_plain_program_and_one_process(job):
 
 
 @case
-def large_uneven_halves_take_a_lane_each_way(job):
+def large_uneven_halves_take_a_connection_each_way(job):
     x = pg.input("x", (301, 211), pg.Local)
     program = pg.Program(pg.all_reduce(x) * 2)
     values = torch.arange(301.0 * 211).view(301, 211)
     for dim in (0, 1):
         run = program.split(dim=dim).reorder().compile()
         assert_close(run(x=values * (job.rank + 1)), values * job.size * (job.size + 1))
+
+
+@case
+def every_schedule_sums_in_the_dtypes_that_users_train_in(job):
+    for dtype in (torch.float32, torch.bfloat16):
+        x = pg.input("x", (7, 5), pg.Local, dtype)
+        values = torch.arange(-17, 18, dtype=dtype).view(7, 5)
+        for program in _schedules(pg.Program(torch.relu(pg.all_reduce(x) + 1))):
+            found = program.compile(kernels=False)(x=values * job.rank)
+            assert_close(found, torch.relu(values * sum(range(job.size)) + 1), rtol=0, atol=0)
 
 
 @case
@@ -187,19 +216,16 @@ def one_ranks_broken_compiler_warns_all(job):
     assert_close([run(**inputs) for run in runs], [expected] * 2)
 
 
-@case
+@only_on(2)
 def inductor_runs_the_snippet_and_random_programs(job):
-    if job.size == 2:
-        program, inputs, expected = _snippet(job)
-        assert_close(program.tune()(**inputs), expected)
-        for seed in INDUCTOR_SEEDS:
-            assert "fuse" in check_seed(seed, job.rank, job.size, schedules=1, kernels=True)
+    program, inputs, expected = _snippet(job)
+    assert_close(program.tune()(**inputs), expected)
+    for seed in INDUCTOR_SEEDS:
+        assert "fuse" in check_seed(seed, job.rank, job.size, schedules=1, kernels=True)
 
 
-@case
+@only_on(2)
 def the_examples_run(job):
-    if job.size != 2:
-        return
     untuned = functools.partialmethod(pg.Program.compile, kernels=False)
     with mock.patch.object(pg.Program, "tune", untuned), redirect_stdout(io.StringIO()) as output:
         for example in (program_optimizers, program_layer, program_pipeline):
@@ -309,10 +335,8 @@ def slices_are_clipped_together_and_never_averaged(job):
             train(ours, (inputs["w"], bias), same, lambda _, ps: total_norm([p.grad for p in ps]))
 
 
-@case
+@only_on(3)
 def one_groups_mismatch_reaches_the_others(job):
-    if job.size != 3:
-        return
     run = program_pipeline.boundary(7, 3, [0, 1], [2], dropout=0.0).compile()
     values = torch.ones(7, 3)
     inputs = {"share": values, "bias": torch.ones(3) * job.rank, "residual": values}
