@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ascwfbp.compat.devices import Clock, Mark, is_gpu
+from ascwfbp.profiler.walks import leaves_in
 from ascwfbp.solver import Gradient, Workload
 
 WARM_UP_STEPS = 2
@@ -79,14 +80,6 @@ def time_model(
     return Timing(workload, clock.device, unused, tuple(sparse.values()))
 
 
-def tensors_in(value: object) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from tensors_in(item)
-
-
 def _since(clock: Clock, began: Mark, marks: dict[str, Mark]) -> dict[str, float]:
     return {name: clock.between(began, mark) for name, mark in marks.items()}
 
@@ -101,10 +94,11 @@ class _Uses(TorchFunctionMode):
         self.marks: dict[str, Mark] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        new = {id(tensor) for tensor in tensors_in((args, kwargs))} & self._unseen.keys()
+        new = {id(tensor) for tensor in leaves_in((args, kwargs), torch.Tensor)}
+        new &= self._unseen.keys()
         mark = self._clock.now() if new else None
         result = func(*args, **(kwargs or {}))
-        if mark and next(tensors_in(result), None) is not None:  # Reading a dtype is no use.
+        if mark and leaves_in(result, torch.Tensor):  # Reading a dtype is no use.
             self.marks.update({self._unseen.pop(key): mark for key in new})
         return result
 

@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.fx.node import map_aggregate
 
 from ascwfbp.parallel.fitting import Fitter
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.parallel.program import Program
 from ascwfbp.profiler.graph import Captured, CaptureError, Inputs, capture, places
-from ascwfbp.profiler.graph.calls import Code, Ref, map_leaves
+from ascwfbp.profiler.graph.calls import Code, Ref
 from ascwfbp.profiler.graph.inputs import PLAIN
 from ascwfbp.profiler.graph.micro_batches import MicroBatches, cut
 from ascwfbp.profiler.graph.slots import Slot
@@ -162,5 +163,5 @@ def _digest(code: Code) -> str:
             return leaf.type
         return repr(leaf) if isinstance(leaf, (Ref, *PLAIN)) else type(leaf).__name__
 
-    calls = [(c.function.__name__, map_leaves((c.args, c.kwargs), text)) for c in code.calls]
+    calls = [(c.function.__name__, map_aggregate((c.args, c.kwargs), text)) for c in code.calls]
     return hashlib.sha256(repr((calls, code.outputs)).encode()).hexdigest()[:8]

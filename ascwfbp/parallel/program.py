@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+from collections.abc import Sequence
 from dataclasses import replace
+from operator import getitem
 from typing import Any
 
 import torch
+from torch import fx
+from torch.fx.node import map_aggregate
 
 from ascwfbp.parallel.fitting import Layout
 from ascwfbp.parallel.mesh import Mesh
@@ -16,8 +20,6 @@ from ascwfbp.profiler.graph.calls import Call, LocalShape, PartOf, Ref
 from ascwfbp.solver.layout.graph import CONVOLUTION, MATMUL, Operator
 from ascwfbp.solver.layout.placement import Place
 from ascwfbp.solver.layout.plan import Choice
-
-Line = tuple[list[str], str, list[str]]  # The variables that it sets, its text, those it reads.
 
 
 class Program:
@@ -32,17 +34,20 @@ class Program:
         is_last = mesh.stage == mesh.stages - 1
         self.received = _crossing(layout, mesh.stage)
         self.sent = [] if is_last else _crossing(layout, mesh.stage + 1)
-        self._objects: dict[str, Any] = {}
-        self._lines: list[Line] = []
-        self._variables: dict[tuple[str, Place], str] = {}
-        self._uses, self._fresh = code.uses(), set[str]()
+        self._graph = fx.Graph()
+        self._objects: list[Any] = []
+        self._nodes: dict[tuple[str, Place], fx.Node] = {}
+        self._uses, self._fresh = code.uses(), set[fx.Node]()
+        self._table = self._graph.placeholder("objects")
         sources = {"state": code.state, "inputs": code.inputs, "received": self.received}
         for source, refs in sources.items():
-            self._emit([self._define(ref) for ref in refs], source)
+            self._define(refs, self._items(self._graph.placeholder(source), refs))
+        self._reseed = self._graph.placeholder("reseed")
         updated = {ref for call in code.calls for ref in call.updated}
         for ref, tensor in code.constants.items():
-            here = tensor if ref in updated else tensor.to(mesh.device)
-            self._emit([self._define(ref)], f"[{self._object(here)}]")
+            self._define(
+                [ref], [self._object(tensor if ref in updated else tensor.to(mesh.device))]
+            )
         operators = layout.captured.graph.operators
         rows = zip(code.calls, operators, layout.choices, layout.used, strict=True)
         for number, (call, operator, choice, used) in enumerate(rows):
@@ -52,7 +57,9 @@ class Program:
             results = list(map(self._at, code.outputs, layout.returned))
         else:
             results = [self._at(ref, layout.made[ref.name]) for ref in self.sent]
-        self.run: Callable[..., list[torch.Tensor]] = self._compile(results)
+        self._graph.output(results)
+        module = fx.GraphModule(torch.nn.Module(), self._graph)
+        self.run = functools.partial(module.forward, self._objects)
 
     def buffers_for(self, refs: list[Ref]) -> tuple[torch.Tensor, ...]:
         """Empty tensors like this rank's parts of these values."""
@@ -69,77 +76,60 @@ class Program:
     def _write(
         self, number: int, call: Call, operator: Operator, choice: Choice, used: list[Place]
     ) -> None:
-        variables = list(map(self._at, call.inputs, used))
-        rest = iter(variables)
+        inputs = list(map(self._at, call.inputs, used))
+        rest = iter(inputs)
 
-        def text(value: Any) -> str:
-            if isinstance(value, Ref):
-                return next(rest)
-            if isinstance(value, list | tuple):
-                return f"[{', '.join(map(text, value))}]"
+        def here(value: Any) -> Any:
             if isinstance(value, LocalShape):
                 result = call.outputs[0]
-                value = self._mesh.local_shape(result.shape, self.layout.made[result.name].labels)
-            elif isinstance(value, PartOf):
+                return self._mesh.local_shape(result.shape, self.layout.made[result.name].labels)
+            if isinstance(value, PartOf):
                 loops = [at for at, loop in enumerate(operator.loops) if loop.name == value.loop]
-                value = self._part([a in loops for a in choice.axes])
-            return self._object(value)
+                return self._part([a in loops for a in choice.axes])
+            return next(rest) if isinstance(value, Ref) else value
 
         if call.is_random:
             part, _ = self._part([a >= 0 for a in choice.axes])
-            self._emit([], f"reseed({seed_offset(number, part)}, {call.on_rows})")
-        arguments = [*map(text, call.args), *(f"{k}={text(v)}" for k, v in call.kwargs.items())]
-        if call.in_place is not None and self._is_spent(call.inputs[0], variables[0]):
+            self._call(self._reseed, seed_offset(number, part), call.on_rows)
+        # Memory that an operator has just filled, and that has no other reader, may be reused.
+        if call.in_place and self._uses[call.inputs[0]] == 1 and inputs[0] in self._fresh:
             call = replace(call, function=call.in_place)
-        expression = f"{self._object(call.in_its_modes())}({', '.join(arguments)})"
-        targets = [self._define(ref) for ref in call.outputs]
+        args, kwargs = map_aggregate((call.args, call.kwargs), here)
+        result = self._call(self._object(call.in_its_modes()), *args, **kwargs)
+        outputs = self._items(result, call.outputs) if call.returns_list else [result]
+        self._define(call.outputs, outputs)
         if operator.kind in (MATMUL, CONVOLUTION, "norm") or call.operator == "add":
-            self._fresh.update(targets)
-        self._emit(targets, expression if call.returns_list else f"[{expression}]", variables)
-
-    def _is_spent(self, ref: Ref, variable: str) -> bool:
-        """Whether it is memory that an operator has just filled, and that has no other reader."""
-        return self._uses[ref] == 1 and variable in self._fresh
+            self._fresh.update(outputs)
 
     def _part(self, splitting: list[bool]) -> tuple[int, int]:
         """This rank's number along these axes, and how many there are."""
         ranks = self._mesh.along([axis for axis, splits in enumerate(splitting) if splits])
         return ranks.index(self._mesh.lanes.rank), len(ranks)
 
-    def _define(self, ref: Ref, place: Place | None = None) -> str:
-        name = f"v{len(self._variables)}"
-        self._variables[ref.name, place or self.layout.made[ref.name]] = name
-        return name
+    def _define(self, refs: Sequence[Ref], nodes: Sequence[fx.Node]) -> None:
+        for ref, node in zip(refs, nodes, strict=False):
+            self._nodes[ref.name, self.layout.made[ref.name]] = node
 
-    def _at(self, ref: Ref, place: Place) -> str:
-        """The variable that has a value in a place, which all its uses there share."""
-        if (ref.name, place) not in self._variables:
+    def _at(self, ref: Ref, place: Place) -> fx.Node:
+        """The node that has a value in a place, which all its uses there share."""
+        if (ref.name, place) not in self._nodes:
             made = self.layout.made[ref.name]
-            source = self._variables[ref.name, made]
-            if (action := mover(self._mesh, ref.name, ref.shape, made, place)) is None:
-                return source
-            self._emit([self._define(ref, place)], f"[{self._object(action)}({source})]", [source])
-        return self._variables[ref.name, place]
+            node = self._nodes[ref.name, made]
+            if action := mover(self._mesh, ref.name, ref.shape, made, place):
+                node = self._call(self._object(action), node)
+            self._nodes[ref.name, place] = node
+        return self._nodes[ref.name, place]
 
-    def _object(self, value: Any) -> str:
-        name = f"k{len(self._objects)}"
-        self._objects[name] = value
-        return name
+    def _object(self, value: Any) -> fx.Node:
+        """Passed in, since fx keeps the globals of its code for ever, and a move holds lanes."""
+        self._objects.append(value)
+        return self._graph.call_function(getitem, (self._table, len(self._objects) - 1))
 
-    def _emit(self, targets: list[str], expression: str, read: list[str] | None = None) -> None:
-        text = f"[{', '.join(targets)}] = {expression}" if targets else expression
-        self._lines.append((targets, text, read or []))
+    def _items(self, node: fx.Node, refs: Sequence[Ref]) -> list[fx.Node]:
+        return [self._graph.call_function(getitem, (node, at)) for at in range(len(refs))]
 
-    def _compile(self, results: list[str]) -> Any:
-        lines, needed = [f"return [{', '.join(results)}]"], set(results)
-        for targets, text, read in reversed(self._lines):
-            if done := sorted({*targets, *read} - needed):
-                lines.append(f"del {', '.join(done)}")
-            needed.update(read)
-            lines.append(text)
-        source = "\n    ".join(["def run(state, inputs, received, reseed):", *reversed(lines)])
-        exec(compile(source, "<ascwfbp layout>", "exec"), self._objects)
-        return self._objects.pop("run")
+    def _call(self, function: fx.Node, /, *args: Any, **kwargs: Any) -> fx.Node:
+        return self._graph.call_method("__call__", (function, *args), kwargs)
 
 
 def _crossing(layout: Layout, stage: int) -> list[Ref]:

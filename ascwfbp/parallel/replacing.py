@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.fx.node import map_aggregate
 
 from ascwfbp.parallel import optimizers, torch_private
-from ascwfbp.profiler.graph.calls import map_leaves
 from ascwfbp.profiler.graph.slots import Slot
 from ascwfbp.spread.marks import real, stand_in
 
@@ -19,7 +19,9 @@ class _Replaced(torch.nn.Parameter):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = map_leaves((args, kwargs or {}), lambda v: real(v) if type(v) is cls else v)
+        args, kwargs = map_aggregate(
+            (args, kwargs or {}), lambda v: real(v) if type(v) is cls else v
+        )
         return func(*args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:

@@ -15,6 +15,7 @@ from ascwfbp.parallel.outputs import LOSS_FIX
 from ascwfbp.parallel.runtime import FIX, Runtime, hand_over
 from ascwfbp.parallel.starting import send
 from ascwfbp.profiler.graph import CaptureError, Inputs
+from ascwfbp.profiler.walks import nodes_behind
 from ascwfbp.spread import clipping
 
 OUTSIDE = (
@@ -101,12 +102,5 @@ class Stepper:
 
 def _reaches_a_parameter(loss: Tensor, ends: Sequence[Tensor]) -> bool:
     """Other than through these tensors."""
-    seen: set[Any] = {None, *(tensor.grad_fn for tensor in ends)}
-    waiting: list[Any] = [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) not in seen:
-            seen.add(node)
-            if hasattr(node, "variable") and not any(node.variable is end for end in ends):
-                return True
-            waiting += [source for source, _ in node.next_functions]
-    return False
+    leaves = (node.variable for node in nodes_behind([loss], ends) if hasattr(node, "variable"))
+    return any(all(leaf is not end for end in ends) for leaf in leaves)

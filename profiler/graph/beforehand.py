@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.fx.node import map_aggregate
 
-from ascwfbp.profiler.graph.calls import Code, LocalShape, PartOf, Ref, map_leaves
+from ascwfbp.profiler.graph.calls import Code, LocalShape, PartOf, Ref
 
 
 def following_from(code: Code, given: Iterable[Ref]) -> set[Ref]:
@@ -39,7 +40,7 @@ def compute(
         return torch.empty((), dtype=leaf.dtype, device=device).expand(leaf.shape)
 
     for call in reversed(calls):
-        args, kwargs = map_leaves((call.args, call.kwargs), fill)
+        args, kwargs = map_aggregate((call.args, call.kwargs), fill)
         result = call.in_its_modes()(*args, **kwargs)
         values.update(zip(call.outputs, result if call.returns_list else [result], strict=True))
     return [values[ref] for ref in wanted]

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch.fx.node import map_aggregate
 
 from ascwfbp.profiler.graph import torch_private
+from ascwfbp.profiler.walks import leaves_in
 
 SHAPED_BY_ANOTHER = "type_as view_as expand_as reshape_as"
 
@@ -63,7 +65,7 @@ class Call:
 
     @property
     def inputs(self) -> list[Ref]:
-        return list(refs_in((self.args, self.kwargs)))
+        return leaves_in((self.args, self.kwargs), Ref)
 
     @property
     def read(self) -> list[Ref]:
@@ -88,7 +90,7 @@ class Call:
             for argument in torch_private.schema_arguments(self.function)
             if argument.alias_info is not None and argument.alias_info.is_write
         ]
-        return list(refs_in(written))
+        return leaves_in(written, Ref)
 
     @property
     def updated(self) -> list[Ref]:
@@ -96,7 +98,7 @@ class Call:
         if self.operator == "track":
             return self.inputs[1:]
         if self.operator == "instance_norm":
-            return list(refs_in([self["running_mean"], self["running_var"]]))
+            return leaves_in([self["running_mean"], self["running_var"]], Ref)
         return self.changed
 
     def in_its_modes(self) -> Callable[..., Any]:
@@ -116,7 +118,7 @@ class Call:
         """The call, with some of its inputs replaced."""
         if others.keys().isdisjoint(self.inputs):
             return self
-        args, kwargs = map_leaves(
+        args, kwargs = map_aggregate(
             (self.args, self.kwargs), lambda v: others.get(v, v) if isinstance(v, Ref) else v
         )
         return replace(self, args=args, kwargs=kwargs)
@@ -149,20 +151,3 @@ class Code:
                 needed.update(call.inputs)
                 kept.append(call)
         self.calls = kept[::-1]
-
-
-def refs_in(value: Any) -> Iterator[Ref]:
-    if isinstance(value, Ref):
-        yield value
-    elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from refs_in(item)
-
-
-def map_leaves(value: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(value, dict):
-        return {key: map_leaves(item, change) for key, item in value.items()}
-    if isinstance(value, tuple | list):
-        items = [map_leaves(item, change) for item in value]
-        return tuple(items) if isinstance(value, tuple) else items
-    return change(value)

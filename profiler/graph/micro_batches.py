@@ -12,9 +12,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch.fx.node import map_aggregate
 
 from ascwfbp.profiler.graph import Captured, beforehand, parts
-from ascwfbp.profiler.graph.calls import Call, Code, PartOf, Ref, map_leaves
+from ascwfbp.profiler.graph.calls import Call, Code, PartOf, Ref
 from ascwfbp.profiler.graph.describing import describe, value_of
 from ascwfbp.profiler.graph.tracing import CaptureError
 from ascwfbp.solver.layout.graph import ACTIVATION, CONSTANT, INPUT, Operator
@@ -158,7 +159,7 @@ class _Cutter:
 
     def _emit(self, call: Call, inputs: list[Ref], held: list[int]) -> None:
         rest = iter(inputs)
-        args, kwargs = map_leaves(
+        args, kwargs = map_aggregate(
             (call.args, call.kwargs), lambda leaf: next(rest) if isinstance(leaf, Ref) else leaf
         )
         outputs = tuple(map(self._part, call.outputs, held))

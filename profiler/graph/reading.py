@@ -12,7 +12,7 @@ from torch import fx
 from torch.export.graph_signature import InputKind
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from ascwfbp.profiler.graph.calls import Call, Code, Ref, map_leaves
+from ascwfbp.profiler.graph.calls import Call, Code, Ref
 from ascwfbp.profiler.graph.slots import Slot
 from ascwfbp.profiler.graph.tracing import PREFIX, CaptureError
 
@@ -49,9 +49,7 @@ class _Reader:
         found: dict[fx.Node, Any] = {}
         rest = iter(arguments)
         for node in module.graph.nodes:
-            args, kwargs = map_leaves(
-                (node.args, node.kwargs), lambda v: found[v] if isinstance(v, fx.Node) else v
-            )
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), found.__getitem__)
             target = getattr(node.target, "__name__", "")
             if node.op == "output":
                 return args[0]

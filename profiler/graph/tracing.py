@@ -16,6 +16,7 @@ from ascwfbp.profiler.graph import torch_private
 from ascwfbp.profiler.graph.inputs import PLAIN, Inputs, default_keywords
 from ascwfbp.profiler.graph.python_state import PythonState
 from ascwfbp.profiler.graph.slots import Slot, find_slots, replaced
+from ascwfbp.profiler.walks import nodes_behind
 
 PREFIX = "model."
 HOOK_FIX = "It would not run under a layout. Remove it, or hook a parameter or the model's output."
@@ -159,17 +160,10 @@ def _run(
 
 def _refuse_custom_backward(outputs: list[torch.Tensor]) -> None:
     """Export would keep such a function's forward and drop its backward, without a word."""
-    waiting = [tensor.grad_fn for tensor in outputs if tensor.grad_fn is not None]
-    seen = set(waiting)
-    while waiting:
-        node = waiting.pop()
+    for node in nodes_behind(outputs):
         if isinstance(node, BackwardCFunction):
             raise CaptureError(
                 f"The model uses {type(node).__name__.removesuffix('Backward')}, an "
                 "autograd.Function, whose backward cannot be captured. Write it with torch's "
                 "operators, or register it with torch.library.custom_op."
             )
-        for after, _ in node.next_functions:
-            if after is not None and after not in seen:
-                seen.add(after)
-                waiting.append(after)

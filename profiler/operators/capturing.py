@@ -11,12 +11,13 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_arg
 
 from ascwfbp.profiler.operators import kinds, stopwatch
 from ascwfbp.profiler.operators.records import Machine, Operand, Operator, OperatorGraph
 from ascwfbp.profiler.operators.stopwatch import Form
 from ascwfbp.profiler.timing import seconds_of
+from ascwfbp.profiler.walks import leaves_in
 
 
 class Timings:
@@ -87,14 +88,8 @@ def _forms(module: fx.GraphModule) -> dict[fx.Node, Any]:
 
 def _device(forms: Any) -> torch.device:
     """The accelerator, if any: a graph for one may hold scalars on the CPU."""
-    devices = (form.device for form in _tensors(forms) if form.device.type not in ("cpu", "meta"))
-    return next(devices, torch.device("cpu"))
-
-
-def _tensors(forms: Any) -> list[Form]:
-    found: list[Any] = []
-    map_aggregate(forms, found.append)
-    return [form for form in found if isinstance(form, Form)]
+    devices = (form.device for form in leaves_in(forms, Form))
+    return next((d for d in devices if d.type not in ("cpu", "meta")), torch.device("cpu"))
 
 
 def _bytes(form: Form) -> int:
@@ -112,19 +107,18 @@ def _dense(form: Form) -> bool:
 
 def _summary(forms: Any) -> tuple[tuple[int, ...], int, bool]:
     """The shape, bytes and density of a node's value, which may be several tensors or none."""
-    tensors = _tensors(forms)
+    tensors = leaves_in(forms, Form)
     shape = max((form.shape for form in tensors), key=math.prod, default=())
     return shape, sum(map(_bytes, tensors)), all(map(_dense, tensors))
 
 
 def _describe(node: fx.Node, forms: dict[fx.Node, Any]) -> Operator:
-    sources: list[fx.Node] = []
-    map_arg((node.args, node.kwargs), sources.append)
+    sources = leaves_in((node.args, node.kwargs), fx.Node)
     reads = tuple(Operand(source.name, *_summary(forms[source])) for source in sources)
     shape, size, _ = _summary(forms[node])
     builtin = kinds.is_builtin(node.target)
     target = str(node.target) if builtin else getattr(node.target, "__name__", str(node.target))
-    kind = kinds.kind_of(node.target, bool(_tensors(forms[node])))
+    kind = kinds.kind_of(node.target, bool(leaves_in(forms[node], Form)))
     flops = kinds.flops_of(kind, target, reads, shape)
     return Operator(node.name, target, kind, reads, shape, size, flops, 0.0)
 

@@ -4,11 +4,12 @@ import pytest
 import torch
 from parallel.parallel_models import MENAGERIE, TASKS, call
 from torch import nn
+from torch.fx.node import map_aggregate
 
 import ascwfbp
 from ascwfbp.parallel import torch_private
 from ascwfbp.profiler.graph import CaptureError, capture
-from ascwfbp.profiler.graph.calls import LocalShape, PartOf, Ref, map_leaves
+from ascwfbp.profiler.graph.calls import LocalShape, PartOf, Ref
 from ascwfbp.solver.layout.graph import MATMUL
 
 
@@ -37,7 +38,7 @@ def run_whole(model, inputs):
                 (0, 1) if isinstance(leaf, PartOf) else values[leaf] if type(leaf) is Ref else leaf
             )
 
-        args, kwargs = map_leaves((each.args, each.kwargs), value_of)
+        args, kwargs = map_aggregate((each.args, each.kwargs), value_of)
         with torch.set_grad_enabled(not each.no_grad):
             result = each.function(*args, **kwargs)
         values.update(zip(each.outputs, result if each.returns_list else [result], strict=False))

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
-
 import torch
 
 from ascwfbp.base.text import visible
 from ascwfbp.commands.processes import CommandError
-from ascwfbp.commands.profile.target import find_function, where_and_why
+from ascwfbp.commands.user_code import find_function, running
 from ascwfbp.compat.versions import require_torch
 from ascwfbp.profiler.graph import LEAST_TORCH, CaptureError, capture
 from ascwfbp.solver.layout.graph import Graph
@@ -17,23 +14,16 @@ from ascwfbp.solver.layout.graph import Graph
 
 def read_graph(target: str, real_weights: bool) -> Graph:
     require_torch("Planning a layout", LEAST_TORCH)
-    arguments, sys.argv = sys.argv, [target]  # The user's code may parse them.
-    advice = ""
-    try:
-        with contextlib.redirect_stdout(sys.stderr):  # What it prints is not the result.
-            function = find_function(target)
-            if not real_weights:
-                advice = ". If it cannot run on the meta device, add --real-weights"
-            with torch.device("cpu" if real_weights else "meta"):
-                model, inputs = _model_and_inputs(function())
-            advice = ""
+    with running(target):
+        function = find_function(target)
+    advice = "" if real_weights else ". If it cannot run on the meta device, add --real-weights"
+    with running(target, advice), torch.device("cpu" if real_weights else "meta"):
+        model, inputs = _model_and_inputs(function())
+    with running(target):
+        try:
             return capture(model, inputs).graph
-    except (CommandError, CaptureError):
-        raise
-    except (Exception, SystemExit) as error:
-        raise CommandError(visible(f"{target} failed{where_and_why(error)}{advice}")) from None
-    finally:
-        sys.argv = arguments
+        except CaptureError as error:
+            raise CommandError(str(error)) from None
 
 
 def _model_and_inputs(returned: object) -> tuple[torch.nn.Module, object]:

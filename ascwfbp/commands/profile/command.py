@@ -12,7 +12,8 @@ from ascwfbp.base import checks
 from ascwfbp.base.outputs import check_output
 from ascwfbp.base.text import count_text, size_text
 from ascwfbp.commands.processes import CommandError
-from ascwfbp.commands.profile.target import FORMS, find_function, interpret, where_and_why
+from ascwfbp.commands.profile.target import FORMS, interpret
+from ascwfbp.commands.user_code import find_function, running
 from ascwfbp.compat import devices, horovod_support
 from ascwfbp.engine.config import check_timeout
 from ascwfbp.lanes import TRANSPORTS, Lanes, world
@@ -126,16 +127,9 @@ def _join() -> world.World:
 def _model(args: argparse.Namespace, device: torch.device | None) -> Workload:
     if args.output is not None:
         check_output(args.output, "--output", Workload.KIND, [args.model.rpartition(":")[0]])
-    arguments, sys.argv = sys.argv, [args.model]  # The user's code may parse them.
-    try:
+    with running(args.model):
         model, forward, optimizer = interpret(find_function(args.model)(), device)
         timing = time_model(model, forward, optimizer, args.steps)
-    except CommandError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise CommandError(f"{plain(args.model)} failed{where_and_why(error)}") from None
-    finally:
-        sys.argv = arguments
     found = timing.workload
     update = "plain SGD" if optimizer is None else plain(type(optimizer).__name__)
     print(

@@ -2,47 +2,20 @@
 
 from __future__ import annotations
 
-import importlib
-import os
-import runpy
-import sys
-import sysconfig
-import traceback
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-import ascwfbp
 from ascwfbp.commands.processes import CommandError
-from ascwfbp.profiler.model import Forward, tensors_in
+from ascwfbp.profiler.model import Forward
+from ascwfbp.profiler.walks import leaves_in
 
 FORMS = (
     "Return (model, inputs), (model, inputs, targets, loss_function) or (model, compute_loss), "
     "with an optimizer too if you want its update timed."
 )
-
-
-def find_function(target: str) -> Callable[[], object]:
-    source, _, name = target.rpartition(":")
-    if not source or not name:
-        raise CommandError(
-            f"{target!r} names no function. Write module:function or file.py:function."
-        )
-    if source.endswith(".py"):
-        if not Path(source).is_file():
-            raise CommandError(f"there is no file {source!r}")
-        sys.path[:0] = [str(Path(source).resolve().parent), ""]
-        names = runpy.run_path(source, run_name=Path(source).stem)
-    else:
-        sys.path.insert(0, "")
-        names = vars(importlib.import_module(source))
-    function: Callable[[], object] | None = names.get(name)
-    if not callable(function):
-        raise CommandError(f"{source!r} has no function {name!r}")
-    return function
 
 
 def interpret(
@@ -94,7 +67,8 @@ def _moved(value: Any, device: torch.device) -> Any:
 def _scalar(output: object) -> torch.Tensor:
     """The output's own loss if it has one, else a stand-in that reaches all of it."""
     own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
-    tensors = [t for t in tensors_in(output if own is None else own) if t.requires_grad]
+    tensors = leaves_in(output if own is None else own, torch.Tensor)
+    tensors = [tensor for tensor in tensors if tensor.requires_grad]
     if not tensors:
         raise CommandError(
             f"the forward pass gave a {type(output).__name__} with no tensor that requires a "
@@ -102,13 +76,3 @@ def _scalar(output: object) -> torch.Tensor:
         )
     first, *others = (tensor.abs().mean() if tensor.ndim else tensor for tensor in tensors)
     return sum(others, first)
-
-
-def where_and_why(error: BaseException) -> str:
-    """The error, and the last line of the user's own code that led to it."""
-    libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<")
-    ours = (os.path.dirname(ascwfbp.__file__), os.path.dirname(tensors_in.__code__.co_filename))
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith((*libraries, *ours))]
-    where = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
-    return f"{where}: {type(error).__name__}: {error}"
