@@ -6,8 +6,10 @@ import re
 from collections.abc import Hashable, Iterable, Sequence
 from typing import TypeVar
 
+from tabulate import tabulate
+
 from ascwfbp.base.text import abridged, count_text, size_text, visible
-from ascwfbp.solver.layout.comparison import CHOSEN, DATA, EXPERT, Comparison, compare
+from ascwfbp.solver.layout.comparison import CHOSEN, DATA, EXPERT, Comparison, Layer, compare
 from ascwfbp.solver.layout.formulas import Formulas, formulas
 from ascwfbp.solver.layout.graph import Graph
 from ascwfbp.solver.layout.plan import Plan
@@ -72,24 +74,15 @@ def _totals(comparison: Comparison, memory: float | None) -> list[str]:
 def _layers(comparison: Comparison, staged: bool) -> list[str]:
     head = ["Layer", "Stage" * staged, "Splits", "Stored", "Sent", "Memory"]
     rows = [[*head, "Data: sent", "memory", "Expert: sent", "memory"]]
-    cells = (
-        (
-            layer.name,
-            (
-                str(layer.stage) * staged,
-                " ".join(layer.splits),
-                " ".join(layer.stored),
-                *(
-                    size_text(sizes[name])
-                    for name in (CHOSEN, DATA, EXPERT)
-                    for sizes in (layer.sent_bytes, layer.memory_bytes)
-                ),
-            ),
-        )
-        for layer in comparison.layers
-    )
+    cells = [(layer.name, _cells(layer, staged)) for layer in comparison.layers]
     rows += [[name, *rest] for name, rest in _folded(cells)]
     return abridged(_table(rows, 4), MOST_ROWS, "rows")
+
+
+def _cells(layer: Layer, staged: bool) -> tuple[str, ...]:
+    amounts = layer.sent_bytes, layer.memory_bytes
+    sizes = [size_text(by_plan[name]) for name in (CHOSEN, DATA, EXPERT) for by_plan in amounts]
+    return str(layer.stage) * staged, " ".join(layer.splits), " ".join(layer.stored), *sizes
 
 
 def _folded(rows: Iterable[tuple[str, T]]) -> list[tuple[str, T]]:
@@ -105,15 +98,10 @@ def _folded(rows: Iterable[tuple[str, T]]) -> list[tuple[str, T]]:
 
 def _table(rows: list[list[str]], left: int) -> list[str]:
     """The first `left` columns are aligned left. Empty columns are dropped."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(
-            cell.ljust(width) if at < left else cell.rjust(width)
-            for at, (cell, width) in enumerate(zip(row, widths, strict=True))
-            if width
-        ).rstrip()
-        for row in rows
-    ]
+    kept = [at for at, column in enumerate(zip(*rows, strict=True)) if any(column)]
+    sides = ["left" if at < left else "right" for at in kept]
+    cells = [[row[at] for at in kept] for row in rows]
+    return tabulate(cells, tablefmt="plain", colalign=sides, disable_numparse=True).splitlines()
 
 
 def _mesh(sizes: Sequence[int]) -> str:

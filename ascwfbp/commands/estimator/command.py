@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from tabulate import tabulate
 
 from ascwfbp.base import cache, checks
 from ascwfbp.base.outputs import check_output
@@ -35,6 +36,8 @@ from ascwfbp.profiler.operators.training.scoring import (
 )
 
 MOST_ROUNDS, MOST_REGIONS, MOST_STEPS = 100, 200, 100_000
+COLUMNS = {"median": "median", "percentile_90": "90th pct", "share_within_14_percent": "within 14%"}
+LABELS = {"shipped": "shipped (knows the models)"}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -122,28 +125,24 @@ def _report(trained: Trained, samples: Sequence[Sample], errors: dict[str, Any])
     }
 
 
-def _row(label: str, score: dict[str, float]) -> str:
-    return (
-        f"  {label:26}{score['median']:8.1%}{score['percentile_90']:10.1%}"
-        f"{score['share_within_14_percent']:12.0%}"
-    )
-
-
 def _text(report: dict[str, Any]) -> str:
-    lines = [visible(report["trained_on"]), "Errors on models that were left out of training:"]
+    parts = [f"{visible(report['trained_on'])}\nErrors on models that were left out of training:"]
     titles = {"all": "All", "loops_only": "Loops only", "over_1_ms": "Over 1 ms"}
     for key, title in titles.items():
         if scores := report[key]:
-            heading = f"{title}, {scores['sum']['regions']} regions"
-            lines += ["", f"{heading:28}{'median':>8}{'90th pct':>10}{'within 14%':>12}"]
-            for name, score in scores.items():
-                label = "shipped (knows the models)" if name == "shipped" else name
-                lines.append(_row(label, score))
+            parts.append(_table(f"{title}, {scores['sum']['regions']} regions", scores))
     known = report["known_models"]
-    lines += ["", f"Known models, {known['regions']} new regions", _row("gnn", known)]
-    lines += ["", f"{'Median by model':18}" + "".join(f"{name:>9}" for name in NAMES)]
-    for model, scores in report["models"].items():
-        medians = "".join(f"{scores[name]['median']:9.1%}" for name in NAMES)
-        lines.append(f"  {visible(model):16}{medians}")
+    parts.append(_table(f"Known models, {known['regions']} new regions", {"gnn": known}))
+    medians = [
+        [visible(model), *(scores[name]["median"] for name in NAMES)]
+        for model, scores in report["models"].items()
+    ]
+    headers = ["Median by model", *NAMES]
+    parts.append(tabulate(medians, headers, "plain", floatfmt=".1%", disable_numparse=[0]))
     spread = f"A region's own timings differ by {report['timing_spread']:.1%} (median)"
-    return "\n".join([*lines, "", f"{spread}. The default is {report['default']}."])
+    return "\n\n".join([*parts, f"{spread}. The default is {report['default']}."])
+
+
+def _table(title: str, scores: dict[str, Any]) -> str:
+    rows = [[LABELS.get(name, name), *map(score.get, COLUMNS)] for name, score in scores.items()]
+    return tabulate(rows, [title, *COLUMNS.values()], "plain", floatfmt=".1%")
