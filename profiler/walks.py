@@ -6,16 +6,17 @@ from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch.fx.node import map_aggregate
 
 T = TypeVar("T")
 
 
 def leaves_in(value: Any, kind: type[T]) -> list[T]:
-    """In the order in which `map_aggregate` meets them."""
-    leaves: list[Any] = []
-    map_aggregate(value, leaves.append)
-    return [leaf for leaf in leaves if isinstance(leaf, kind)]
+    if isinstance(value, kind):
+        return [value]
+    if not isinstance(value, tuple | list | dict):
+        return []
+    items = value.values() if isinstance(value, dict) else value
+    return [leaf for item in items for leaf in leaves_in(item, kind)]
 
 
 def nodes_behind(
