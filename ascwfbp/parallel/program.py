@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import getitem
 from typing import Any
 
@@ -59,7 +59,7 @@ class Program:
             results = [self._at(ref, layout.made[ref.name]) for ref in self.sent]
         self._graph.output(results)
         module = fx.GraphModule(torch.nn.Module(), self._graph)
-        self.run = functools.partial(module.forward, self._objects)
+        self.run: Callable[..., list[torch.Tensor]] = partial(module.forward, self._objects)
 
     def buffers_for(self, refs: list[Ref]) -> tuple[torch.Tensor, ...]:
         """Empty tensors like this rank's parts of these values."""

@@ -75,7 +75,7 @@ def test_capture_inside_a_backend_keeps_the_batch_size_free():
     graphs = []
 
     def compiler(module, inputs):
-        graphs.append(capture(module, inputs))
+        graphs.append(capture(module))
         return make_boxed_func(module.forward)
 
     weight = torch.ones(6, 4, requires_grad=True)
