@@ -1,1 +1,4 @@
-"""Benchmarks of ascwfbp against its peers. Not installed."""
+"""Benchmarks of ascwfbp against its peers. Not installed.
+
+The modules here are commands. Imports point one way: commands, tables, suites, harness, workloads.
+"""

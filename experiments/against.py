@@ -19,13 +19,14 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 from ascwfbp.commands.processes import CommandError
-from experiments import markdown
-from experiments.catalog import EXPERIMENTS
-from experiments.cluster import ROOT, Cluster
-from experiments.launches import on_testbed
-from experiments.results import progress
-from experiments.trials import Cell, Settings, Trial, TrialError
-from experiments.workloads import MODELS
+from experiments.harness.cluster import Cluster, Launch
+from experiments.harness.environment import ROOT
+from experiments.harness.launches import on_testbed
+from experiments.harness.trials import Cell, Settings, Trial, TrialError
+from experiments.suites.optimizer.catalog import EXPERIMENTS
+from experiments.suites.optimizer.results import progress
+from experiments.tables import markdown
+from experiments.workloads.catalog import MODELS
 
 TURN_STEPS, BITS_PER_SECOND, INSTALL_SECONDS = 3, 10**9, 300
 
@@ -41,6 +42,12 @@ def install(commit: str, folder: Path) -> Path:
     subprocess.run([*pip, str(source)], timeout=INSTALL_SECONDS, check=True)
     shutil.copytree(source / "experiments", code / "experiments")
     return code
+
+
+def from_folder(launch: Launch, code: Path) -> Launch:
+    """Each side runs its own worker, which older commits keep at the top of experiments/."""
+    flat = (code / "experiments" / "worker.py").exists()
+    return replace(launch, code=code, worker="experiments.worker" if flat else launch.worker)
 
 
 def one_round(sides: Sequence[Cluster], model: str, first: int, turns: int) -> list[float]:
@@ -67,7 +74,7 @@ def measure(earlier: Path, models: list[str], rounds: int, turns: int) -> dict[s
         with contextlib.ExitStack() as stack:
             sides = []
             for code in (earlier, ROOT):
-                sides.append(Cluster(replace(launch, code=code), Settings()))
+                sides.append(Cluster(from_folder(launch, code), Settings()))
                 stack.callback(sides[-1].close)
             for number, model in itertools.product(range(rounds), alike):
                 then, now = one_round(sides, model, number % 2, turns)

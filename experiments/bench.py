@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Sequence
 
-from experiments import cli
+from experiments import __main__ as cli
 
 
 def main(argv: Sequence[str] | None = None) -> int:

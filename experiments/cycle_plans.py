@@ -12,7 +12,7 @@ from itertools import accumulate
 
 from ascwfbp.solver import Gradient, Network, Workload, solve, solve_cycle
 from experiments import solver_speed
-from experiments.workloads import PAPER_MODELS, read_layers
+from experiments.workloads.catalog import PAPER_MODELS, read_layers
 
 
 def from_table(model: str, update_share: float) -> tuple[Workload, Network]:

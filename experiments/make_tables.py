@@ -14,8 +14,8 @@ import torch
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from experiments.networks import paper_model
-from experiments.workloads import PAPER_MODELS, TABLES, Layer
+from experiments.workloads.catalog import PAPER_MODELS, TABLES, Layer
+from experiments.workloads.networks import paper_model
 
 
 def trace_layers(model: nn.Module, sample: torch.Tensor) -> list[Layer]:

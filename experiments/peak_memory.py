@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 import ascwfbp
-from experiments import markdown
+from experiments.tables import markdown
 
 RANKS, WIDTH, SETTLED_STEPS, TRIAL_SECONDS = 4, 1024, 4, 600
 PEERS = SHARDED, DDP, DDP_VIEWS = ("`shard=True`", "DDP", "DDP with `gradient_as_bucket_view`")

@@ -18,7 +18,7 @@ from typing import Any
 
 import pandas as pd
 
-from experiments.soak_rank import FAULTS, RANKS, Episode, Report, serve
+from experiments.suites.soak import FAULTS, RANKS, Episode, Report, serve
 
 STEADY_SECONDS_PER_STEP = 0.5
 FAULT_SECONDS = 60
@@ -29,7 +29,7 @@ class Ranks:
 
     def __init__(self) -> None:
         self._context = multiprocessing.get_context("forkserver")
-        self._context.set_forkserver_preload(["experiments.soak_rank"])
+        self._context.set_forkserver_preload(["experiments.suites.soak"])
         self._members = [self._start(rank) for rank in range(RANKS)]
 
     def run(self, episode: Episode, seconds: float) -> dict[int, Report]:

@@ -9,13 +9,17 @@ import pandas as pd
 import pytest
 
 from ascwfbp.solver import Gradient, Workload
-from experiments import against, bench, cli, links, report, sweeps
-from experiments.comparison import comparisons
-from experiments.launches import read_hostfile
-from experiments.results import Results, write
-from experiments.runner import interleave
-from experiments.simulator import Simulator
-from experiments.trials import PEERS, Cell, Outcome, Settings, Trial, TrialError
+from experiments import __main__ as cli
+from experiments import against, bench
+from experiments.harness import links
+from experiments.harness.launches import read_hostfile
+from experiments.harness.trials import PEERS, Cell, Outcome, Settings, Trial, TrialError
+from experiments.suites.optimizer import sweeps
+from experiments.suites.optimizer.results import Results, write
+from experiments.suites.optimizer.runner import interleave
+from experiments.suites.optimizer.simulator import Simulator
+from experiments.tables import report
+from experiments.tables.comparison import comparisons
 
 CHEAP = ["--simulate", "--models", "bert-base", "--peers", "ours-wfbp", "ours-mg"]
 # One gradient that is ready when backward ends, and takes 50 ms on the wire of two hosts.

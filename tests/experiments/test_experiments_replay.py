@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from experiments import replay
 from experiments.make_tables import trace_layers
-from experiments.workloads import Layer, read_layers
+from experiments.workloads import replay
+from experiments.workloads.catalog import Layer, read_layers
 
 LAYERS = [Layer("a", 100, (95, 10)), Layer("b", 0, (1,)), Layer("c", 300, (200,))]
 

@@ -1,4 +1,4 @@
-from experiments.fusion.tables import tables
+from experiments.tables.fusion import tables
 
 
 def test_tables_compare_with_the_best_bucket_and_call_overlapping_ranges_a_tie():

@@ -24,7 +24,7 @@ from ascwfbp.solver.cycle.bounds import sharded_lower_bound
 from ascwfbp.solver.cycle.grid import Grid
 from ascwfbp.solver.cycle.model import Layouts, Model
 from experiments.cycle_plans import from_table, synthetic
-from experiments.workloads import PAPER_MODELS
+from experiments.workloads.catalog import PAPER_MODELS
 
 ROUNDING = 1 + 1e-9
 MODES = [{}, {"shard": True}, {"shard": True, "overlap": False}]

@@ -1,1 +1,0 @@
-"""Tuned programs against the same work in plain torch.distributed calls."""

@@ -1,0 +1,1 @@
+"""What each benchmark compares. A suite returns figures, and formats none."""

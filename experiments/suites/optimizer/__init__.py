@@ -1,0 +1,1 @@
+"""`python -m experiments`: the optimizer against its peers, on real ranks or simulated."""

@@ -1,0 +1,81 @@
+"""The experiments: which peers train which models on which links."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ascwfbp.commands.testbed.network import LOOPBACK
+from experiments.harness.links import BALANCED
+from experiments.workloads.catalog import PAPER_MODELS, REAL_MODELS, TENSOR_MODELS
+
+
+@dataclass(frozen=True)
+class Experiment:
+    title: str
+    models: tuple[str, ...]
+    peers: tuple[str, ...]
+    links: tuple[str, ...] = ("1gbit",)  # On the testbed.
+    simulated_links: tuple[str, ...] = ("10gbit",)  # None at all if it cannot be simulated.
+    ranks: tuple[int, ...] = ()  # By default, the model's.
+    timed: bool = True
+
+
+_PAPER = tuple(PAPER_MODELS)
+_ALL = (*PAPER_MODELS, *REAL_MODELS)
+EXPERIMENTS = {
+    "contention": Experiment("All-reduces that run at once", (), (), ranks=(4,)),
+    "paper": Experiment(
+        "The paper's comparison", _PAPER, ("ours-wfbp", "ours-mg", "ours-mg2", "ours-asc", "ours")
+    ),
+    "peers": Experiment(
+        "Against Horovod and DDP",
+        _ALL,
+        ("horovod-gloo", "horovod-mpi", "best-horovod", "ddp", "best-ddp", "ours"),
+        links=("1gbit", "500mbit", "250mbit", LOOPBACK),
+        simulated_links=("10gbit", "5gbit", "2.5gbit"),
+    ),
+    "ablations": Experiment(
+        "What each part gives",
+        _PAPER,
+        ("ours-wfbp", "ours-buckets", "ours-fusion", "ours-lanes", "ours"),
+    ),
+    "scaling": Experiment(
+        "More ranks, and other links",
+        _PAPER,
+        ("ours-wfbp", "ours-mg", "ours-asc", "ours-buckets", "ours", "ours-overlap"),
+        links=(),
+        simulated_links=("1gbit", "10gbit", "100gbit"),
+        ranks=(4, 32, 256, 1024),
+    ),
+    "overlap": Experiment(
+        "Past the step barrier",
+        _ALL,
+        (
+            *("horovod-gloo", "best-ddp", "fsdp2", "zero"),
+            *("ours", "ours-shard", "ours-overlap", "ours-both"),
+        ),
+        links=(BALANCED,),
+        simulated_links=(BALANCED,),
+    ),
+    "memory": Experiment(
+        "Optimizer state on each rank",
+        ("transformer",),
+        ("alone", "fsdp2", "zero", "ours-shard"),
+        links=(LOOPBACK,),
+        simulated_links=(),
+        ranks=(4,),
+        timed=False,
+    ),
+    "tensors": Experiment(
+        "Processor time against the number of tensors",
+        tuple(TENSOR_MODELS),
+        ("alone", "ddp", "ours"),
+        links=(LOOPBACK,),
+        simulated_links=(),
+    ),
+    "bench": Experiment(
+        "The reference benchmark",
+        (*PAPER_MODELS, "transformer"),
+        ("horovod-gloo", "horovod-mpi", "ddp", "best-ddp", "ours"),
+    ),
+}

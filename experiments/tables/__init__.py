@@ -1,0 +1,1 @@
+"""Saved figures as Markdown and as plots. Nothing here measures."""

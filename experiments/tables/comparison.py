@@ -1,0 +1,129 @@
+"""One cell's rounds, and the ratios that follow from them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import geometric_mean, median
+
+import pandas as pd
+
+from ascwfbp.solver import Workload
+from experiments.harness import links
+from experiments.harness.trials import PEERS, Cell, Settings
+from experiments.suites.optimizer.results import CELL, Results
+from experiments.workloads.catalog import MODELS
+
+# Each group counts as its fastest member: a sweep's winner can lose to the default.
+RIVALS = {
+    "stock Horovod": ("horovod-gloo", "horovod-mpi"),
+    "the best Horovod": ("best-horovod", "horovod-gloo", "horovod-mpi"),
+    "the best DDP": ("best-ddp", "ddp"),
+    "the best peer": tuple(
+        n for n, peer in PEERS.items() if peer.library not in ("ascwfbp", "none")
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    cell: Cell
+    rows: pd.DataFrame  # One for each peer and round.
+    workload: Workload
+    settings: Settings
+
+    @property
+    def title(self) -> str:
+        return MODELS[self.cell.model].title
+
+    @property
+    def link(self) -> str:
+        rate = self.cell.bits_per_second
+        return f"{rate / 1e9:.3g} Gb/s" if rate else "loopback"
+
+    @property
+    def peers(self) -> list[str]:
+        return [peer for peer in PEERS if (self.rows["peer"] == peer).any()]
+
+    @property
+    def alone_seconds(self) -> float:
+        return self.workload.compute_seconds + self.workload.update_seconds
+
+    @property
+    def wire_seconds(self) -> float:
+        return links.network_of(self.cell, self.settings).link(self.workload.bytes)
+
+    def values(self, peer: str, column: str = "step_seconds") -> list[float]:
+        """A figure in each round that has it."""
+        return list(self.rows[column][self.rows["peer"] == peer].dropna())
+
+    def median(self, peer: str, column: str = "step_seconds") -> float:
+        return median(self.values(peer, column) or [float("nan")])
+
+    def fastest(self, peers: Iterable[str]) -> str | None:
+        return min(filter(self.values, peers), key=self.median, default=None)
+
+    def bound(self, peer: str) -> float:
+        return links.bound(self.cell, self.workload, self.settings, PEERS[peer])
+
+    def tuning_seconds(self, peer: str) -> float:
+        """What the first steps took beyond as many settled ones."""
+        settled = self.median(peer, "setup_steps") * self.median(peer)
+        return self.median(peer, "setup_seconds") - settled
+
+
+def comparisons(results: Results, experiment: str) -> list[Comparison]:
+    rows = results.select("trials", experiment=experiment)
+    found = []
+    for values, own in rows[rows["round"] > 0].groupby(CELL):
+        model, link, *numbers = values
+        cell = Cell(model, link, *map(int, numbers))
+        found.append(
+            Comparison(cell, own.sort_values("round"), results.workload(cell), results.settings)
+        )
+
+    def place(one: Comparison) -> tuple[int, int, int]:
+        rate = 0 if one.cell.link == links.BALANCED else one.cell.bits_per_second
+        return -rate, list(MODELS).index(one.cell.model), one.cell.ranks
+
+    return sorted(found, key=place)
+
+
+@dataclass(frozen=True)
+class Speedup:
+    ratio: float
+    tie: bool | None  # None if one round gave no spread.
+
+    def __str__(self) -> str:
+        return f"{self.ratio:.2f}x" + (" (tie)" if self.tie else "")
+
+
+def speedup(cells: Sequence[Comparison], peer: str, rivals: Sequence[str]) -> Speedup | None:
+    """Over each cell's fastest rival, as a geometric mean. Overlapping ranges are a tie."""
+    ours = [cell.values(peer) for cell in cells]
+    theirs = [cell.values(cell.fastest(rivals) or "") for cell in cells]
+    if not all(ours) or not all(theirs):
+        return None
+    ratio = geometric_mean(map(median, theirs)) / geometric_mean(map(median, ours))
+    our_rounds, their_rounds = (
+        [geometric_mean(one_round) for one_round in zip(*side, strict=False)]
+        for side in (ours, theirs)
+    )
+    if len(our_rounds) == 1:
+        return Speedup(ratio, None)
+    tie = min(our_rounds) <= max(their_rounds) and min(their_rounds) <= max(our_rounds)
+    return Speedup(ratio, tie)
+
+
+def loss_curves(results: Results, experiment: str, cell: Cell) -> pd.DataFrame:
+    """A column for each peer that communicates, over the steps that at least two of them took."""
+    rows = results.select("losses", experiment=experiment, **vars(cell))
+    rows = rows[rows["peer"] != "alone"].fillna({"loss": math.inf})
+    return rows.pivot(index="step", columns="peer", values="loss").dropna(thresh=2)
+
+
+def loss_difference(curves: pd.DataFrame) -> float:
+    """The widest gap between the peers at any step, over the largest loss. Infinite if that is."""
+    gaps = (curves.max(axis=1) - curves.min(axis=1)) / curves.abs().max(axis=None)
+    return float(gaps.fillna(math.inf).max())

@@ -1,0 +1,1 @@
+"""What is trained or planned: models, their batches, and layer tables."""

@@ -1,0 +1,48 @@
+"""What the experiments train. No torch here: the driver reads this too."""
+
+from __future__ import annotations
+
+import csv
+from dataclasses import dataclass
+from pathlib import Path
+
+TABLES = Path(__file__).parents[1] / "models"
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    forward_flops: int
+    elements: tuple[int, ...]  # Of each of its parameters.
+
+
+@dataclass(frozen=True)
+class Model:
+    title: str
+    hosts: int  # On the testbed.
+    compute_seconds: float | None = None  # The forward and backward time to replay.
+    tensors: int | None = None  # Of a model that is nothing but tiny tensors.
+
+
+# The compute times are those measured on GPUs for the ASC-WFBP paper: see models/README.md.
+PAPER_MODELS = {
+    "resnet152": Model("ResNet-152", hosts=4, compute_seconds=0.274),
+    "densenet201": Model("DenseNet-201", hosts=4, compute_seconds=0.219),
+    "inceptionv4": Model("Inception-v4", hosts=4, compute_seconds=0.189),
+    "bert-base": Model("BERT-Base", hosts=4, compute_seconds=0.305),
+}
+REAL_MODELS = {"cnn": Model("CNN (real)", 2), "transformer": Model("Transformer (real)", 2)}
+TENSOR_MODELS = {
+    f"tensors{count}": Model(f"{count:,} tensors", hosts=2, tensors=count)
+    for count in (500, 1000, 2500, 5000)
+}
+MODELS = PAPER_MODELS | REAL_MODELS | TENSOR_MODELS
+
+
+def read_layers(model: str) -> list[Layer]:
+    """A paper model's layers at their full size, in forward order."""
+    with open(TABLES / f"{model}.csv", newline="") as file:
+        return [
+            Layer(row["name"], int(row["forward_flops"]), tuple(map(int, row["elements"].split())))
+            for row in csv.DictReader(file)
+        ]
