@@ -16,11 +16,12 @@ from pathlib import Path
 
 from ascwfbp.commands.processes import CommandError
 from experiments.harness import launches
+from experiments.harness.driver import progress
 from experiments.harness.environment import ROOT
 from experiments.harness.trials import PEERS, Settings
 from experiments.suites.optimizer.catalog import EXPERIMENTS
 from experiments.suites.optimizer.ranks import Ranks
-from experiments.suites.optimizer.results import Results, progress
+from experiments.suites.optimizer.results import Results
 from experiments.suites.optimizer.runner import Runner, Target
 from experiments.suites.optimizer.selection import select_cells
 from experiments.suites.optimizer.simulator import Simulator

@@ -20,12 +20,13 @@ from statistics import geometric_mean, median
 
 from ascwfbp.commands.processes import CommandError
 from experiments.harness.cluster import Cluster, Launch
+from experiments.harness.driver import progress
 from experiments.harness.environment import ROOT
 from experiments.harness.launches import on_testbed
+from experiments.harness.rounds import interleave, rotated
 from experiments.harness.trials import Cell, Settings, Trial, TrialError
 from experiments.suites.optimizer.catalog import EXPERIMENTS
-from experiments.suites.optimizer.results import progress
-from experiments.tables import markdown
+from experiments.tables.markdown import spread, table
 from experiments.workloads.catalog import MODELS
 
 TURN_STEPS, BITS_PER_SECOND, INSTALL_SECONDS = 3, 10**9, 300
@@ -52,18 +53,18 @@ def from_folder(launch: Launch, code: Path) -> Launch:
 
 def one_round(sides: Sequence[Cluster], model: str, first: int, turns: int) -> list[float]:
     """Each side's median turn, in seconds a step."""
-    trial, order = asdict(Trial(model, "ours", TURN_STEPS)), [first, 1 - first]
-    seconds: list[list[float]] = [[], []]
-    for side in order:
+    trial = asdict(Trial(model, "ours", TURN_STEPS))
+
+    def turn(side: int) -> float:
+        answers = sides[side].ask("trial", model, trial=trial)
+        return float(max(answer["step_seconds"] for answer in answers))
+
+    for side in (first, 1 - first):
         sides[side].ask("trial", f"tuning {model}", trial=trial)
-    for _ in range(turns):
-        order.reverse()
-        for side in order:
-            answers = sides[side].ask("trial", model, trial=trial)
-            seconds[side].append(max(answer["step_seconds"] for answer in answers))
+    seconds = interleave((1 - first, first), turn, turns, rotated)
     for cluster in sides:
         cluster.ask("keep", f"the end of {model}", trials=[])
-    return [median(times) for times in seconds]
+    return [median(seconds[side]) for side in (0, 1)]
 
 
 def measure(earlier: Path, models: list[str], rounds: int, turns: int) -> dict[str, list[float]]:
@@ -98,11 +99,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"experiments: {error}.", file=sys.stderr)
         return 2
     speeds["Geometric mean"] = list(map(geometric_mean, zip(*speeds.values(), strict=True)))
-    rows = [
-        {"Model": title, "Speed": f"{median(some):.3f}x ({min(some):.3f}-{max(some):.3f})"}
-        for title, some in speeds.items()
-    ]
-    print(markdown.table(rows))
+    rows = [{"Model": title, "Speed": spread(some, 3, "x")} for title, some in speeds.items()]
+    print(table(rows))
     return 0
 
 

@@ -8,25 +8,17 @@ from __future__ import annotations
 import argparse
 import time
 from dataclasses import replace
-from itertools import accumulate
 
-from ascwfbp.solver import Gradient, Network, Workload, solve, solve_cycle
+from ascwfbp.solver import Network, Workload, solve, solve_cycle
 from experiments import solver_speed
-from experiments.workloads.catalog import PAPER_MODELS, read_layers
+from experiments.workloads.catalog import PAPER_MODELS, replayed_workload
 
 
 def from_table(model: str, update_share: float) -> tuple[Workload, Network]:
     """A model's layers, and a link on which its gradients take as long as its compute."""
-    layers, compute = read_layers(model), PAPER_MODELS[model].compute_seconds
+    job, compute = replayed_workload(model), PAPER_MODELS[model].compute_seconds
     assert compute
-    flops = [0, *accumulate(layer.forward_flops for layer in layers)]
-    gradients = []
-    for index, layer in reversed(list(enumerate(layers))):
-        needed = compute / 3 * flops[index] / flops[-1]
-        for number, elements in enumerate(layer.elements):
-            name = f"{layer.name}.{number}"
-            gradients.append(Gradient(name, 4 * elements, compute - 2 * needed, needed))
-    job = Workload(tuple(gradients), compute / 3, 2 * compute / 3, update_share * compute)
+    job = replace(job, update_seconds=update_share * compute)
     link = Network.linear(solver_speed.PAPER.latency_seconds, compute / job.bytes, contention=2)
     return job, replace(link, ranks=PAPER_MODELS[model].hosts)
 

@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import argparse
-import json
-import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
-from ascwfbp.base.files import write_whole
-from experiments.harness.environment import describe_machine
-from experiments.tables.fusion import Result, tables
+from experiments.harness.driver import collect, launch, new_record
+from experiments.tables.fusion import tables
 from experiments.workloads.fusion import MODELS
 
 VARIANTS = ("eager", "whole", "ddp:1", "ddp:2", "ddp:4", "joint", "overlap")
-LAUNCH_SECONDS = 3600
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m experiments.fusion", description=__doc__)
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
     parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
@@ -30,36 +26,17 @@ def main() -> None:
     args = parser.parse_args()
     if min(args.rounds, args.steps) < 1 or not 0.1 <= args.wire <= 10:
         parser.error("give at least one round and one step, and --wire from 0.1 to 10")
-    results: list[Result] = []
-    saved = {"kind": "fusion", "version": 1, "machine": describe_machine(), "results": results}
-    try:
-        args.output.parent.mkdir(parents=True, exist_ok=True)
-        for model in args.models:
-            results.append(_launch(model, args))
-            write_whole(args.output, json.dumps(saved, indent=1).encode())
-    except (OSError, subprocess.SubprocessError) as error:
-        sys.exit(f"error: {error}")
-    print(tables(results))
+    parts = (("results", [_launch(model, args)]) for model in args.models)
+    record = new_record("fusion", results=[])
+    return collect(args.output, record, parts, lambda saved: tables(saved["results"]))
 
 
-def _launch(model: str, args: argparse.Namespace) -> Result:
-    with tempfile.TemporaryDirectory() as folder:
-        request, answer = Path(folder, "request.json"), Path(folder, "answer.json")
-        fields = {"model": model, "names": args.variants, "path": str(answer)}
-        fields |= {"rounds": args.rounds, "steps": args.steps, "wire": args.wire}
-        request.write_text(json.dumps(fields))
-        testbed = [sys.executable, "-m", "ascwfbp", "testbed", "--hosts", "2", "--"]
-        subprocess.run(
-            [*testbed, sys.executable, "-m", "experiments.suites.fusion_rank", str(request)],
-            cwd=Path(__file__).resolve().parents[1],
-            env={**os.environ, "ASCWFBP_CACHE": folder},  # So that the search is timed.
-            stdout=sys.stderr,
-            check=True,
-            timeout=LAUNCH_SECONDS,
-        )
-        result: Result = json.loads(answer.read_text())
-        return result
+def _launch(model: str, args: argparse.Namespace) -> Any:
+    request = {"model": model, "names": args.variants, "wire": args.wire}
+    request |= {"rounds": args.rounds, "steps": args.steps}
+    with tempfile.TemporaryDirectory() as empty:  # With no cache, so that the search is timed.
+        return launch("fusion", 2, request, ASCWFBP_CACHE=empty)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

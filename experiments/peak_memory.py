@@ -9,26 +9,21 @@ import argparse
 import importlib
 import multiprocessing
 import os
-import resource
-import sys
 import tempfile
-from statistics import median
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from tqdm import tqdm
 
 import ascwfbp
-from experiments.tables import markdown
+from experiments.harness.driver import progress
+from experiments.harness.environment import peak_bytes
+from experiments.harness.rounds import interleave
+from experiments.tables.markdown import spread, table
 
 RANKS, WIDTH, SETTLED_STEPS, TRIAL_SECONDS = 4, 1024, 4, 600
 PEERS = SHARDED, DDP, DDP_VIEWS = ("`shard=True`", "DDP", "DDP with `gradient_as_bucket_view`")
-
-
-def peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
 
 def train(rank: int, store: str, peer: str, layers: int) -> float:
@@ -59,7 +54,9 @@ def trial(peer: str, layers: int) -> float:
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, context.Pool(RANKS) as pool:
         jobs = [(rank, f"{folder}/store", peer, layers) for rank in range(RANKS)]
-        return max(pool.starmap_async(train, jobs, chunksize=1).get(TRIAL_SECONDS))
+        peak = max(pool.starmap_async(train, jobs, chunksize=1).get(TRIAL_SECONDS))
+    progress(f"{peer}: {peak:.2f}")
+    return peak
 
 
 def main() -> None:
@@ -68,12 +65,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, choices=range(1, 1000), default=5, metavar="N")
     args = parser.parse_args()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    peaks: dict[str, list[float]] = {peer: [] for peer in PEERS}
-    for peer in tqdm(PEERS * args.rounds):
-        peaks[peer].append(trial(peer, args.layers))
-        tqdm.write(f"{peer}: {peaks[peer][-1]:.2f}", sys.stderr)
-    row = {peer: f"{median(p):.2f} ({min(p):.2f}-{max(p):.2f})" for peer, p in peaks.items()}
-    print(markdown.table([row]))
+    peaks = interleave(PEERS, lambda peer: trial(peer, args.layers), args.rounds)
+    print(table([{peer: spread(some, 2) for peer, some in peaks.items()}]))
 
 
 if __name__ == "__main__":

@@ -6,16 +6,19 @@ python -m experiments.solver_speed [--tensors 600] [--seed 0] [--shapes SHAPE ..
 from __future__ import annotations
 
 import argparse
-import resource
-import sys
 import time
 
 import numpy as np
 
 from ascwfbp.solver import Gradient, Network, Workload, solve
+from experiments.harness.environment import peak_bytes
+from experiments.harness.links import (
+    PAPER_CONTENTION,
+    PAPER_LATENCY_SECONDS,
+    PAPER_SECONDS_PER_BYTE,
+)
 
-PER_BYTE = 1.657e-9
-PAPER = Network.linear(1.369e-3, PER_BYTE, 1.5)
+PAPER = Network.linear(PAPER_LATENCY_SECONDS, PAPER_SECONDS_PER_BYTE, PAPER_CONTENTION)
 
 # name: (kind of tensors, seconds of backward, time on a saturated link / time of backward)
 SHAPES = {
@@ -47,7 +50,7 @@ def workload(shape: str, count: int, seed: int) -> Workload:
         times *= np.where(np.arange(count) % 3 == 2, 1, 0.05)
     elif kind != "mixed":
         sizes[-1 if kind == "huge-last" else 0] = sizes.sum() / 2
-    sizes *= load * backward / (0.75 * PER_BYTE) / sizes.sum()
+    sizes *= load * backward / (0.75 * PAPER_SECONDS_PER_BYTE) / sizes.sum()
     ready = backward / 2 + np.cumsum(times) * backward / times.sum()
     gradients = (Gradient(f"g{i}", int(sizes[i]) + 1, ready[i]) for i in range(count))
     return Workload(tuple(gradients), backward / 2, backward)
@@ -73,8 +76,7 @@ def main() -> None:
             slowest, widest = max(slowest, seconds), max(widest, gap)
             cells.append(f"{seconds:.2f} {gap:.3%} {len(schedule.transfers):3}/{schedule.lanes}")
         print(f"{shape:20}" + "".join(f"{cell:>22}" for cell in cells), flush=True)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    peak_mb = peak / 1e6 if sys.platform == "darwin" else peak * 1024 / 1e6
+    peak_mb = peak_bytes() / 1e6
     print(f"slowest {slowest:.2f} s, widest gap {widest:.3%}, peak memory {peak_mb:.0f} MB")
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
+import resource
 import shutil
 import subprocess
 from importlib import metadata
@@ -32,6 +33,12 @@ def describe_machine() -> dict[str, Any]:
         "mpi": _first_line("mpirun", "--version"),
         "commit": _first_line("git", "describe", "--always", "--dirty"),
     }
+
+
+def peak_bytes() -> int:
+    """The most memory that this process has held."""
+    unit = 1 if platform.system() == "Darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def _version(package: str) -> str | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 import shutil
 import socket
@@ -23,10 +22,14 @@ _HOST = re.compile(r"([A-Za-z0-9][A-Za-z0-9._-]*)(?:\s+slots=([1-9]\d{0,3}))?")
 _PLAIN_WORD = re.compile(r"[\w./@+-]+")
 
 
+def testbed_command(hosts: int, rate: str, launcher: str = "gloo") -> list[str]:
+    options = ["--hosts", str(hosts), "--rate", rate, "--launcher", launcher]
+    return [sys.executable, "-m", "ascwfbp", "testbed", *options, "--"]
+
+
 def on_testbed(cell: Cell, launcher: str) -> Launch:
     rate = f"{cell.bits_per_second}bit" if cell.bits_per_second else LOOPBACK
-    testbed = [sys.executable, "-m", "ascwfbp", "testbed", "--hosts", str(cell.ranks)]
-    return Launch([*testbed, "--rate", rate, "--launcher", launcher, "--"], cell.ranks)
+    return Launch(testbed_command(cell.ranks, rate, launcher), cell.ranks)
 
 
 def read_hostfile(path: Path) -> dict[str, int]:
@@ -96,7 +99,9 @@ class Hosts:
         }
         name = self.interface
         if name is None:
-            sources = [_source_address(_resolve(host)) for host in self.slots]
+            from ascwfbp.lanes.interface import source_address  # Its package loads torch.
+
+            sources = [source_address(_resolve(host)) for host in self.slots]
             source = next((found for found in sources if not found.startswith("127.")), "127.0.0.1")
             name = next((name for name in addresses if addresses[name] == source), None)
         if name is None or name not in addresses:
@@ -112,11 +117,3 @@ def _resolve(host: str) -> str:
         return socket.gethostbyname(host)
     except (OSError, UnicodeError):
         raise ValueError(f"the hostfile names {host}, which has no address. Correct it") from None
-
-
-def _source_address(address: str) -> str:
-    """The address from which this machine would reach another. No packet is sent."""
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe, contextlib.suppress(OSError):
-        probe.connect((address, 9))
-        return str(probe.getsockname()[0])
-    return ""

@@ -23,10 +23,15 @@ def network_of(cell: Cell, settings: Settings) -> Network:
     if not cell.bits_per_second:
         return Network.linear(0.0, 0.0, 2.0)
     if settings.target != "simulator":
-        return Network.linear(0.0, _share(cell.hosts) * 8 * FRAMING / cell.bits_per_second, 2.0)
+        return Network.linear(0.0, wire_bits(cell.hosts) / cell.bits_per_second, 2.0)
     latency = PAPER_LATENCY_SECONDS * (cell.ranks - 1) / (PAPER_RANKS - 1)
     slower = PAPER_BITS_PER_SECOND / cell.bits_per_second * _share(cell.ranks) / _share(PAPER_RANKS)
     return Network.linear(latency, PAPER_SECONDS_PER_BYTE * slower, PAPER_CONTENTION)
+
+
+def wire_bits(hosts: int) -> float:
+    """What each host's link carries for each byte of an all-reduce."""
+    return _share(hosts) * 8 * FRAMING
 
 
 def _share(hosts: int) -> float:

@@ -1,9 +1,10 @@
-"""The ways to train one model, each set up as its users would."""
+"""One rank keeps every way to train a model alive, each set up as its users would."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import gc
 import statistics
 import time
 from typing import Any
@@ -13,9 +14,13 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import ascwfbp
+from ascwfbp.commands.testbed.network import set_rate
 from ascwfbp.compat.grad_attribute import lifted
+from experiments.harness.links import wire_bits
 from experiments.harness.rank.idle import Threads
-from experiments.workloads.fusion import Model
+from experiments.harness.rank.timing import answer, join, slowest, timed
+from experiments.harness.rounds import interleave, shuffled
+from experiments.workloads.fusion import MODELS, Model
 
 WARM_UP_STEPS = 4
 
@@ -48,15 +53,10 @@ class Variant:
             self._step()
             self._flush()
             self._backward_seconds.clear()
-            dist.barrier()
-            began = time.perf_counter()
-            for _ in range(steps):
-                self._step()
-            self._flush()
-            return _slowest((time.perf_counter() - began) / steps)
+            return slowest(timed(self._step, steps, finish=self._flush))
 
     def backward_seconds(self) -> float:
-        return _slowest(statistics.median(self._backward_seconds))
+        return slowest(statistics.median(self._backward_seconds))
 
     def gradient_bytes(self) -> int:
         return sum(parameter.nbytes for parameter in self._module.parameters())
@@ -110,7 +110,30 @@ class Variant:
             self._optimizer.flush()
 
 
-def _slowest(seconds: float) -> float:
-    value = torch.tensor([seconds], dtype=torch.float64)
-    dist.all_reduce(value, dist.ReduceOp.MAX)
-    return float(value)
+def main(model: str, names: list[str], rounds: int, steps: int, wire: float) -> dict[str, Any]:
+    rank, size = join()
+    alone = Variant(MODELS[model], "alone")
+    alone.seconds(2 * steps)
+    backward_seconds = alone.backward_seconds()
+    bits = alone.gradient_bytes() * wire_bits(size)
+    rate = round(bits / (wire * backward_seconds))
+    if rank == 0:
+        set_rate(size, rate)
+    dist.barrier()
+    variants = {"alone": alone} | {name: Variant(MODELS[model], name) for name in names}
+    gc.collect()
+    gc.freeze()  # The compilers' objects take long to scan.
+    seconds = interleave(variants, lambda name: variants[name].seconds(steps), rounds, shuffled)
+    return {
+        "model": model,
+        "gradient_bytes": alone.gradient_bytes(),
+        "bits_per_second": rate,
+        "backward_seconds": backward_seconds,
+        "wire_seconds": bits / rate,
+        "step_seconds": seconds,
+        "fusion": {name: facts for name, one in variants.items() if (facts := one.facts())},
+    }
+
+
+if __name__ == "__main__":
+    answer(main)

@@ -6,16 +6,15 @@ import json
 import subprocess
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from ascwfbp.profiler.graph import capture
 from ascwfbp.solver import layout
+from experiments.harness.environment import ROOT
 from experiments.workloads.layouts import matmul
 
-ROOT = Path(__file__).resolve().parents[2]
 LARGE = "examples/layout_models.py:transformer_7b --devices 1024 --per-node 8 --memory 40GB"
 OPTIONS = ("", "--performance --pipeline")
 DEVICES = (8, 64, 512, 4096)

@@ -4,13 +4,7 @@ from __future__ import annotations
 
 import gc
 import json
-import os
-import sys
-import time
 from collections.abc import Callable
-from datetime import timedelta
-from pathlib import Path
-from random import Random
 from typing import Any
 
 import torch
@@ -20,6 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 import ascwfbp
 from ascwfbp.commands.testbed.network import set_rate
 from ascwfbp.solver import layout
+from experiments.harness.rank.timing import answer, join, slowest, timed
+from experiments.harness.rounds import interleave, shuffled
 from experiments.workloads.layouts import MODELS, Built
 
 BUCKETS_MIB = (0.125, 1, 4, 25)
@@ -37,18 +33,17 @@ class Variant:
 
     def seconds(self, steps: int) -> float:
         """For a step, on the slowest rank."""
-        dist.barrier()
-        began = time.perf_counter()
-        for _ in range(steps if self.batch else 0):
-            self.optimizer.zero_grad()
-            if hasattr(self.model, "plan"):
-                self.model.step(self.batch, lambda loss: loss)
-            else:
-                self.model(*self.batch or ()).backward()
-            self.optimizer.step()
-        taken = torch.tensor((time.perf_counter() - began) / steps)
-        dist.all_reduce(taken, dist.ReduceOp.MAX)
-        return float(taken)
+        return slowest(timed(self._step, steps))
+
+    def _step(self) -> None:
+        if not self.batch:
+            return
+        self.optimizer.zero_grad()
+        if hasattr(self.model, "plan"):
+            self.model.step(self.batch, lambda loss: loss)
+        else:
+            self.model(*self.batch).backward()
+        self.optimizer.step()
 
 
 def peers(build: Callable[[], Built], rank: int, size: int) -> dict[str, Variant]:
@@ -70,10 +65,8 @@ def laid_out(build: Callable[[], Built], **options: Any) -> Variant:
     return Variant(parallel, batch, settling if reduces else 3)
 
 
-def main(model: str, rate: int, rounds: int, steps: int, ranking: bool, path: str) -> None:
-    torch.set_num_threads(1)
-    rank, size = int(os.environ["HOROVOD_RANK"]), int(os.environ["HOROVOD_SIZE"])
-    dist.init_process_group("gloo", rank=rank, world_size=size, timeout=timedelta(minutes=5))
+def main(model: str, rate: int, rounds: int, steps: int, ranking: bool) -> dict[str, Any]:
+    rank, size = join()
 
     def build() -> Built:
         torch.manual_seed(0)
@@ -100,24 +93,20 @@ def main(model: str, rate: int, rounds: int, steps: int, ranking: bool, path: st
     shape(rate)
     gc.collect()
     gc.freeze()  # The captured graphs take long to scan.
-    seconds: dict[str, list[float]] = {name: [] for name in variants}
-    for number in range(rounds):
-        for name in Random(number).sample(list(variants), len(variants)):
-            seconds[name].append(variants[name].seconds(steps))
+    seconds = interleave(variants, lambda name: variants[name].seconds(steps), rounds, shuffled)
     plans = {name: v.model.plan for name, v in variants.items() if hasattr(v.model, "plan")}
+    result = {"model": model, "hosts": size, "bits_per_second": rate, "step_seconds": seconds}
     if rank == 0:
         print(chosen.report(), variants["symbolic"].model.report(), sep="\n")
-        result = {"model": model, "hosts": size, "bits_per_second": rate, "step_seconds": seconds}
         result["plans"] = {name: _facts(chosen, plan, plans) for name, plan in plans.items()}
         result["machine"] = {
             name: json.loads(value.to_json()) if hasattr(value, "to_json") else value
             for name, value in vars(chosen.machine).items()
         }
-        Path(path).write_text(json.dumps(result))
     dist.barrier()
     for name in plans:
         variants[name].model.close()
-    dist.destroy_process_group()
+    return result
 
 
 def _facts(chosen: Any, plan: layout.Plan, plans: dict[str, layout.Plan]) -> dict[str, Any]:
@@ -133,4 +122,4 @@ def _facts(chosen: Any, plan: layout.Plan, plans: dict[str, layout.Plan]) -> dic
 
 
 if __name__ == "__main__":
-    main(**json.loads(Path(sys.argv[1]).read_text()))
+    answer(main)

@@ -13,6 +13,7 @@ from ascwfbp.solver import Workload
 from experiments.harness import links
 from experiments.harness.trials import PEERS, Cell, Settings
 from experiments.suites.optimizer.results import CELL, Results
+from experiments.tables.markdown import ratio
 from experiments.workloads.catalog import MODELS
 
 # Each group counts as its fastest member: a sweep's winner can lose to the default.
@@ -90,30 +91,18 @@ def comparisons(results: Results, experiment: str) -> list[Comparison]:
     return sorted(found, key=place)
 
 
-@dataclass(frozen=True)
-class Speedup:
-    ratio: float
-    tie: bool | None  # None if one round gave no spread.
-
-    def __str__(self) -> str:
-        return f"{self.ratio:.2f}x" + (" (tie)" if self.tie else "")
-
-
-def speedup(cells: Sequence[Comparison], peer: str, rivals: Sequence[str]) -> Speedup | None:
-    """Over each cell's fastest rival, as a geometric mean. Overlapping ranges are a tie."""
+def speedup(cells: Sequence[Comparison], peer: str, rivals: Sequence[str]) -> str:
+    """Over each cell's fastest rival, as a geometric mean."""
     ours = [cell.values(peer) for cell in cells]
     theirs = [cell.values(cell.fastest(rivals) or "") for cell in cells]
     if not all(ours) or not all(theirs):
-        return None
-    ratio = geometric_mean(map(median, theirs)) / geometric_mean(map(median, ours))
+        return ""
+    value = geometric_mean(map(median, theirs)) / geometric_mean(map(median, ours))
     our_rounds, their_rounds = (
         [geometric_mean(one_round) for one_round in zip(*side, strict=False)]
         for side in (ours, theirs)
     )
-    if len(our_rounds) == 1:
-        return Speedup(ratio, None)
-    tie = min(our_rounds) <= max(their_rounds) and min(their_rounds) <= max(our_rounds)
-    return Speedup(ratio, tie)
+    return ratio(our_rounds, their_rounds, value)
 
 
 def loss_curves(results: Results, experiment: str, cell: Cell) -> pd.DataFrame:

@@ -1,16 +1,13 @@
-"""The results as Markdown."""
+"""The fusion suite's results as Markdown."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from statistics import median
-from typing import Any
 
-from experiments.tables.comparison import Speedup
-from experiments.tables.markdown import Row, milliseconds, table
+from experiments.harness.driver import Result
+from experiments.tables.markdown import Row, fastest, milliseconds, ratio, table
 from experiments.workloads.fusion import MODELS
-
-Result = dict[str, Any]
 
 
 def tables(results: Sequence[Result]) -> str:
@@ -19,7 +16,7 @@ def tables(results: Sequence[Result]) -> str:
 
 
 def _steps(result: Result) -> Row:
-    seconds, ddp = result["step_seconds"], _fastest(result, "ddp")
+    seconds, ddp = result["step_seconds"], fastest(result["step_seconds"], "ddp")
     return {
         "Model": MODELS[result["model"]].title,
         "Eager": milliseconds(*seconds.get("eager", ())),
@@ -63,15 +60,6 @@ def _search(result: Result) -> Row:
     return row
 
 
-def _fastest(result: Result, prefix: str) -> str:
+def _speedup(result: Result, peer: str) -> str:
     seconds = result["step_seconds"]
-    names = [name for name in seconds if name.startswith(prefix)]
-    return str(min(names, key=lambda name: median(seconds[name]), default=""))
-
-
-def _speedup(result: Result, peer: str) -> Speedup | None:
-    ours, theirs = (result["step_seconds"].get(name) for name in ("joint", _fastest(result, peer)))
-    if not ours or not theirs:
-        return None
-    tie = min(ours) <= max(theirs) and min(theirs) <= max(ours)
-    return Speedup(median(theirs) / median(ours), tie if len(ours) > 1 else None)
+    return ratio(seconds.get("joint", ()), seconds.get(fastest(seconds, peer), ()))

@@ -1,17 +1,14 @@
-"""The results as Markdown."""
+"""The layout suite's results as Markdown."""
 
 from __future__ import annotations
 
 import math
 from statistics import median
-from typing import Any
 
 from scipy import stats
 
-from experiments.tables.comparison import Speedup
-from experiments.tables.markdown import milliseconds, table
-
-Result = dict[str, Any]
+from experiments.harness.driver import Result
+from experiments.tables.markdown import fastest, milliseconds, ratio, spread, table
 
 
 def tables(saved: Result) -> str:
@@ -23,8 +20,8 @@ def tables(saved: Result) -> str:
         "Seconds to plan 7B parameters on 1,024 devices, measured": [
             {
                 "Options": row["options"] or "none (symbolic)",
-                "Whole command": _seconds(row["seconds"]),
-                "Search": _seconds(row["search_seconds"]),
+                "Whole command": spread(row["seconds"], 1),
+                "Search": spread(row["search_seconds"], 1),
             }
             for row in saved["planning"]
         ],
@@ -38,10 +35,8 @@ def _head(cell: Result) -> Result:
 
 
 def _best(cell: Result, *prefixes: str) -> list[float]:
-    rounds: list[list[float]] = [
-        seconds for name, seconds in cell["step_seconds"].items() if name.startswith(prefixes)
-    ]
-    return min(rounds, key=median)
+    seconds: dict[str, list[float]] = cell["step_seconds"]
+    return seconds[fastest(seconds, *prefixes)]
 
 
 def _times(cell: Result) -> Result:
@@ -51,16 +46,12 @@ def _times(cell: Result) -> Result:
 
 
 def _ratios(cell: Result) -> Result:
-    def over(ours: list[float], theirs: list[float]) -> str:
-        tie = min(ours) <= max(theirs) and min(theirs) <= max(ours)
-        return str(Speedup(median(theirs) / median(ours), tie))
-
     profiled, symbolic = _best(cell, "profiled"), _best(cell, "symbolic")
     same = [name for name in ("symbolic", "expert") if cell["plans"][name]["same_as"] == "profiled"]
     return _head(cell) | {
-        "Profiled over DDP": over(profiled, _best(cell, "DDP")),
-        "Over the best of three": over(profiled, _best(cell, "DDP", "expert", "one process")),
-        "Symbolic over profiled": over(symbolic, profiled),
+        "Profiled over DDP": ratio(profiled, _best(cell, "DDP")),
+        "Over the best of three": ratio(profiled, _best(cell, "DDP", "expert", "one process")),
+        "Symbolic over profiled": ratio(symbolic, profiled),
         "Same plan as profiled": ", ".join(same),
     }
 
@@ -80,10 +71,6 @@ def _ranking(cell: Result) -> tuple[str, list[Result]]:
         {"Plan": name, "Predicted, ms": milliseconds(guess), "Measured, ms": milliseconds(*rounds)}
         for name, (guess, rounds) in sorted(pairs.items(), key=lambda pair: pair[1])
     ]
-
-
-def _seconds(rounds: list[float]) -> str:
-    return f"{median(rounds):.1f} ({min(rounds):.1f}-{max(rounds):.1f})"
 
 
 def _scaling(rows: list[Result]) -> list[Result]:

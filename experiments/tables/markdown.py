@@ -22,12 +22,30 @@ def number(value: float, form: str) -> str:
     return "" if math.isnan(value) else form.format(value)
 
 
-def milliseconds(*seconds: float, digits: int = 0) -> str:
+def spread(values: Sequence[float], digits: int, unit: str = "") -> str:
     """The median, and the least and the most if there are several."""
-    if not seconds:
+    if not values:
         return ""
-    middle, least, most = (number(f(seconds) * 1e3, f"{{:.{digits}f}}") for f in (median, min, max))
-    return middle if len(seconds) == 1 else f"{middle} ({least}-{most})"
+    middle, least, most = (number(f(values), f"{{:.{digits}f}}") for f in (median, min, max))
+    return middle + unit + f" ({least}-{most})" * (len(values) > 1)
+
+
+def milliseconds(*seconds: float, digits: int = 0) -> str:
+    return spread([value * 1e3 for value in seconds], digits)
+
+
+def ratio(ours: Sequence[float], theirs: Sequence[float], value: float | None = None) -> str:
+    """Our speed-up: `value`, or else that of the median rounds. Overlapping ranges are a tie."""
+    if not ours or not theirs:
+        return ""
+    tie = len(ours) > 1 and min(ours) <= max(theirs) and min(theirs) <= max(ours)
+    return f"{value or median(theirs) / median(ours):.2f}x" + " (tie)" * tie
+
+
+def fastest(seconds: Mapping[str, Sequence[float]], *prefixes: str) -> str:
+    """Of the names that start so, the one with the least median. Empty if there is none."""
+    names = [name for name in seconds if name.startswith(prefixes)]
+    return min(names, key=lambda name: median(seconds[name]), default="")
 
 
 def span(counts: Sequence[float]) -> str:

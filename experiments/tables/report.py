@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from experiments.harness.driver import write
 from experiments.harness.trials import Settings
 from experiments.suites.optimizer.catalog import EXPERIMENTS
-from experiments.suites.optimizer.results import Results, write
+from experiments.suites.optimizer.results import Results
 from experiments.tables import markdown, studies
 from experiments.tables.comparison import Comparison, comparisons, loss_curves, loss_difference
 from experiments.tables.peers import against_peers, label

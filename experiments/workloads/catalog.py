@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import csv
+import math
 from dataclasses import dataclass
 from pathlib import Path
+
+from ascwfbp.solver import Gradient, Workload
 
 TABLES = Path(__file__).parents[1] / "models"
 
@@ -46,3 +49,17 @@ def read_layers(model: str) -> list[Layer]:
             Layer(row["name"], int(row["forward_flops"]), tuple(map(int, row["elements"].split())))
             for row in csv.DictReader(file)
         ]
+
+
+def replayed_workload(model: str, scale: float = 1.0) -> Workload:
+    """A paper model's timing, with nothing between its layers and no update."""
+    layers, seconds = read_layers(model), PAPER_MODELS[model].compute_seconds or 0.0
+    total = sum(layer.forward_flops for layer in layers)
+    gradients, before = [], total
+    for layer in reversed(layers):
+        before -= layer.forward_flops
+        needed = seconds / 3 * before / total
+        for index, elements in enumerate(layer.elements):
+            size = 4 * math.ceil(elements * scale)
+            gradients.append(Gradient(f"{layer.name}.{index}", size, seconds - 2 * needed, needed))
+    return Workload(tuple(gradients), seconds / 3, seconds * 2 / 3)

@@ -6,27 +6,18 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from examples.layout_models import Transformer
+from experiments.workloads.networks import Classifier
 
 Built = tuple[nn.Module, tuple[Tensor, Tensor]]
-
-
-class Classifier(nn.Module):
-    def __init__(self, *layers: nn.Module) -> None:
-        super().__init__()
-        self.layers = nn.Sequential(*layers)
-
-    def forward(self, samples: Tensor, labels: Tensor) -> Tensor:
-        return functional.cross_entropy(self.layers(samples), labels)
 
 
 def wide() -> Built:
     """25 MB of dense layers, and 1 MB of activations for each."""
     layers = [nn.Linear(1024, 2048), nn.ReLU(), nn.Linear(2048, 2048), nn.ReLU()]
     batch = torch.randn(128, 1024), torch.randint(16, (128,))
-    return Classifier(*layers, nn.Linear(2048, 16)), batch
+    return Classifier(nn.Sequential(*layers, nn.Linear(2048, 16))), batch
 
 
 def convolutions() -> Built:
@@ -35,7 +26,7 @@ def convolutions() -> Built:
     for before, after in ((3, 32), (32, 64), (64, 128)):
         layers += [nn.Conv2d(before, after, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
     batch = torch.randn(64, 3, 32, 32), torch.randint(16, (64,))
-    return Classifier(*layers, nn.Flatten(), nn.Linear(2048, 16)), batch
+    return Classifier(nn.Sequential(*layers, nn.Flatten(), nn.Linear(2048, 16))), batch
 
 
 def transformer() -> Built:

@@ -14,7 +14,7 @@ from ascwfbp import program as pg
 from examples import program_layer, program_optimizers, program_pipeline
 from examples.program_optimizers import BETA1, BETA2, DECAY, EPS
 
-OURS, DROPOUT, LR = "program", 0.1, 1e-3
+OURS, LR = "program", 1e-3
 WIDTH, HIDDEN = 512, 2048
 Step = Callable[[], torch.Tensor]
 

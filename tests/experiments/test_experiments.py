@@ -12,11 +12,14 @@ from ascwfbp.solver import Gradient, Workload
 from experiments import __main__ as cli
 from experiments import against, bench
 from experiments.harness import links
+from experiments.harness.cluster import Launch
+from experiments.harness.driver import collect, write
+from experiments.harness.environment import ROOT
 from experiments.harness.launches import read_hostfile
+from experiments.harness.rounds import interleave, rotated
 from experiments.harness.trials import PEERS, Cell, Outcome, Settings, Trial, TrialError
 from experiments.suites.optimizer import sweeps
-from experiments.suites.optimizer.results import Results, write
-from experiments.suites.optimizer.runner import interleave
+from experiments.suites.optimizer.results import Results
 from experiments.suites.optimizer.simulator import Simulator
 from experiments.tables import report
 from experiments.tables.comparison import comparisons
@@ -52,7 +55,23 @@ def asked(monkeypatch, unplotted):
 
 
 def test_rounds_rotate_the_peers():
-    assert ["".join(interleave("abc", number)) for number in (1, 2, 4)] == ["abc", "bca", "abc"]
+    assert ["".join(rotated("abc", number)) for number in (1, 2, 4)] == ["abc", "bca", "abc"]
+
+
+def test_each_figure_goes_to_its_name_in_whatever_order():
+    turns = iter(range(6))
+    figures = interleave("abc", lambda _: next(turns), 2, rotated)
+    assert figures == {"a": [0, 5], "b": [1, 3], "c": [2, 4]}
+
+
+def test_a_failed_launch_keeps_the_parts_before_it(tmp_path, capsys):
+    def parts():
+        yield "rows", [{"size": 4}]
+        raise OSError("no testbed")
+
+    assert collect(tmp_path / "new" / "saved.json", {"rows": []}, parts(), str) == 2
+    assert json.loads((tmp_path / "new" / "saved.json").read_text()) == {"rows": [{"size": 4}]}
+    assert capsys.readouterr() == ("{'rows': [{'size': 4}]}\n", "error: no testbed\n")
 
 
 @pytest.mark.parametrize(("mib", "batched"), [(0.25, False), (2.0, True), (16.0, False)])
@@ -267,6 +286,14 @@ def test_hostfiles(tmp_path):
 def test_a_comparison_needs_a_commit_that_exists(commit, capfd):
     assert against.main(["--", commit]) == 2
     assert f"git cannot export {commit!r}" in capfd.readouterr().err
+
+
+def test_a_comparison_starts_the_worker_that_each_side_has(tmp_path):
+    (tmp_path / "experiments").mkdir()
+    (tmp_path / "experiments" / "worker.py").touch()
+    for code in (tmp_path, ROOT):
+        launch = against.from_folder(Launch([], 2), code)
+        assert (launch.code / f"{launch.worker.replace('.', '/')}.py").exists()
 
 
 def test_a_comparison_tunes_both_sides_and_alternates_their_turns():

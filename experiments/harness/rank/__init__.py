@@ -1,1 +1,1 @@
-"""The part of the harness that runs on each rank. Only this part imports torch."""
+"""The part of the harness that runs on each rank."""

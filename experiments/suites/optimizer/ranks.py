@@ -10,8 +10,9 @@ from typing import Any
 
 from ascwfbp.solver import Network, Workload
 from experiments.harness.cluster import Cluster, Launch
+from experiments.harness.driver import progress
 from experiments.harness.trials import PEERS, Cell, Outcome, Trial, TrialError
-from experiments.suites.optimizer.results import Results, progress
+from experiments.suites.optimizer.results import Results
 
 
 class Ranks:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import fcntl
 import json
 import os
-import sys
 import time
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -13,8 +12,8 @@ from typing import Any
 
 import pandas as pd
 
-from ascwfbp.base.files import write_whole
 from ascwfbp.solver import Workload
+from experiments.harness.driver import write
 from experiments.harness.environment import describe_machine
 from experiments.harness.trials import PEERS, Cell, Settings
 from experiments.suites.optimizer.catalog import EXPERIMENTS
@@ -28,10 +27,6 @@ _COLUMNS = {
     "losses": ["experiment", *CELL, "peer", "step", "loss"],
     "contention": [*CELL[1:], "round", "bytes", "at_once", "seconds", "model_seconds"],
 }
-
-
-def progress(message: str) -> None:
-    print(f"{time.strftime('%H:%M:%S')} {message}", file=sys.stderr, flush=True)
 
 
 class Results:
@@ -129,11 +124,6 @@ class Results:
         for version in versions:
             _check_version(path, version)
         return frame
-
-
-def write(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path, data)
 
 
 def _matches(frame: pd.DataFrame, values: dict[str, Any]) -> pd.Series:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, fields, replace
 from typing import Any
 
 import pandas as pd
 
 from experiments.harness import links
+from experiments.harness.driver import progress, write
+from experiments.harness.rounds import rotated
 from experiments.harness.trials import HOROVOD_FUSION_MIB, PEERS, Cell, Outcome, Trial, TrialError
 from experiments.suites.optimizer import sweeps
 from experiments.suites.optimizer.catalog import EXPERIMENTS
 from experiments.suites.optimizer.ranks import Ranks
-from experiments.suites.optimizer.results import Results, progress, write
+from experiments.suites.optimizer.results import Results
 from experiments.suites.optimizer.simulator import Simulator
 from experiments.workloads.catalog import MODELS, REAL_MODELS
 
@@ -24,12 +26,6 @@ MOST_STEPS = 40
 OVERLAPPED_STEPS = 10  # At least, since the last step's transfers overlap nothing.
 # Where the sweeps start. The bucket is for gradients of full size.
 FIRST_BUCKET_MIB, FIRST_CYCLE_MS = 20.0, 8.0
-
-
-def interleave(peers: Sequence[str], number: int) -> list[str]:
-    """Each round starts one peer later than the last."""
-    first = (number - 1) % len(peers)
-    return [*peers[first:], *peers[:first]]
 
 
 class Runner:
@@ -77,7 +73,7 @@ class Runner:
         for number, lacking in rounds.items():
             peers = [peer for peer in trials if any(peer in some for some in lacking.values())]
             stage = f"round {number}/{self._rounds}"
-            outcomes = {p: self._measure(cell, trials[p], stage) for p in interleave(peers, number)}
+            outcomes = {p: self._measure(cell, trials[p], stage) for p in rotated(peers, number)}
             for name, own in lacking.items():
                 key = {"experiment": name, **asdict(cell)}
                 if cell.model in REAL_MODELS:

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from ascwfbp import solver
-from ascwfbp.solver import Gradient, Network, Workload
+from ascwfbp.solver import Network, Workload
 from experiments.harness import links
 from experiments.harness.trials import DDP_BUCKET_MIB, PEERS, Cell, Outcome, Settings, Trial
-from experiments.workloads.catalog import PAPER_MODELS, read_layers
+from experiments.workloads.catalog import replayed_workload
 
 DDP_LANES = 2  # Gloo's worker threads.
 # The model has no Horovod, FSDP2 or ZeRO, sees DDP as plain buckets, and has no update to shard.
@@ -26,18 +26,7 @@ class Simulator:
         self._settings = settings
 
     def workload(self, cell: Cell) -> Workload:
-        """The replay's timing, with nothing between its layers and no update."""
-        layers, seconds = read_layers(cell.model), PAPER_MODELS[cell.model].compute_seconds or 0.0
-        total = sum(layer.forward_flops for layer in layers)
-        gradients, before = [], total
-        for layer in reversed(layers):
-            before -= layer.forward_flops
-            needed = seconds / 3 * before / total
-            for index, elements in enumerate(layer.elements):
-                size = 4 * math.ceil(elements * self._settings.scale)
-                name = f"{layer.name}.{index}"
-                gradients.append(Gradient(name, size, seconds - 2 * needed, needed))
-        return Workload(tuple(gradients), seconds / 3, seconds * 2 / 3)
+        return replayed_workload(cell.model, self._settings.scale)
 
     def contention(self, cell: Cell, rounds: int) -> tuple[Network, list[dict[str, Any]]]:
         rows = [

@@ -1,0 +1,32 @@
+"""Interleaved rounds, so that a change in the machine's load reaches every variant alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from random import Random
+from typing import TypeVar
+
+T = TypeVar("T")
+Order = Callable[[Sequence[T], int], Sequence[T]]  # Of the names in a round, counted from 1.
+
+
+def rotated(names: Sequence[T], number: int) -> list[T]:
+    """Each round starts one name later than the last."""
+    first = (number - 1) % len(names)
+    return [*names[first:], *names[:first]]
+
+
+def shuffled(names: Sequence[T], number: int) -> list[T]:
+    """The same on every rank."""
+    return Random(number - 1).sample(names, len(names))
+
+
+def interleave(
+    names: Iterable[T], measure: Callable[[T], float], rounds: int, order: Order[T] | None = None
+) -> dict[T, list[float]]:
+    """Each name's figure in every round."""
+    figures: dict[T, list[float]] = {name: [] for name in names}
+    for number in range(1, rounds + 1):
+        for name in order(list(figures), number) if order else figures:
+            figures[name].append(measure(name))
+    return figures
