@@ -3,33 +3,21 @@
 from __future__ import annotations
 
 import importlib
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ascwfbp.base.errors import CommunicationError, MismatchError
-    from ascwfbp.compiler import compile
-    from ascwfbp.frontends.broadcast import broadcast_optimizer_state, broadcast_parameters
-    from ascwfbp.frontends.join import join
-    from ascwfbp.frontends.optimizer.optimizer import Optimizer
-    from ascwfbp.lanes.world import local_rank, rank, size
-    from ascwfbp.parallel import parallelize
-    from ascwfbp.solver import Schedule
-
-__all__ = [
-    "CommunicationError",
-    "MismatchError",
-    "Optimizer",
-    "Schedule",
-    "broadcast_optimizer_state",
-    "broadcast_parameters",
-    "compile",
-    "join",
-    "local_rank",
-    "parallelize",
-    "rank",
-    "size",
-]
+    from ascwfbp.base.errors import CommunicationError as CommunicationError
+    from ascwfbp.base.errors import MismatchError as MismatchError
+    from ascwfbp.compiler import compile as compile
+    from ascwfbp.frontends.broadcast import broadcast_optimizer_state as broadcast_optimizer_state
+    from ascwfbp.frontends.broadcast import broadcast_parameters as broadcast_parameters
+    from ascwfbp.frontends.join import join as join
+    from ascwfbp.frontends.optimizer.optimizer import Optimizer as Optimizer
+    from ascwfbp.lanes.world import local_rank as local_rank
+    from ascwfbp.lanes.world import rank as rank
+    from ascwfbp.lanes.world import size as size
+    from ascwfbp.parallel import parallelize as parallelize
+    from ascwfbp.solver import Schedule as Schedule
 
 # Names load on first use, so that `ascwfbp plan` does not pay for importing torch.
 _HOMES = {
@@ -46,11 +34,7 @@ _HOMES = {
     "rank": "lanes.world",
     "size": "lanes.world",
 }
-
-# In a checkout, solver/ and profiler/ lie beside this package. setup.py installs them inside it.
-_parent = Path(__file__).resolve().parent.parent
-if (_parent / "profiler" / "__init__.py").exists() and (_parent / "setup.py").exists():
-    __path__.append(str(_parent))
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

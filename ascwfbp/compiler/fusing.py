@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import json
 import time
 import warnings
 from collections.abc import Generator, Iterator
@@ -85,8 +84,7 @@ class Fusing(Extension):
         """Rank 0 searches, and all compile its choice."""
         share = busy_share(self._lanes, survey.network, device, survey.workload.bytes)
         answer = self._search(survey, lanes, share) if self._lanes.rank == 0 else None
-        message = self._lanes.broadcast(json.dumps(answer).encode(), 0, "Sharing the regions")
-        if isinstance(answer := json.loads(message), str):
+        if isinstance(answer := self._lanes.share(answer, "Sharing the regions"), str):
             warnings.warn(
                 f"ascwfbp could not search for regions ({answer}). Each graph stays whole.",
                 stacklevel=2,
@@ -150,8 +148,7 @@ class Fusing(Extension):
     def _agree(self, flag: bool) -> bool:
         """Whether any rank raised the flag, and none has failed."""
         failure = max((model.backend.failure for model in self._models), default="")
-        rows = self._lanes.gather(json.dumps([flag, failure]).encode(), "Compiling")
-        flags, failures = zip(*map(json.loads, rows), strict=True)
+        flags, failures = zip(*self._lanes.pool([flag, failure], "Compiling"), strict=True)
         for rank, failure in enumerate(failures):
             if failure:
                 self.tunes = False

@@ -14,7 +14,7 @@ from ascwfbp.engine.planning.planner import Planner
 from ascwfbp.engine.sender import Sender
 from ascwfbp.engine.voting import Intent, Settler, Witness
 from ascwfbp.lanes import Lanes
-from ascwfbp.lanes.broadcast import send_tensors
+from ascwfbp.lanes.agreement import send_tensors
 from ascwfbp.lanes.world import World, find_world
 from ascwfbp.reducer import Round
 from ascwfbp.solver import Schedule

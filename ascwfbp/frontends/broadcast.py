@@ -11,8 +11,7 @@ import torch
 
 from ascwfbp.engine.config import DEFAULT_TIMEOUT, check_timeout
 from ascwfbp.lanes import Lanes
-from ascwfbp.lanes.agreement import require_same
-from ascwfbp.lanes.broadcast import send_tensors
+from ascwfbp.lanes.agreement import require_same, send_tensors
 from ascwfbp.lanes.world import find_world
 
 Tensors = Mapping[str, Any] | Iterable[torch.Tensor | tuple[str, torch.Tensor]]

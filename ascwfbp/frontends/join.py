@@ -86,8 +86,7 @@ def _catch_up(optimizer: Optimizer, member: Member, missed: int, in_all: int) ->
     engine, original, replicas, _ = member
     lanes = engine.lanes
     assert lanes is not None
-    message = b"%d %d %d" % (missed, in_all, rank())
-    rows = [list(map(int, row.split())) for row in lanes.gather(message, "Joining")]
+    rows = lanes.pool([missed, in_all, rank()], "Joining")
     source = min(range(lanes.size), key=lambda other: rows[other][:2])
     if any(row[0] for row in rows):
         copies = replicas.masters.copies()  # The script has missed its chances to renew them.
@@ -98,7 +97,7 @@ def _catch_up(optimizer: Optimizer, member: Member, missed: int, in_all: int) ->
             copy.detach().copy_(master.detach())
         send_state(lanes, optimizer, source)
         _send_companions(lanes, (optimizer, original), source)
-    return rows[source][2]
+    return int(rows[source][2])
 
 
 def _send_frozen(lanes: Lanes, parameters: dict[str, torch.Tensor], source: int) -> None:

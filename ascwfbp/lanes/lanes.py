@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import json
 import os
 import time
 import warnings
@@ -106,7 +107,7 @@ class Lanes:
         if len(lanes) >= count:
             return
         chosen = choose_transport(
-            transport, devices, self._address, self.rank, self._watch, self.gather
+            transport, devices, self._address, self.rank, self._watch, self.pool
         )
         self.transports[kind] = chosen.name
         self.concurrent &= chosen.concurrent
@@ -226,9 +227,14 @@ class Lanes:
         self.broadcast_into(data, root, what)
         return data.numpy().tobytes()[: int(length)]
 
-    def broadcast_into(self, buffer: torch.Tensor, root: int, what: str) -> None:
+    def broadcast_into(self, tensor: torch.Tensor, root: int, what: str) -> None:
+        """Overwrite a tensor of any type and device with the root's."""
         self.check()
-        self.wait(self._control.broadcast(buffer, root), what)
+        if tensor.numel():
+            staged = tensor.detach().cpu().contiguous()
+            self.wait(self._control.broadcast(staged.view(-1).view(torch.uint8), root), what)
+            with torch.no_grad():
+                tensor.copy_(staged)
 
     def gather(self, message: bytes, what: str) -> list[bytes]:
         """Every rank's message, on every rank."""
@@ -238,6 +244,14 @@ class Lanes:
         parts = [torch.empty_like(mine) for _ in range(self.size)]
         self.wait(self._control.gather_into(parts, mine), what)
         return [part[:n].numpy().tobytes() for part, n in zip(parts, lengths, strict=True)]
+
+    def share(self, value: Any, what: str, root: int = 0) -> Any:
+        """`broadcast`, for a value that suits JSON."""
+        return json.loads(self.broadcast(json.dumps(value).encode(), root, what))
+
+    def pool(self, value: Any, what: str) -> list[Any]:
+        """`gather`, for values that suit JSON."""
+        return list(map(json.loads, self.gather(json.dumps(value).encode(), what)))
 
     def wait(self, work: Work, what: str) -> None:
         """Wait for an operation, or raise an error that says what it was and who is missing."""

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import os
 import warnings
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,7 +19,7 @@ from ascwfbp.lanes.nccl import NcclLane
 from ascwfbp.lanes.watch import Watch
 
 TRANSPORTS = ("gloo", "mpi", "nccl")
-Gather = Callable[[bytes, str], list[bytes]]
+Pool = Callable[[Any, str], list[Any]]
 
 
 class Transport(NamedTuple):
@@ -37,16 +36,15 @@ def choose_transport(
     address: str,
     rank: int,
     watch: Watch,
-    gather: Gather,
+    pool: Pool,
 ) -> Transport:
     if wanted == "mpi":
-        world_ranks = _mpi_ranks(gather)
+        world_ranks = _mpi_ranks(pool)
         from ascwfbp.lanes.mpi import MpiLane
 
         return Transport("mpi", lambda store, _: MpiLane(world_ranks))
     may_be_nccl = wanted != "gloo" and devices.is_gpu(used[0])
-    mine = json.dumps(_offer(used) if may_be_nccl else None).encode()
-    offers = [json.loads(offer) for offer in gather(mine, "Choosing a transport")]
+    offers = pool(_offer(used) if may_be_nccl else None, "Choosing a transport")
     size = len(offers)
     if may_be_nccl:
         if not (obstacle := _obstacle([_Offer(*offer) for offer in offers])):
@@ -96,7 +94,7 @@ def _obstacle(offers: list[_Offer]) -> str:
     return ""
 
 
-def _mpi_ranks(gather: Gather) -> list[int]:
+def _mpi_ranks(pool: Pool) -> list[int]:
     mine: int | str
     if "HOROVOD_GLOO_RENDEZVOUS_ADDR" in os.environ and "OMPI_COMM_WORLD_SIZE" not in os.environ:
         mine = "horovodrun started the job with Gloo"
@@ -109,7 +107,7 @@ def _mpi_ranks(gather: Gather) -> list[int]:
             mine = f"mpi4py cannot be loaded ({error})"
     if mine == -1:
         mine = "MPI is finalised, or was started without MPI_THREAD_MULTIPLE"
-    answers = [json.loads(part) for part in gather(json.dumps(mine).encode(), "Starting MPI")]
+    answers = pool(mine, "Starting MPI")
     fix = "Install mpi4py and launch with mpirun or `horovodrun --mpi`, or use transport='gloo'."
     if unable := [rank for rank, answer in enumerate(answers) if isinstance(answer, str)]:
         raise ValueError(

@@ -13,7 +13,6 @@ from ascwfbp.base.errors import CommunicationError
 from ascwfbp.compat.versions import torch_is_at_least
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.parallel.program import Program
-from ascwfbp.parallel.starting import send
 
 Forward = Callable[[Sequence[Tensor]], list[Tensor]]
 """Runs this stage on what it has received. The last stage of a step returns only the loss."""
@@ -103,7 +102,7 @@ def evaluate(program: Program, mesh: Mesh, run: Forward) -> list[Tensor]:
         outputs = program.layout.captured.code.outputs
         results = [torch.empty(ref.shape, dtype=ref.dtype, device=mesh.device) for ref in outputs]
     for tensor in results:
-        send(mesh.among(line), tensor, mesh.stages - 1, "Sharing the outputs")
+        mesh.among(line).broadcast_into(tensor, mesh.stages - 1, "Sharing the outputs")
     return results
 
 

@@ -19,7 +19,7 @@ from ascwfbp.lanes import Lanes
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.parallel.planning import Planned
 from ascwfbp.parallel.runtime import Runtime
-from ascwfbp.parallel.starting import on_first_rank, send
+from ascwfbp.parallel.starting import on_first_rank
 from ascwfbp.profiler.graph import Captured, Inputs, torch_private
 from ascwfbp.profiler.graph.inputs import default_keywords
 from ascwfbp.profiler.graph.slots import find_slots
@@ -51,7 +51,7 @@ def fastest(
         if b"no" in lanes.gather(b"no" if twin is None else b"yes", WHAT) or twin is None:
             return planned
         for slot in find_slots(twin):
-            send(lanes, slot.get().detach(), 0, WHAT)
+            lanes.broadcast_into(slot.get().detach(), 0, WHAT)
         racers = [_Racer(twin, inputs, example[1], Mesh(p, lanes, device), p) for p in plans]
         for racer in racers * UNTIMED_STEPS:
             racer.step()

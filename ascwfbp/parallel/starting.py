@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import json
 import random
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -53,7 +52,7 @@ class Start:
                     torch.empty_like(value, device=device) if value.is_meta else value.to(device)
                 )
                 if lanes is not None:
-                    send(lanes, value, 0, f"Sharing {slot.name!r}")
+                    lanes.broadcast_into(value, 0, f"Sharing {slot.name!r}")
                 yield slot, value
         self._stamps = {slot: _stamp(slot) for slot in slots if slot.name in self._doubtful}
 
@@ -83,14 +82,6 @@ def _stamp(slot: Slot) -> object:
     return version(slot.get()), version(part), checksum(part)
 
 
-def send(lanes: Lanes, tensor: torch.Tensor, root: int, what: str) -> None:
-    """Overwrite a tensor with the root's."""
-    if tensor.numel():
-        staged = tensor.cpu().contiguous()
-        lanes.broadcast_into(staged.view(-1).view(torch.uint8), root, what)
-        tensor.copy_(staged)
-
-
 def on_first_rank(lanes: Lanes | None, work: Callable[[], Any]) -> Any:
     """Rank 0's result, which must suit JSON, on every rank. If it fails, all raise."""
     if lanes is None:
@@ -101,7 +92,7 @@ def on_first_rank(lanes: Lanes | None, work: Callable[[], Any]) -> Any:
             answer = {"result": work()}
         except Exception as error:
             failure, answer = error, {"error": str(error)}
-    answer = json.loads(lanes.broadcast(json.dumps(answer).encode(), 0, "Waiting for rank 0"))
+    answer = lanes.share(answer, "Waiting for rank 0")
     if "error" in answer:
         raise failure or ValueError(f"On rank 0: {answer['error']}")
     return answer["result"]

@@ -13,7 +13,6 @@ from ascwfbp.parallel import groups, pipeline
 from ascwfbp.parallel.captures import Ready, code_of
 from ascwfbp.parallel.outputs import LOSS_FIX
 from ascwfbp.parallel.runtime import FIX, Runtime, hand_over
-from ascwfbp.parallel.starting import send
 from ascwfbp.profiler.graph import CaptureError, Inputs
 from ascwfbp.profiler.walks import nodes_behind
 from ascwfbp.spread import clipping
@@ -72,7 +71,9 @@ class Stepper:
             if mesh.lockstep.check({}, {"the loss": mine}, LOSS_FIX, any(strays)):
                 raise ValueError(OUTSIDE.format("The loss"))
             for at in ready.captured.changed_inputs:
-                send(mesh.lanes, given[at].detach(), mesh.lanes.size - 1, "Sharing an input")
+                mesh.lanes.broadcast_into(
+                    given[at].detach(), mesh.lanes.size - 1, "Sharing an input"
+                )
         return loss
 
     def _cut(self, joint: Inputs) -> Ready | None:

@@ -13,7 +13,6 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from ascwfbp.parallel import groups, moving
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.parallel.replacing import adopt
-from ascwfbp.parallel.starting import send
 from ascwfbp.profiler.graph.slots import Slot
 from ascwfbp.solver.layout.moves import BROADCAST, Labels
 from ascwfbp.solver.layout.plan import Axes, Plan
@@ -96,7 +95,7 @@ class Weights:
         else:
             value = torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu")
         if mesh.stages > 1:
-            send(mesh.lanes, value, part.stages[0] * mesh.size, what)
+            mesh.lanes.broadcast_into(value, part.stages[0] * mesh.size, what)
         return value
 
     def _cut(self, part: Part, value: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import json
 from typing import Any
 
 import torch
@@ -103,7 +102,7 @@ class Connection:
         """Every rank's JSON value."""
         if self.lanes is None:
             return [value]
-        return [json.loads(part) for part in self.lanes.gather(json.dumps(value).encode(), what)]
+        return self.lanes.pool(value, what)
 
     def slowest(self, seconds: float) -> float:
         """Also a barrier."""

@@ -6,7 +6,6 @@ out of turn, and a sample of the weights. Only a bad sign leads to comparing eve
 
 from __future__ import annotations
 
-import json
 import math
 import operator
 import zlib
@@ -139,8 +138,7 @@ class Replicas:
         return [{key: _plain(group.get(key)) for key in keys} for group in groups]
 
     def _compare_settings(self, lanes: Lanes) -> None:
-        rows = lanes.gather(json.dumps(self._settings()).encode(), "Comparing the settings")
-        first, *others = map(json.loads, rows)
+        first, *others = lanes.pool(self._settings(), "Comparing the settings")
         for rank, groups in enumerate(others, 1):
             for number, (ours, theirs) in enumerate(zip(first, groups, strict=False)):
                 for key in ours:
@@ -155,22 +153,20 @@ class Replicas:
 
     def _compare_weights(self, lanes: Lanes, step: int) -> None:
         weights = {name: t for name, t in self._find_weights().items() if _is_readable(t)}
-        copied = json.dumps(self.masters.are_copied(weights)).encode()
-        rows = list(map(json.loads, lanes.gather(copied, WHAT)))
+        rows = lanes.pool(self.masters.are_copied(weights), WHAT)
         require_copied_alike(rows)
         names = sorted(set(weights).intersection(*rows))  # Ranks may name other frozen ones.
         mine = torch.zeros(len(names), 1 + PHASES, dtype=torch.float64, device="cpu")
         for row, name in zip(mine, names, strict=True):
             row.copy_(fingerprint(weights[name]))
         first = mine.clone()
-        if names:
-            lanes.broadcast_into(first, 0, WHAT)
+        lanes.broadcast_into(first, 0, WHAT)
         limits = first.norm(dim=1) * first.new_tensor(
             [_tolerance(weights[name].dtype, step) for name in names]
         )
         far = ((mine - first).norm(dim=1) > limits).tolist()
         apart = [name for name, is_far in zip(names, far, strict=True) if is_far]
-        found = [json.loads(row) for row in lanes.gather(json.dumps(apart).encode(), WHAT)]
+        found = lanes.pool(apart, WHAT)
         local = neighbours.renormalised(weights) if any(found) else set()
         found = [[name for name in row if name not in local] for row in found]
         if ranks := [rank for rank, row in enumerate(found) if row]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import json
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -68,13 +67,13 @@ class Lockstep:
         """Unlike devices round unlike, so values whose bytes differ may still be close enough."""
         lanes = self.lanes
         require_same(lanes, call.facts, call.fix)
-        rows = map(json.loads, lanes.gather(json.dumps(call.checksums).encode(), WHAT))
+        rows = lanes.pool(call.checksums, WHAT)
         for (name, tensor), sums in zip(call.copies.items(), zip(*rows, strict=True), strict=True):
             if len(set(sums)) == 1:
                 continue
             mine = tensor.detach().to_dense().cpu()
             first = mine.clone(memory_format=torch.contiguous_format)
-            lanes.broadcast_into(first.view(-1).view(torch.uint8), 0, WHAT)
+            lanes.broadcast_into(first, 0, WHAT)
             verdicts = lanes.gather(b"" if _is_close(mine, first) else b"far", WHAT)
             if ranks := [rank for rank, verdict in enumerate(verdicts) if verdict]:
                 raise MismatchError(

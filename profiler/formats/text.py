@@ -21,7 +21,7 @@ def read_text(path: str | os.PathLike[str]) -> str:
         data = file.read(document.MAX_FILE_BYTES + 1)
     _check_size(data, document.MAX_FILE_BYTES)
     try:
-        text = data.decode(json.detect_encoding(data))
+        text = data.decode(json.detect_encoding(data)).rstrip("\x1a")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ValueError(

@@ -2,7 +2,9 @@
 
 # ruff: noqa: B023
 
+import contextlib
 import copy
+import functools
 import gc
 import pickle
 import time
@@ -16,6 +18,7 @@ from torch import nn
 from torch.optim.lr_scheduler import OneCycleLR, StepLR
 
 import ascwfbp
+from ascwfbp.engine import Config, Engine, Extension
 from ascwfbp.lanes import Lanes
 from ascwfbp.solver import Schedule, Slice, Transfer
 from ranks.jobs import (
@@ -486,3 +489,29 @@ def listens_on_the_interface_alone(job):
     with pytest.raises(ValueError, match=r"no interface 'nowhere0'.*lo \(127.0.0.1\)"):
         fresh(job, interface="nowhere0")
     train(job, model, optimizer, steps=range(2))
+
+
+@case
+def the_engine_needs_no_optimizer(job):
+    """As a module wrapper drives it, with an extension that notes what it is told."""
+
+    class Noting(Extension):
+        def step_ended(self, planner, buffers, parameters):
+            told.append(planner.schedule.strategy)
+
+    model, _ = fresh(OneProcess())
+    reference, _ = fresh(OneProcess())
+    parameters, told = dict(model.named_parameters()), []
+    config = Config(schedule="wfbp", transport=job.transport, timeout=30)
+    with contextlib.closing(Engine(lambda: parameters, config, extensions=[Noting()])) as engine:
+        for step in range(10):
+            for each, part in ((model, job), (reference, OneProcess())):
+                each.zero_grad()
+                with engine.hold():
+                    part.backward(functools.partial(loss, each, step=step))
+                part.backward(functools.partial(loss, each, step=step + 50))
+            engine.reduce()
+            grads = [[p.grad for p in each.parameters()] for each in (model, reference)]
+            torch.testing.assert_close(*grads)
+            engine.end_step()
+    assert told == ["warm-up"] * 7 + ["wfbp"] * 3

@@ -367,7 +367,8 @@ def groups_take_turns_in_a_small_scratch_while_the_state_moves(job):
     train(job, model, optimizer, steps=range(10, 22))
     if "shard" in getattr(job, "mode", ""):
         assert max(piece.nbytes for piece in dict.keys(optimizer.state)) <= 48
-        assert any(optimizer._ascwfbp.engine.sender.reducer._scratch.after)
+        waits = any(optimizer._ascwfbp.engine.sender.reducer._scratch.after)
+        assert waits == (job.transport != "mpi")  # MPI's lanes have their own.
     return model
 
 

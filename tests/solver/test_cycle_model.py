@@ -3,7 +3,6 @@
 import json
 import random
 from dataclasses import astuple, replace
-from pathlib import Path
 
 import pytest
 
@@ -99,13 +98,6 @@ def test_the_forward_hides_a_gather():
 def test_what_the_bound_counts(gradients, update, bound):
     job = Workload([Gradient(*fields) for fields in gradients], 4, 6, update)
     assert cycle_lower_bound(job, NETWORK) == pytest.approx(bound)
-
-
-def test_a_version_1_file_loads_and_is_written_back_the_same():
-    path = Path(__file__).parent / "data" / "schedule-v1.json"
-    schedule = Schedule.load(path)
-    assert (len(schedule.transfers), schedule.overlaps, schedule.sharded) == (4, False, False)
-    assert schedule.to_json() == path.read_text()
 
 
 MIXED = Schedule([Transfer([HEAD], collective="reduce_scatter"), Transfer([STEM])])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import statistics
 import time
 import warnings
@@ -181,8 +180,7 @@ class Planner:
 
     def use_buckets(self, order: list[str]) -> None:
         """Plain buckets, in rank 0's order of arrival, with the unused gradients last."""
-        message = self.lanes.broadcast(json.dumps(order).encode(), 0, "Sharing the order")
-        names = dict.fromkeys([*json.loads(message), *self._sizes])
+        names = dict.fromkeys([*self.lanes.share(order, "Sharing the order"), *self._sizes])
         sizes = [(name, self._sizes[name]) for name in names if name in self._sizes]
         bucket_bytes = min(max(sum(self._sizes.values()) // 12, 1 << 20), 25 << 20)
         plan = buckets(sizes, bucket_bytes, self.config.lanes or DEFAULT_LANES)

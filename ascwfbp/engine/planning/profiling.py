@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import socket
 from dataclasses import dataclass, replace
 
@@ -53,10 +52,8 @@ def take_survey(
         times[:] = recorder.times(list(sizes))
     except Exception:  # The other ranks are waiting for this one's times, so it sends some.
         times[:] = np.inf
-    mine = json.dumps([socket.gethostname(), float(np.median(times[:, 1]))])
-    hosts, compute = zip(
-        *map(json.loads, lanes.gather(mine.encode(), "Sharing the profile")), strict=True
-    )
+    mine = socket.gethostname(), float(np.median(times[:, 1]))
+    hosts, compute = zip(*lanes.pool(mine, "Sharing the profile"), strict=True)
     lanes.combine(torch.from_numpy(times), "Sharing the profile", dist.ReduceOp.MAX)
     count, largest = config.lanes or MOST_LANES, sum(sizes.values())
     samples = [] if known else measure_network(lanes, device, count, largest)
@@ -85,7 +82,7 @@ def take_survey(
             answer = within(min(SOLVE_SECONDS, lanes.timeout / 3), plan)
         except Exception as error:
             answer = f"{type(error).__name__}: {error}"
-    answer = json.loads(lanes.broadcast(json.dumps(answer).encode(), 0, "Sharing the plan"))
+    answer = lanes.share(answer, "Sharing the plan")
     if isinstance(answer, str):
         return answer
     candidates = tuple(map(Schedule.from_json, answer[2:]))

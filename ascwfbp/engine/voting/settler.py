@@ -116,9 +116,8 @@ class Settler:
     def caught_up(self, lanes: Lanes, source: int) -> None:
         """After `join`, every rank is where the source is."""
         sender, standing = self.sender, self.standing
-        point = b"%d %d %d" % (sender.step, standing.drops, standing.passes)
-        point = lanes.broadcast(point, source, "Joining")
-        sender.step, standing.drops, standing.passes = map(int, point.split())
+        point = sender.step, standing.drops, standing.passes
+        sender.step, standing.drops, standing.passes = lanes.share(point, "Joining", source)
         if self._witness is not None:
             self._witness.reset()
 
