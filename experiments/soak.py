@@ -1,4 +1,4 @@
-"""Trains for a long time with stragglers, then injects faults. docs/faults.md has the figures.
+"""Trains for a long time with stragglers, then injects faults. docs/benchmarks.md has the figures.
 
 Four real ranks on loopback. Each checks its weights against one-process training.
 """

@@ -48,8 +48,9 @@ class Packer:
     def begin(self) -> bool:
         """Start a round, in buffers that the script cannot reach. True if they are new ones."""
         if renewed := self._lending and self.buffers.is_shared():
-            self.buffers = self._allocate()
-            self._lending = False
+            old, self.buffers, self._lending = self.buffers, self._allocate(), False
+            for before, group in zip(old.groups, self.buffers.groups, strict=True):
+                group.capacity = before.capacity  # Other ranks may have kept their buffers.
         if self._delivered:
             self._lending = all(storage.expired() for storage in self._delivered)
             self._may_lend, self._delivered = False, []

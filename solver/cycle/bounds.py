@@ -1,4 +1,9 @@
-"""Lower bounds on the cycle. docs/overlap-planning.md gives the arguments."""
+"""Lower bounds on the cycle.
+
+The link is taken as a machine that may interrupt a tensor at any byte. After a tensor arrives, the
+thread still has its update, the forward from where it is needed, and the update of all bytes yet to
+cross. Always carrying the tensor with the most left to do (Jackson's rule) is then optimal.
+"""
 
 from __future__ import annotations
 

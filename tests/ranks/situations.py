@@ -382,6 +382,8 @@ def sparse_rows_grow_and_shrink_over_two_passes(job):
         for turn in range(1 + (step % 5 == 4)):
             job.backward(functools.partial(loss_of, step=step, turn=turn))
         optimizer.step()
+        if job.rank == 0 and step == 2:  # So that this rank alone takes new buffers.
+            model.kept = [model[1][0][0].weight.grad]
     return model
 
 

@@ -217,7 +217,7 @@ def test_names_stay_text_and_the_page_loads_nothing(tmp_path):
 
 
 @pytest.mark.parametrize(("asked", "stem"), [("new/folder", "report"), ("new/folder/a.html", "a")])
-def test_the_variable_keeps_optimizers_apart(asked, stem, tmp_path, monkeypatch, capsys):
+def test_the_variable_keeps_optimizers_apart(asked, stem, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("ASCWFBP_REPORT", str(tmp_path / asked))
     for number, network in ((0, FAST), (1, FAST), (0, GIGABIT)):
         save_if_asked(observe(network, layers=2), number)
@@ -227,7 +227,7 @@ def test_the_variable_keeps_optimizers_apart(asked, stem, tmp_path, monkeypatch,
     }
     assert "bottleneck" in Page(folder / f"{stem}.html").text
     assert "compute-bound" in Page(folder / f"{stem}-2.html").text
-    assert str(folder / f"{stem}-2.trace.json") in capsys.readouterr().err
+    assert str(folder / f"{stem}-2.trace.json") in caplog.text
 
 
 def test_a_report_that_cannot_be_written_never_stops_a_job(tmp_path, monkeypatch):
@@ -255,10 +255,10 @@ def test_the_variable_replaces_only_reports(name, tmp_path, monkeypatch):
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {name: mine}
 
 
-def test_escapes_in_the_folder_s_name_are_not_printed(tmp_path, monkeypatch, capsys):
+def test_escapes_in_the_folder_s_name_are_not_printed(tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("ASCWFBP_REPORT", str(tmp_path / "a\x1b[2J"))
     save_if_asked(observe(FAST, layers=2))
-    said = capsys.readouterr().err
+    (said,) = caplog.messages
     assert "\x1b" not in said and r"a\x1b[2J/report.html" in said
 
 

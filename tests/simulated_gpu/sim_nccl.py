@@ -5,6 +5,7 @@ import ctypes
 import os
 import queue
 import threading
+import time
 import uuid
 from types import SimpleNamespace
 
@@ -49,6 +50,8 @@ class Work:
     def wait(self):
         if self.result.done() and self.result.value() == COMM_ERROR:
             streams.fail("wait() on a failed operation aborts one group alone, which may block")
+        while self in self.group.stream.running:  # Here kernels run at once, so the host stands in.
+            time.sleep(0.001)
         streams.merge(streams.current_stream(self.group.stream.device).clock, self.clock)
         self.tensors = None
 

@@ -147,7 +147,7 @@ def test_closes_the_gap_beyond_the_reach_of_brute_force():
 @pytest.mark.parametrize("shape", SHAPES)
 def test_proves_a_small_gap_for_600_tensors(shape):
     job = workload(shape, 600, seed=0)
-    # On this shape the budget runs out first: docs/planning.md gives the figures.
+    # On this shape the budget runs out first: docs/benchmarks.md gives the figures.
     allowed = 1.5e-3 if shape == "short-step-equal" else 1e-3
     for lanes in (2, None):
         assert solve(job, PAPER, lanes=lanes).gap <= allowed

@@ -17,6 +17,8 @@ class AllReduce(Transfer):
 
     def start(self, scratch: tuple[torch.Tensor, ...]) -> None:
         self._sum(self.group.messages)
+        for _, work in self._running:
+            self.lanes.note(("transfer", self.group.number), work)
 
     def wait(self, what: str) -> None:
         while self._running:
@@ -43,5 +45,4 @@ class AllReduce(Transfer):
     def _sum(self, messages: list[torch.Tensor]) -> None:
         for message in messages:
             work = self.lanes.all_reduce(self.group.lane, message, self.group.awaited)
-            self.lanes.note(("transfer", self.group.number), work)
             self._running.append((message, work))
