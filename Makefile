@@ -15,10 +15,10 @@ demo: .venv/installed  ## Train a small model on two local ranks, and show the p
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2 examples/train.py
 
 test: horovod  ## Tests that need something which could not be installed are skipped, except in CI.
-	$(PYTEST) -m "not again"
+	$(PYTEST) -m "not slow"
 
-test-all: horovod  ## Also repeats cases under the other launchers and numbers of ranks.
-	$(PYTEST)
+test-all: test  ## Then the long jobs, and the repeats under other launchers and modes.
+	$(PYTEST) -m slow
 
 test-versions: test-torch-2.4 test-torch-2.11 test-torch-2.13
 
@@ -29,7 +29,7 @@ test-torch-%:  ## `make test` on one release of torch, in an environment of its 
 	test -x $(VENVS)/$*/bin/pip || $(PYTHON) -m venv $(VENVS)/$*
 	$(VENVS)/$*/bin/pip install --quiet "torch==$*.*" -e ".[dev]"
 	bash .ci/install-peers $(VENVS)/$*
-	PATH="$(abspath $(VENVS))/$*/bin:$$PATH" pytest $(PYTEST_OPTIONS) -m "not again" $(TESTS)
+	PATH="$(abspath $(VENVS))/$*/bin:$$PATH" pytest $(PYTEST_OPTIONS) -m "not slow" $(TESTS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .

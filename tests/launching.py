@@ -49,7 +49,7 @@ def under(launcher, *values):
 def again(launcher, *values):
     """As `under`, for cases that also run under another launcher. Only `make test-all` runs it."""
     first = under(launcher, *values)
-    return pytest.param(*first.values, marks=[*first.marks, pytest.mark.again], id=first.id)
+    return pytest.param(*first.values, marks=[*first.marks, pytest.mark.slow], id=first.id)
 
 
 @functools.cache

@@ -4,9 +4,11 @@ import shutil
 import sys
 import zipfile
 
+import pytest
 from launching import ROOT, command, run
 
 
+@pytest.mark.slow
 def test_a_wheel_installs_one_name_and_trains_the_example(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(

@@ -45,6 +45,7 @@ def test_with_no_gpu_it_says_so_and_does_not_pass(doctor):
 
 
 @needs_simulation
+@pytest.mark.slow
 def test_two_ranks_share_one_gpu_and_pass(doctor):
     names = [name for name in CHECKS if name not in COMPILING]
     status, said, result = doctor(*names, "--timeout", "900", **simulated(gpus=1))
@@ -67,7 +68,7 @@ def test_wrong_weights_and_a_crash_fail_and_the_rest_still_runs(doctor, monkeypa
     assert weights["state"] == "FAILED" and "from one process's" in weights["fact"]
 
 
-@pytest.mark.again
+@pytest.mark.slow
 @needs_simulation
 def test_a_check_that_hangs_is_ended(doctor, monkeypatch):
     monkeypatch.setattr(gpu, "RANK", [sys.executable, "-c", SABOTAGE])
@@ -75,7 +76,7 @@ def test_a_check_that_hangs_is_ended(doctor, monkeypatch):
     assert status == 1 and "It hung" in result["checks"]["scaler"]["fact"]
 
 
-@pytest.mark.again
+@pytest.mark.slow
 def test_the_checks_that_compile_pass_on_the_cpu(tmp_path):
     launch = command("torchrun", 2, "-m", gpu.RANK[-1], tmp_path, *COMPILING)
     outcome = run(launch, tmp_path, 400, CUDA_VISIBLE_DEVICES="")

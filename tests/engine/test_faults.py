@@ -52,12 +52,12 @@ def without_launcher(folder, fault, victim, *mode):
     ("fault", "victim", "message"),
     [
         ("killed", 2, "connection broke. No word from rank 2:"),
-        pytest.param("killed", 0, "Rank 0 has ended", marks=pytest.mark.again),
+        pytest.param("killed", 0, "Rank 0 has ended", marks=pytest.mark.slow),
         ("frozen", 1, "timeout=3 s. No word from rank 1:"),
-        pytest.param("frozen", 0, "Rank 0 has ended, is frozen", marks=pytest.mark.again),
+        pytest.param("frozen", 0, "Rank 0 has ended, is frozen", marks=pytest.mark.slow),
         ("raises", 1, "Rank 1 raised KeyError: 'bad batch'"),
-        pytest.param("raises", 0, "Rank 0 raised KeyError: 'bad batch'", marks=pytest.mark.again),
-        pytest.param("skips", 2, "No word from rank 2:", marks=pytest.mark.again),
+        pytest.param("raises", 0, "Rank 0 raised KeyError: 'bad batch'", marks=pytest.mark.slow),
+        pytest.param("skips", 2, "No word from rank 2:", marks=pytest.mark.slow),
         ("finishes", 1, r"Training has ended on rank 1\..*ascwfbp\.join"),
     ],
 )
@@ -72,9 +72,9 @@ def test_survivors_name_the_step_the_group_and_the_rank(tmp_path, fault, victim,
     ("fault", "victim", "mode", "message"),
     [
         pytest.param(
-            "killed", 2, "overlap", "the agreement .* No word from rank 2:", marks=pytest.mark.again
+            "killed", 2, "overlap", "the agreement .* No word from rank 2:", marks=pytest.mark.slow
         ),
-        pytest.param("raises", 0, "overlap", "Rank 0 raised KeyError", marks=pytest.mark.again),
+        pytest.param("raises", 0, "overlap", "Rank 0 raised KeyError", marks=pytest.mark.slow),
         ("frozen", 1, "overlap+shard", "timeout=3 s. No word from rank 1:"),
         ("killed-late", 2, "overlap", r"group \d of 8 .* No word from rank 2:"),
         ("killed-late", 1, "shard", "gathering the weights.* No word from rank 1:"),
@@ -120,8 +120,8 @@ def test_ctrl_c_ends_a_wait(tmp_path):
 @pytest.mark.parametrize(
     "setting",
     [
-        under("horovod-gloo", "frozen", "gloo"),
-        again("horovod-gloo", "raises", "gloo"),
+        again("horovod-gloo", "frozen", "gloo"),
+        under("horovod-gloo", "raises", "gloo"),
         again("horovod-mpi", "frozen", "mpi"),
         again("horovod-mpi", "raises", "mpi"),
         under("mpirun", "frozen", "mpi"),
@@ -142,9 +142,8 @@ def test_the_launcher_ends_with_a_failure(tmp_path, setting):
 
 
 @pytest.mark.horovod
-@pytest.mark.parametrize(
-    "transport", ["gloo", pytest.param("mpi", marks=[pytest.mark.mpi, pytest.mark.again])]
-)
+@pytest.mark.parametrize("transport", ["gloo", pytest.param("mpi", marks=pytest.mark.mpi)])
+@pytest.mark.slow
 def test_a_lost_link_is_an_error(tmp_path, transport):
     testbed = ["ascwfbp", "testbed", "--hosts", "3", "--rate", "1gbit", "--launcher", transport]
     if (probe := run([*testbed, "--", "true"], tmp_path)).status != 0:
@@ -156,6 +155,7 @@ def test_a_lost_link_is_an_error(tmp_path, transport):
     assert "No word from rank 2:" in errors_in(tmp_path)[0], outcome.output
 
 
+@pytest.mark.slow
 def test_a_short_soak_survives_each_fault_and_a_replaced_rank(tmp_path):
     soak = [sys.executable, "-m", "experiments.soak", "--steps", "100", "--faults", "6"]
     outcome = run(soak, tmp_path, 200, PYTHONPATH=str(ROOT))

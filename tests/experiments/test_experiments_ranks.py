@@ -25,6 +25,7 @@ def namespaces():
         pytest.skip(str(error))
 
 
+@pytest.mark.slow
 def test_a_short_bench_on_the_testbed(tmp_path, capsys):
     peers = ["horovod-gloo", "best-ddp", "ours-buckets"]
     options = ["--models=cnn", "--rounds=2", "--steps=1", "--ddp-bucket-mib=2"]

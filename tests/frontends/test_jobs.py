@@ -39,9 +39,8 @@ def test_ranks_that_cannot_find_each_other_do_not_train_alone(tmp_path):
 
 
 @pytest.mark.horovod
-@pytest.mark.parametrize(
-    "overlap", ["", pytest.param("1", marks=pytest.mark.again)], ids=["plain", "overlap"]
-)
+@pytest.mark.parametrize("overlap", ["", "1"], ids=["plain", "overlap"])
+@pytest.mark.slow
 def test_elastic_horovod_loses_and_gains_a_worker(tmp_path, overlap):
     hosts, discover = tmp_path / "hosts.txt", tmp_path / "discover.sh"
     hosts.write_text("localhost:2\n127.0.0.1:1\n")

@@ -64,6 +64,7 @@ def test_ranks_average_over_the_network_that_joins_them(jobs, name):
 
 
 @pytest.mark.parametrize("rendezvous", ["c10d", "static"])
+@pytest.mark.slow
 def test_torchrun_restarts_ranks_that_had_connected_unequally_often(
     privately, tmp_path, rendezvous
 ):
@@ -77,7 +78,7 @@ def test_torchrun_restarts_ranks_that_had_connected_unequally_often(
     assert first != second
 
 
-@pytest.mark.again
+@pytest.mark.slow
 def test_torchrun_on_hosts_without_ipv4(privately, tmp_path):
     options = "--nnodes=2 --rdzv-backend=c10d --rdzv-endpoint=[fd00::1]:29400"
     command = shlex.join(["torchrun", *options.split(), str(RANKS / "averaging.py")])
@@ -100,7 +101,7 @@ def test_mpich_gives_no_size_and_starts_one_rank_on_each_host(privately, tmp_pat
 
 
 @pytest.mark.mpi
-@pytest.mark.again
+@pytest.mark.slow
 def test_open_mpi_on_hosts_whose_interfaces_differ(privately, tmp_path, ssh):
     launcher = ["mpirun", "--bind-to", "none", "-H", "host0:2,host1:1", "-np", "3"]
     command = shlex.join([*launcher, sys.executable, str(RANKS / "averaging.py")])

@@ -193,8 +193,8 @@ def test_spawned_ranks_under_sbatch(tmp_path):
     ("options", "size"),
     [
         ("-pmi-port -n 2", 2),
-        pytest.param("-n 2", 2, marks=pytest.mark.again),
-        pytest.param("-pmi-port -n 1", 1, marks=pytest.mark.again),
+        pytest.param("-n 2", 2, marks=pytest.mark.slow),
+        pytest.param("-pmi-port -n 1", 1, marks=pytest.mark.slow),
     ],
 )
 def test_mpich_starts_the_ranks_and_carries_their_gradients(tmp_path, options, size):

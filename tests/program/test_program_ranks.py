@@ -1,9 +1,9 @@
 import pytest
-from launching import launches, under
+from launching import again, launches, under
 from ranks.programs import cases_on
 
 on_two = launches("programs", under("torchrun", 2))
-on_three = launches("programs", under("horovod-gloo", 3))
+on_three = launches("programs", again("horovod-gloo", 3))
 
 
 @pytest.mark.parametrize("case", cases_on(2))

@@ -26,14 +26,14 @@ search = importlib.import_module("ascwfbp.solver.fusion.search")
 
 
 @contextlib.contextmanager
-def slow_plans(seconds_per_byte=1e-5):
+def slow_plans(seconds_per_byte=1e-5, try_out=lambda *_: iter([None])):
     """Plan for a network so slow that even a tiny model is worth cutting, into three at most."""
     network = dataclasses.replace(Network.linear(0.0, seconds_per_byte, 2.0), ranks=ascwfbp.size())
     with (
         mock.patch.object(profiling, "measure_network", lambda *_: []),
         mock.patch.object(profiling.network, "fit", lambda *_: network),
         mock.patch.object(profiling, "CANDIDATE_SECONDS", 0.1),
-        mock.patch.object(fusing, "TRIAL_WINS", 0),
+        mock.patch.object(fusing.Fusing, "_try_out", try_out),
         mock.patch.multiple(search, REGION_PRICE=1.0, MOST_REGIONS=3, PATIENCE=100),
     ):
         yield
@@ -196,8 +196,9 @@ def real_steps_overrule_the_search(job):
         return loss(model, rank, step)
 
     for fastest, expected in (("whole", {"forward", "backward"}), ("eager", set())):
-        with slow_plans(), mock.patch.object(fusing, "TRIAL_WINS", 1), without_inductor() as calls:
-            model, optimizer = compare(job, models.mlp, loss_of, steps=14)
+        short = mock.patch.multiple("ascwfbp.base.race", HEAT_STEPS=1, FINAL_STEPS=1)
+        with slow_plans(try_out=fusing.Fusing._try_out), short, without_inductor() as calls:
+            model, optimizer = compare(job, models.mlp, loss_of, steps=19)
             calls.clear()
             loss(model, job.rank, 0).backward()
         assert (optimizer.fusion.kept, set(calls)) == (fastest, expected)
