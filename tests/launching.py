@@ -52,6 +52,11 @@ def again(launcher, *values):
     return pytest.param(*first.values, marks=[*first.marks, pytest.mark.slow], id=first.id)
 
 
+def only(*cases):
+    """An option for a launch, which then runs these cases alone."""
+    return f"only={','.join(cases)}"
+
+
 @functools.cache
 def _warm_servers():
     """Two, which end with this process. Returns their folder, and what keeps them alive."""

@@ -58,6 +58,7 @@ def test_two_ranks_share_one_gpu_and_pass(doctor):
     assert [len(times) for times in checks["speed"]["step_ms"].values()] == [5, 5, 5]
 
 
+@pytest.mark.slow
 @needs_simulation
 def test_wrong_weights_and_a_crash_fail_and_the_rest_still_runs(doctor, monkeypatch):
     monkeypatch.setattr(gpu, "RANK", [sys.executable, "-c", SABOTAGE])

@@ -1,11 +1,21 @@
 import pytest
-from launching import launches, under
+from launching import launches, only
 from ranks import compiled
 from ranks.jobs import cases_of
 
-results = launches("compiled", under("torchrun", 2))
+SLOW = ["transformer", "pointwise"]  # "cnn" runs Inductor too.
+QUICK = [name for name in cases_of(compiled) if name not in SLOW]
+
+results = launches("compiled", pytest.param(("torchrun", 2, only(*QUICK)), id="quick"))
+with_inductor = launches("compiled", pytest.param(("torchrun", 2, only(*SLOW)), id="rest"))
 
 
-@pytest.mark.parametrize("case", cases_of(compiled))
+@pytest.mark.parametrize("case", QUICK)
 def test_compiled(results, case):
     results.check(case)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", SLOW)
+def test_more_models(with_inductor, case):
+    with_inductor.check(case)

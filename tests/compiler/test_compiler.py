@@ -259,7 +259,8 @@ def test_many_models_of_one_class_are_all_compiled(calls):
 
 
 def test_the_optimizer_does_not_load_inductor():
-    code = "import sys; from ascwfbp import Optimizer; sys.exit('torch._inductor.compile_fx' in sys.modules)"
+    code = "import sys; from ascwfbp import Optimizer; "
+    code += "sys.exit('torch._inductor.compile_fx' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=120).returncode == 0
 
 

@@ -4,7 +4,7 @@ import json
 import sys
 
 import pytest
-from launching import RANKS, again, launches, run, under
+from launching import RANKS, again, launches, only, run, under
 from ranks import on_gpu, on_nccl, situations
 from ranks.jobs import cases_of
 from simulating import needs_simulation, simulated
@@ -52,10 +52,6 @@ def test_a_broken_rule_is_seen(over_nccl, case, problem):
     assert seen and all(problem in text for text in seen)
 
 
-def only(*cases):
-    return f"only={','.join(cases)}"
-
-
 over_mpi = launches(
     "on_nccl",
     under("mpirun", 2, "device=cuda", "transport=mpi", only(*STREAMS)),
@@ -88,7 +84,7 @@ def test_two_ranks_on_one_gpu(sharing, case):
     check(sharing, case, gpus=(0, 0))
 
 
-setting = again("torchrun", 2, "device=cuda", f"only={','.join(SITUATIONS)}")
+setting = again("torchrun", 2, "device=cuda", only(*SITUATIONS))
 trained = launches(
     "situations",
     pytest.param(*setting.values, marks=setting.marks, id="all"),

@@ -86,7 +86,7 @@ def test_uneven_shares_learn_as_one_process_up_to_the_tuned_schedule(tmp_path, t
     assert resumed < 0.9 * curve[0]
 
 
-@pytest.mark.parametrize("setting", [under("torchrun", 2), again("horovod-gloo", 2)])
+@pytest.mark.parametrize("setting", [again("torchrun", 2), again("horovod-gloo", 2)])
 def test_the_pretrained_model_learns_a_file_as_one_process(tmp_path, hub, setting):
     (tmp_path / "prose.txt").write_text(PROSE[:200], encoding="utf-8")
     options = ["--text", tmp_path / "prose.txt", "--steps", 4, "--batch", 3, "--length", 12]

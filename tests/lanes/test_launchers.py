@@ -181,6 +181,7 @@ def test_what_earlier_ranks_left_in_the_store_is_ignored():
         assert gather(order, "next", 10) == ["next next next"] * 3
 
 
+@pytest.mark.slow
 def test_spawned_ranks_under_sbatch(tmp_path):
     script = [sys.executable, str(RANKS / "spawning.py")]
     outcome = run(script, tmp_path, GLOO_SOCKET_IFNAME="lo", **variables(SBATCH))
@@ -216,6 +217,7 @@ def test_mpich_with_open_mpis_library_names_the_fix(tmp_path):
     assert "set MPI4PY_MPIABI=mpich" in outcome.output
 
 
+@pytest.mark.slow
 @pytest.mark.horovod
 @pytest.mark.mpi
 def test_horovodrun_over_mpi_needs_neither_mpi4py_nor_an_import_of_horovod(tmp_path):

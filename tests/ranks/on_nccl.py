@@ -103,6 +103,7 @@ def a_steady_step_stops_the_host(job):
         streams.note_stop("transfers")
         return poll(done, seconds)
 
+    torch.manual_seed(0)
     model, streams, counts = layers(), sys.modules["sim_streams"], []
     optimizer = job.wrap(
         sgd(model.parameters()), model, **({} if job.mode else {"schedule": "optimal"})

@@ -25,7 +25,7 @@ def test_promise(launched, case):
 
 trained = launches(
     "situations",
-    under("torchrun", 2, "mode=overlap+shard"),
+    again("torchrun", 2, "mode=overlap+shard"),
     again("torchrun", 2, "mode=overlap"),
     again("torchrun", 3, "mode=overlap+shard"),
 )
