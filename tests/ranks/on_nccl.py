@@ -1,8 +1,10 @@
 """Ranks with a simulated GPU each. After every case, the test compares their NCCL launches."""
 
 import contextlib
+import gc
 import os
 import sys
+import time
 from unittest import mock
 
 import pytest
@@ -19,7 +21,18 @@ from ascwfbp.lanes import Lanes, nccl, nccl_settings
 from ascwfbp.lanes.world import find_world
 from ascwfbp.reducer.packer import Packer
 from ascwfbp.solver import buckets
-from ranks.jobs import OneProcess, batch, case, layers, like_one_process, loss, sgd, train
+from ranks.jobs import (
+    OneProcess,
+    batch,
+    case,
+    deferred,
+    layers,
+    like_one_process,
+    loss,
+    one_by_one,
+    sgd,
+    train,
+)
 
 STEPS = range(5)
 
@@ -117,9 +130,31 @@ def a_steady_step_stops_the_host(job):
             inputs, before = batch(job.rank, step), len(streams.stops)
             optimizer.zero_grad()
             model(inputs).square().mean().backward()
+            gc.collect()  # The simulation's garbage holds views, which a script might read.
             optimizer.step()
             counts.append(streams.stops[before:])
     assert counts[-9:] == [["transfers"] * (2 if "shard" in job.mode else 1)] * 9, counts
+
+
+@case
+def weights_that_only_a_stream_waited_for_raise_after_a_fault(job):
+    torch.manual_seed(0)
+    model = layers()
+    schedule = deferred(one_by_one(sgd(model.parameters()), model))
+    optimizer = job.wrap(sgd(model.parameters()), model, schedule=schedule, overlap=model)
+    for step in STEPS:
+        optimizer.zero_grad()
+        loss(model, job.rank, step).backward()
+        gc.collect()
+        optimizer.step()
+    time.sleep(1)  # All has arrived, so each module takes only its own group.
+    values = model[0](batch(job.rank, 0))
+    assert type(model[0][0].weight) is nn.Parameter
+    optimizer._ascwfbp.engine.lanes._watch.abort()
+    with pytest.raises(ascwfbp.CommunicationError):
+        model[1](values)
+    with pytest.raises(RuntimeError, match="Step 5 was cut short, and 8 parameter"):
+        model[0][0].weight.sum()
 
 
 def on_two_streams(job):
