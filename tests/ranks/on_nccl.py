@@ -1,7 +1,6 @@
 """Ranks with a simulated GPU each. After every case, the test compares their NCCL launches."""
 
 import contextlib
-import gc
 import os
 import sys
 import time
@@ -130,7 +129,6 @@ def a_steady_step_stops_the_host(job):
             inputs, before = batch(job.rank, step), len(streams.stops)
             optimizer.zero_grad()
             model(inputs).square().mean().backward()
-            gc.collect()  # The simulation's garbage holds views, which a script might read.
             optimizer.step()
             counts.append(streams.stops[before:])
     assert counts[-9:] == [["transfers"] * (2 if "shard" in job.mode else 1)] * 9, counts
@@ -145,7 +143,6 @@ def weights_that_only_a_stream_waited_for_raise_after_a_fault(job):
     for step in STEPS:
         optimizer.zero_grad()
         loss(model, job.rank, step).backward()
-        gc.collect()
         optimizer.step()
     time.sleep(1)  # All has arrived, so each module takes only its own group.
     values = model[0](batch(job.rank, 0))

@@ -101,8 +101,9 @@ class Gpu(_python_dispatch.TorchDispatchMode):
                 return originals.get(id(result), result)
             shared = (s for s in storages if s.memory is result.untyped_storage())
             if (storage := next(shared, None)) is not None:
-                copied = op.overloadpacket is aten._to_copy
-                return place(result.clone()) if copied else on_gpu(result, stream, storage)
+                if op.overloadpacket is not aten._to_copy:
+                    return on_gpu(result, stream, storage)
+                result = result.clone()  # Recursing would keep the inputs alive in a cycle.
             result = on_gpu(result, stream)
             if "empty" not in str(op):
                 use(result, stream, True, str(op))
