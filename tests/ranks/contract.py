@@ -6,6 +6,7 @@ import contextlib
 import copy
 import functools
 import gc
+import io
 import pickle
 import time
 import warnings
@@ -314,6 +315,33 @@ def a_step_skipped_on_one_rank_is_an_error(job):
             with optimizer.skip_synchronize():
                 optimizer.step()
         train(job, model, optimizer, steps=[3])
+
+
+@case
+def ranks_in_different_calls_are_told(job):
+    model, optimizer = fresh(job)
+    train(job, model, optimizer, steps=range(2))
+    closure = [lambda: loss(model, 1, 2).backward()] if job.rank == 1 else []
+    with pytest.raises(ascwfbp.MismatchError, match=r"rank 1 is in step\(closure\)"):
+        optimizer.step(*closure)
+
+
+@case
+def a_gradient_that_is_sparse_in_other_dimensions_is_refused(job):
+    model, optimizer = fresh(job, schedule="optimal")
+    weight = model[0][0].weight
+    weight.grad = torch.full_like(weight, job.rank + 1).to_sparse(1 + (job.rank == 1))
+    with pytest.raises(ascwfbp.MismatchError, match="sparsity differs between ranks"):
+        optimizer.step()
+
+
+@case
+def a_trained_tensor_is_saved_as_a_plain_one(job):
+    tensor = torch.ones(3, requires_grad=True)
+    with contextlib.closing(ascwfbp.Optimizer(sgd([tensor]))):
+        torch.save(tensor, saved := io.BytesIO())
+    assert b"ascwfbp" not in saved.getvalue()
+    assert torch.equal(torch.load(io.BytesIO(saved.getvalue()), weights_only=True), tensor)
 
 
 @case

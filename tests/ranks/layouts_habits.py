@@ -45,6 +45,23 @@ class Tempered(nn.Module):
 TEMPERED = Task(Tempered, labelled(16))
 
 
+class Soft(nn.Module):
+    """Its losses are inside it: one on soft targets, and two that are not reduced."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.last = nn.Linear(16, 16), nn.Linear(16, 4)
+        self.offsets = torch.arange(32.0).view(8, 4) / 32
+        self.prior = nn.Parameter(torch.randn(8, 4))
+
+    def forward(self, x):
+        y = self.last(self.first(x).tanh()) + self.prior * 2 + self.offsets
+        soft = functional.cross_entropy(y, x[:, :4].softmax(1), label_smoothing=0.1)
+        each = functional.cross_entropy(y, x[:, :4].argmax(1), reduction="none")
+        errors = functional.smooth_l1_loss(y, x[:, 4:8], reduction="none")
+        return soft + (each * x[:, 0]).mean() + errors.square().mean()
+
+
 def assert_script_agrees(script, task, *plans):
     plain = task.model()
     expected = script(plain)
@@ -52,6 +69,25 @@ def assert_script_agrees(script, task, *plans):
         with parallel(task, plan) as model:
             assert_close(script(model), expected)
             assert_same_weights(model, plain)
+
+
+@case
+def losses_on_soft_targets_and_for_each_row(job):
+    task = Task(Soft, labelled(16), lambda loss, _=None: loss)
+    assert_script_agrees(lambda model: train(model, task), task, *PLANS.values())
+
+
+@case
+def a_stage_that_raises_ends_the_step_on_every_rank(job):
+    def fail(_):
+        raise KeyError("in a hook")
+
+    with parallel(MLP, PIPED, timeout=5) as model:
+        train(model, MLP)
+        if job.rank == 0:
+            model.get_submodule("0").weight.register_hook(fail)
+        with pytest.raises(KeyError if job.rank == 0 else ascwfbp.CommunicationError):
+            train(model, MLP)
 
 
 @case

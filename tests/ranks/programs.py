@@ -335,6 +335,18 @@ def slices_are_clipped_together_and_never_averaged(job):
             train(ours, (inputs["w"], bias), same, lambda _, ps: total_norm([p.grad for p in ps]))
 
 
+@case
+def what_is_each_ranks_own_is_neither_averaged_nor_left_out_of_a_norm(job):
+    share = torch.nn.Parameter(torch.ones(3))
+    pg.Program(pg.all_reduce(pg.input("x", (3,), pg.Local))).compile()(x=share).sum().backward()
+    with pytest.raises(ValueError, match=r"Local input.*plain optimizer"):
+        ascwfbp.Optimizer(torch.optim.SGD([share])).step()
+    other = torch.nn.Parameter(torch.ones(3))
+    other.grad = torch.full((3,), float(job.rank))
+    with pytest.raises(ascwfbp.MismatchError, match="the whole model's norm is unknown"):
+        clip_grad_norm_([share, other], 0.5)
+
+
 @only_on(3)
 def one_groups_mismatch_reaches_the_others(job):
     run = program_pipeline.boundary(7, 3, [0, 1], [2], dropout=0.0).compile()

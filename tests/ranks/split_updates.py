@@ -557,6 +557,43 @@ class Counting(Lamb):
             group["step"] = group.get("step", 0) + 1
 
 
+@like_one_process
+def the_whole_state_is_cleared_and_put_back(job):
+    model, optimizer = fresh(job, adam)
+    train(job, model, optimizer, steps=range(3))
+    optimizer.consolidate_state_dict()
+    saved = {key: copy.deepcopy(values) for key, values in optimizer.state.copy().items()}
+    train(job, model, optimizer, steps=[3])
+    optimizer.state.clear()
+    train(job, model, optimizer, steps=[4])
+    optimizer.state.clear()
+    for key, values in saved.items():
+        optimizer.state.setdefault(key, values)
+    return train(job, model, optimizer, steps=range(5, 8))
+
+
+@like_one_process
+def a_copy_of_a_model_that_is_still_learnt_or_awaited(job):
+    model, optimizer = fresh(job)
+    for step in range(6):
+        train(job, model, optimizer, steps=[step])
+        for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+            assert torch.equal(twin(batch(0, 0)), model(batch(0, 0)))
+    return twin
+
+
+@case
+def a_table_that_outgrows_its_state_is_an_error(job):
+    torch.manual_seed(0)
+    model = nn.Embedding(9, 8)
+    optimizer = job.wrap(adam(model.parameters()), model, schedule="wfbp")
+    train(job, model, optimizer, lambda m, rank, _: m(torch.arange(rank, 9)).sum(), range(3))
+    model.weight.data = torch.cat([model.weight.data, torch.zeros(2, 8)])
+    with pytest.raises(RuntimeError, match="state.pop" if "shard" in job.mode else "size"):
+        train(job, model, optimizer, lambda m, rank, _: m(torch.arange(rank, 9)).sum(), [3])
+        optimizer.flush()
+
+
 @case
 def what_cannot_be_split_is_refused(job):
     with pytest.raises(RuntimeError, match=r"Counting.step\(\) changed a parameter group"):
