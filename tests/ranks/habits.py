@@ -15,7 +15,17 @@ from torch import nn
 
 import ascwfbp
 from ranks.contract import count_transfers, fresh
-from ranks.jobs import OneProcess, assert_same, case, layers, like_one_process, loss, sgd, train
+from ranks.jobs import (
+    OneProcess,
+    assert_same,
+    batch,
+    case,
+    layers,
+    like_one_process,
+    loss,
+    sgd,
+    train,
+)
 from ranks.situations import Mixed, assign_gradients
 
 
@@ -319,6 +329,20 @@ def a_hook_that_comes_late_masks_through_data(job):
     for parameter in model.parameters():
         parameter.register_post_accumulate_grad_hook(mask)
     return train(job, model, optimizer, steps=range(5, 8))
+
+
+@case
+def a_hook_replaces_a_gradient_that_has_left(job):
+    def replace(_):
+        last.grad = batch(job.rank, 0, 8)
+
+    model, optimizer = fresh(job)
+    last = model[-1][0].bias
+    train(job, model, optimizer, steps=range(5))
+    model[0][0].weight.register_hook(replace)
+    optimizer.zero_grad()
+    loss(model, job.rank, 5).backward()
+    torch.testing.assert_close(last.grad, sum(batch(r, 0, 8) for r in range(job.size)) / job.size)
 
 
 @like_one_process

@@ -61,6 +61,17 @@ a_learning_rate = parting(
 
 
 @case
+def a_script_that_updates_by_hand_at_another_rate(job):
+    model, optimizer = fresh(job)
+    with pytest.raises(ascwfbp.MismatchError, match="on rank 1 differ"):
+        for step in range(16):
+            optimizer.zero_grad()
+            loss(model, job.rank, step).backward()
+            for parameter in model.parameters():
+                parameter.data.sub_(parameter.grad * (0.2 if job.rank == 1 else 0.1))
+
+
+@case
 def a_layer_that_is_added_with_other_weights(job):
     model, optimizer = fresh(job)
     train(job, model, optimizer, steps=range(4))

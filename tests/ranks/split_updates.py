@@ -213,6 +213,8 @@ def clipping_through_the_optimizer(job):
             optimizer.zero_grad()
             job.backward(lambda rank: loss(model[rank % 2 :], rank, step))
             norms.append(optimizer.clip_grad_norm_([0.05, 9][step % 2], [2, 1, "inf"][step % 3]))
+            if step == 2:
+                job.backward(lambda rank: loss(model, rank, 100))
             if step == 4:
                 optimizer.synchronize()
             if step != 6:
