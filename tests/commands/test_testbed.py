@@ -248,9 +248,9 @@ def test_rates(text, bits_per_second):
     [
         ("--hosts 0 -- true", "--hosts must be from 1 to 64"),
         ("--hosts 65 -- true", "--hosts must be from 1 to 64"),
-        ("--rate 1gbps -- true", "as in 1gbit"),
-        ("--rate 1000 -- true", "as in 1gbit"),
-        ("--rate 0mbit -- true", "from 100kbit to 100gbit"),
+        ("--rate 1gb -- true", "as in 10Gbit"),
+        ("--rate 1000 -- true", "as in 10Gbit"),
+        ("--rate 10kbit -- true", "from 100kbit to 100gbit"),
         ("--hosts 2 --", "give a command"),
     ],
 )

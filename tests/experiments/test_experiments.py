@@ -247,7 +247,7 @@ def test_bad_options(option, capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("peers --rates 1gbps", "as in 1gbit"),
+        ("peers --rates 1gb", "as in 10Gbit"),
         ("peers --ranks 1", "--ranks must be from 2 to 64"),
         ("peers --simulate --peers horovod-mpi", "horovod-mpi cannot be simulated"),
         ("peers --simulate --models cnn", "cnn cannot be simulated"),

@@ -10,7 +10,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -22,8 +21,8 @@ from ascwfbp.commands.processes import CommandError, end_tree
 from ascwfbp.commands.testbed.init import GRACE_SECONDS
 from ascwfbp.commands.testbed.network import LOOPBACK, MAX_HOSTS
 from ascwfbp.commands.testbed.testbed_host import shell_status
+from ascwfbp.commands.units import parse_bandwidth
 
-_PREFIXES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9}
 _NAMESPACES = ["--mount", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
 _FIXES = {
     "unshare": "install util-linux",
@@ -73,10 +72,7 @@ def run(args: argparse.Namespace) -> int:
 
 def parse_rate(text: str) -> int:
     """Bits per second of a rate such as `100mbit` or `2.5gbit`."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmg]?)bit", text.lower())
-    if not match:
-        raise ValueError(f"--rate must be a number and kbit, mbit or gbit, as in 1gbit: {text!r}")
-    bits_per_second = float(match[1]) * _PREFIXES[match[2]]
+    bits_per_second = 8 * parse_bandwidth(text, "--rate")
     if not 10**5 <= bits_per_second <= 10**11:
         raise ValueError(f"--rate must be from 100kbit to 100gbit, not {text}")
     return round(bits_per_second)
