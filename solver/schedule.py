@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 from ascwfbp.base import checks
+from ascwfbp.base.text import count_text
 from ascwfbp.solver.document import OPTIONAL, Document
 
 MAX_LANES = 16
@@ -137,6 +139,16 @@ class Schedule(Document):
     def sharded(self) -> bool:
         """Whether the ranks share out the update of any group."""
         return any(transfer.collective == "reduce_scatter" for transfer in self.transfers)
+
+    @property
+    def outline(self) -> str:
+        """Its groups, lanes and kinds, in a few words."""
+        kinds = Counter(transfer.collective for transfer in self.transfers)
+        words = [f"{count_text(len(self.transfers), 'group')} on {count_text(self.lanes, 'lane')}"]
+        words += ["overlapped"] * self.overlaps + ["sharded"] * self.sharded
+        if self.format_version == 3:
+            words += [f"{count} as {kind}" for kind, count in kinds.items()]
+        return ", ".join(words)
 
     @property
     def tensor_bytes(self) -> dict[str, int]:

@@ -17,9 +17,13 @@ class _UnlessHandled(logging.Handler):
 
 
 def say(*lines: str) -> None:
+    """Python's default level would hide the news, so only another one is inherited."""
+    chosen = _logger.level
+    if not chosen and logging.root.level == logging.WARNING:
+        _logger.setLevel(logging.INFO)
     for line in lines:
         _logger.info("%s", escaped(line), stacklevel=2)
+    _logger.setLevel(chosen)
 
 
 _logger.addHandler(_UnlessHandled())
-_logger.setLevel(_logger.level or logging.INFO)

@@ -10,7 +10,7 @@ from ascwfbp.profiler.observation import Observation
 from ascwfbp.report.advice import LEAST_GAIN, Advice
 from ascwfbp.report.diagnosis import Diagnosis
 from ascwfbp.report.what_if import Job
-from ascwfbp.report.words import gradients, milliseconds, plain, rank_name, shape
+from ascwfbp.report.words import gradients, milliseconds, plain, rank_name
 
 SHOWN_RANKS = 8
 MODEL_TOLERANCE = 0.25
@@ -142,8 +142,8 @@ def _plan(observation: Observation, job: Job) -> Section:
 
     rows = [
         ("Schedule", "Shape", "Step", "Over the plan"),
-        row(f"In force: {plain(job.schedule.strategy)}", shape(job.schedule), predicted),
-        *(row(name, shape(s), s.step_seconds or 0) for name, s in job.baselines.items()),
+        row(f"In force: {plain(job.schedule.strategy)}", job.schedule.outline, predicted),
+        *(row(name, s.outline, s.step_seconds or 0) for name, s in job.baselines.items()),
         row("Lower bound", "", job.bound_seconds),
     ]
     sentences = [
@@ -165,5 +165,5 @@ def _tuner(observation: Observation) -> Section:
     for schedule, seconds in observation.trials:
         chosen = observation.settled and schedule.transfers == observation.schedule.transfers
         name = plain(schedule.strategy)
-        rows.append((name, shape(schedule), milliseconds(seconds), "chosen" * chosen))
+        rows.append((name, schedule.outline, milliseconds(seconds), "chosen" * chosen))
     return Section("The tuner (measured)", (sentence,), (*rows,), "<<><")

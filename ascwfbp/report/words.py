@@ -5,7 +5,7 @@ from __future__ import annotations
 from ascwfbp.base.checks import escaped
 from ascwfbp.base.text import count_text, size_text
 from ascwfbp.profiler.observation import Observation
-from ascwfbp.solver import Schedule, Workload
+from ascwfbp.solver import Workload
 
 LONGEST_NAME = 120
 
@@ -21,12 +21,6 @@ def milliseconds(seconds: float) -> str:
 
 def gradients(workload: Workload) -> str:
     return f"{count_text(len(workload.gradients), 'gradient')} ({size_text(workload.bytes)})"
-
-
-def shape(schedule: Schedule) -> str:
-    kinds = [", overlapped" * schedule.overlaps, ", sharded" * schedule.sharded]
-    groups, lanes = count_text(len(schedule.transfers), "group"), count_text(schedule.lanes, "lane")
-    return f"{groups} on {lanes}{''.join(kinds)}"
 
 
 def rank_name(observation: Observation, rank: int) -> str:

@@ -14,6 +14,8 @@ import pytest
         ("", "logger.addHandler(logging.StreamHandler())", "100% \\x1b news\n"),
         ("logger.setLevel(logging.WARNING)", "", ""),
         ("", "logger.setLevel(logging.WARNING)", ""),
+        ("", "logging.basicConfig(level='ERROR')", ""),
+        ("logger.setLevel('INFO')", "logging.root.setLevel('ERROR')", "ascwfbp: 100% \\x1b news\n"),
     ],
 )
 def test_news(before, after, shown):

@@ -181,6 +181,16 @@ def test_one_rank_is_shown_and_never_planned_for(write, tmp_path, capsys, conten
         assert "input: these times are of 1 rank" in capsys.readouterr().err
 
 
+def test_show_tells_the_kinds_of_a_schedule(write, capsys):
+    slices = '"slices": [{"tensor": "%s", "start_byte": 0, "stop_byte": 16}], "lane": 0'
+    first = f'{{{slices % "a"}, "collective": "reduce_scatter", "needed_at": "forward"}}'
+    second = f'{{{slices % "b"}, "collective": "rows"}}'
+    path = write(f'{{"kind": "schedule", "version": 3, "transfers": [{first}, {second}]}}')
+    assert main(["show", path]) == 0
+    kinds = "2 groups on 1 lane, overlapped, sharded, 1 as reduce_scatter, 1 as rows"
+    assert kinds in capsys.readouterr().out
+
+
 def test_an_empty_forward_column_is_as_none(write):
     without = read_layers(write("name,bytes,backward_ms\na,4,1\nb,8,2\n"))
     assert read_layers(write("name,bytes,forward_ms,backward_ms\na,4,,1\nb,8, ,2\n")) == without

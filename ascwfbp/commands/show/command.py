@@ -101,13 +101,14 @@ def _schedule(schedule: Schedule) -> Description:
         "gradient_bytes": sum(sizes.values()),
         "transfers": len(schedule.transfers),
         "lanes": schedule.lanes,
+        "overlaps": schedule.overlaps,
+        "sharded": schedule.sharded,
         "step_seconds": schedule.step_seconds,
     }
     lines = [
         f"{short_name(schedule.strategy)}, {count_text(len(sizes), 'tensor')} "
-        f"({size_text(sum(sizes.values()))}) in {count_text(len(schedule.transfers), 'group')} "
-        f"on {count_text(schedule.lanes, 'lane')}"
+        f"({size_text(sum(sizes.values()))}) in {schedule.outline}"
     ]
     if schedule.step_seconds is not None:
-        lines.append(f"predicted step  {schedule.step_seconds * 1000:.3f} ms")
+        lines.append(f"a step took {schedule.step_seconds * 1000:.3f} ms, simulated or measured")
     return fields, lines

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from ascwfbp.base.text import count_text, size_text
 from ascwfbp.solver import Network, Schedule
 
 
@@ -17,9 +18,8 @@ def of_network(interface: str, transport: str, network: Network) -> str:
 
 def of_plan(step: int, schedule: Schedule, sizes: dict[str, int]) -> Iterator[str]:
     yield (
-        f"from step {step}, {schedule.strategy} schedule: "
-        f"{len(sizes)} gradients ({sum(sizes.values()) / 1e6:.1f} MB) in "
-        f"{len(schedule.transfers)} group(s) on {schedule.lanes} lane(s)"
+        f"from step {step}, {schedule.strategy} schedule: {count_text(len(sizes), 'gradient')} "
+        f"({size_text(sum(sizes.values()))}) in {schedule.outline}"
     )
     yield (
         f"predicted step {(schedule.step_seconds or 0) * 1e3:.1f} ms, lower bound "
@@ -28,12 +28,9 @@ def of_plan(step: int, schedule: Schedule, sizes: dict[str, int]) -> Iterator[st
 
 
 def of_race(
-    step: int, winner: Schedule, candidates: Sequence[Schedule], seconds: Sequence[float]
+    step: int, winner: int, candidates: Sequence[Schedule], seconds: Sequence[float]
 ) -> Iterator[str]:
-    results = zip(candidates, seconds, strict=True)
-    yield "timed " + ", ".join(f"{_outline(plan)} {time * 1e3:.1f} ms" for plan, time in results)
-    yield f"tuning is finished: from step {step}, {_outline(winner)}"
-
-
-def _outline(schedule: Schedule) -> str:
-    return f"{schedule.strategy} ({len(schedule.transfers)} groups, {schedule.lanes} lanes)"
+    for number, (plan, time) in enumerate(zip(candidates, seconds, strict=True), 1):
+        yield f"candidate {number} took {time * 1e3:.1f} ms: {plan.strategy}, {plan.outline}"
+    tie = ", as none was clearly faster" if seconds[winner] > min(seconds) else ""
+    yield f"tuning is finished: from step {step}, candidate {winner + 1}{tie}"

@@ -244,7 +244,7 @@ class Planner:
         winner = yield from self.race(self._trials, lambda number: self._use(candidates[number]))
         medians = [statistics.median(seconds) for seconds in self._trials]
         self._use(replace(candidates[winner], step_seconds=medians[winner]))
-        self.say(*messages.of_race(self._step + 1, self._plan, candidates, medians))
+        self.say(*messages.of_race(self._step + 1, winner, candidates, medians))
 
     def _watch(self, earlier_plans: int) -> Iterator[None]:
         """Returns when the step time has drifted."""
