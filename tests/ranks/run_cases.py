@@ -47,5 +47,7 @@ for name, case in cases.items():
         error = traceback.format_exc()
     job.close()
     if simulation := sys.modules.get("sim_nccl"):
+        del job
+        gc.collect()  # Freeing memory can break a rule too, and that belongs to this case.
         Path(f"{name}.{ascwfbp.rank()}.record").write_text(json.dumps(simulation.take_record()))
     Path(f"{name}.{ascwfbp.rank()}.json").write_text(json.dumps(error))
