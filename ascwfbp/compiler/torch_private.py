@@ -1,4 +1,4 @@
-"""This package's private torch names. tests/fusion/test_compiler.py fails when one moves."""
+"""The private torch names that the compiler uses. A test fails when one of them moves."""
 
 from __future__ import annotations
 
