@@ -1,4 +1,4 @@
-"""The speed of this checkout over that of an earlier commit, on `make bench`'s jobs.
+"""The speed of this checkout over that of an earlier commit, on the `replays` experiment's jobs.
 
 Separate runs differ by more than a change usually does, so both sides' ranks stay up on testbeds
 of their own and take short turns. Both tune afresh in each round, as luck has a part in a plan.
@@ -87,7 +87,7 @@ def measure(earlier: Path, models: list[str], rounds: int, turns: int) -> dict[s
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m experiments.against", description=__doc__)
     parser.add_argument("commit", help="the one to compare with")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=EXPERIMENTS["bench"].models)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=EXPERIMENTS["replays"].models)
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=7, metavar="N")
     parser.add_argument("--turns", type=int, choices=range(1, 100), default=5, metavar="N")
     args = parser.parse_args(argv)

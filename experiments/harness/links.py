@@ -8,7 +8,9 @@ from ascwfbp import solver
 from ascwfbp.solver import Gradient, Network, Workload
 from experiments.harness.trials import Cell, Peer, Settings
 
-BALANCED = "balanced"  # In place of a rate: the one at which wire time equals compute time.
+BALANCED = "balanced"
+# In place of a rate: the one at which whole gradients take this share of the compute time.
+WIRE_SHARES = {"twice": 2.0, BALANCED: 1.0, "half": 0.5}
 MESSAGE_BYTES = tuple(4096 * 4**power for power in range(6))
 AT_ONCE = (1, 2, 4)
 # An Ethernet frame of 1514 bytes carries 1448 bytes of a TCP stream.
@@ -40,9 +42,9 @@ def _share(hosts: int) -> float:
 
 
 def balance(cell: Cell, workload: Workload, settings: Settings) -> Cell:
-    """The cell at the rate that makes the gradients' wire time equal forward and backward."""
+    """The cell at the rate that gives the wire its share of forward's and backward's time."""
     wire_seconds = network_of(cell, settings).link(workload.bytes)
-    rate = cell.bits_per_second * wire_seconds / workload.compute_seconds
+    rate = cell.bits_per_second * wire_seconds / workload.compute_seconds / WIRE_SHARES[cell.link]
     return replace(cell, bits_per_second=round(rate))
 
 
@@ -51,7 +53,7 @@ def bound(cell: Cell, workload: Workload, settings: Settings, peer: Peer) -> flo
     if peer.shard:
         workload = replace(workload, update_seconds=workload.update_seconds / cell.ranks)
     lower_bound = solver.cycle_lower_bound if peer.overlap else solver.lower_bound
-    return lower_bound(workload, network_of(cell, settings))
+    return lower_bound(workload, replace(network_of(cell, settings), ranks=cell.ranks))
 
 
 def together_seconds(network: Network, size: int, count: int) -> float:

@@ -84,9 +84,9 @@ def comparisons(results: Results, experiment: str) -> list[Comparison]:
             Comparison(cell, own.sort_values("round"), results.workload(cell), results.settings)
         )
 
-    def place(one: Comparison) -> tuple[int, int, int]:
-        rate = 0 if one.cell.link == links.BALANCED else one.cell.bits_per_second
-        return -rate, list(MODELS).index(one.cell.model), one.cell.ranks
+    def place(one: Comparison) -> tuple[float, int, int]:
+        slowness = -links.WIRE_SHARES.get(one.cell.link, one.cell.bits_per_second)
+        return slowness, list(MODELS).index(one.cell.model), one.cell.ranks
 
     return sorted(found, key=place)
 

@@ -8,6 +8,7 @@ from statistics import geometric_mean
 from experiments.harness.trials import PEERS
 from experiments.tables.comparison import RIVALS, Comparison, speedup
 from experiments.tables.markdown import Row, milliseconds, number, span, table
+from experiments.workloads.catalog import HEADLINE_MODELS, LANGUAGE_MODELS
 
 Cells = Sequence[Comparison]
 PLANNED = ("ours", "ours-shard", "ours-overlap", "ours-both")
@@ -66,6 +67,9 @@ def _means(cells: Cells) -> Iterator[tuple[Row, Cells]]:
         replays = [cell for cell in same if cell.settings.replays(cell.cell.model)]
         real = [cell for cell in same if not cell.settings.replays(cell.cell.model)]
         groups = {"replays": replays, "real jobs": real, "all": same if replays and real else []}
+        if headline := [cell for cell in same if cell.cell.model in HEADLINE_MODELS]:
+            language = [cell for cell in same if cell.cell.model in LANGUAGE_MODELS]
+            groups = {f"{len(headline)} models": headline, "language models": language}
         shown = same[0].link if len({cell.link for cell in same}) == 1 else link
         for name, some in groups.items():
             if len(some) > 1:

@@ -34,7 +34,15 @@ PAPER_MODELS = {
     "inceptionv4": Model("Inception-v4", hosts=4, compute_seconds=0.189),
     "bert-base": Model("BERT-Base", hosts=4, compute_seconds=0.305),
 }
-REAL_MODELS = {"cnn": Model("CNN (real)", 2), "transformer": Model("Transformer (real)", 2)}
+LANGUAGE_MODELS = {
+    "decoder": Model("Decoder, untied", 2),
+    "tied": Model("Decoder, tied", 2),
+    "encoder": Model("Encoder", 2),
+}
+HEADLINE_MODELS = LANGUAGE_MODELS | {"vision": Model("Vision transformer", 2)}
+HUGGING_FACE_MODELS = HEADLINE_MODELS | {"crowded": Model("Most rows touched", 2)}
+OWN_MODELS = {"cnn": Model("CNN (real)", 2), "transformer": Model("Transformer (real)", 2)}
+REAL_MODELS = HUGGING_FACE_MODELS | OWN_MODELS
 TENSOR_MODELS = {
     f"tensors{count}": Model(f"{count:,} tensors", hosts=2, tensors=count)
     for count in (500, 1000, 2500, 5000)

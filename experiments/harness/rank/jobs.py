@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import time
 from collections.abc import Callable
@@ -13,8 +14,8 @@ from torch import nn
 
 from experiments.harness.rank.idle import Threads
 from experiments.harness.trials import Settings
-from experiments.workloads import networks
-from experiments.workloads.catalog import MODELS, PAPER_MODELS, read_layers
+from experiments.workloads import hugging_face, networks
+from experiments.workloads.catalog import HUGGING_FACE_MODELS, MODELS, PAPER_MODELS, read_layers
 from experiments.workloads.replay import Replay
 
 BATCHES = 4  # Few, so that the loss of random data visibly falls.
@@ -26,10 +27,12 @@ class Job:
     model: nn.Module  # Takes a batch and returns the loss.
     make_optimizer: Callable[..., torch.optim.Optimizer]
     batches: list[tuple[torch.Tensor, ...]]
+    max_norm: float | None = None
     steps: int = 0
     losses: list[torch.Tensor] = field(default_factory=list)
     threads: Threads = field(default_factory=Threads)
     optimizer: Any = None  # A peer sets this, and may replace the model.
+    on_horovod: bool = False
 
     def forward(self) -> torch.Tensor:
         self.optimizer.zero_grad()
@@ -41,7 +44,16 @@ class Job:
 
     def step(self) -> None:
         self.forward().backward()
-        self.optimizer.step()
+        self.update()
+
+    def update(self) -> None:
+        by_hand = self.on_horovod and self.max_norm is not None
+        if by_hand:
+            self.optimizer.synchronize()
+        if self.max_norm is not None:
+            nn.utils.clip_grad_norm_(self.model.parameters(), self.max_norm)
+        with self.optimizer.skip_synchronize() if by_hand else contextlib.nullcontext():
+            self.optimizer.step()
 
 
 def clock() -> float:
@@ -62,6 +74,10 @@ def build_job(name: str, rank: int, settings: Settings) -> Job:
     data = torch.Generator().manual_seed(rank)
     if tensors := MODELS[name].tensors:
         job = Job(networks.Crumbs(tensors), sgd, [(torch.tensor(rank + 1.0),)])
+    elif name in HUGGING_FACE_MODELS:
+        model, batches = hugging_face.build(name, data)
+        fused = functools.partial(torch.optim.AdamW, lr=1e-4, fused=True)
+        job = Job(model, fused, list(batches), max_norm=1.0)
     elif name == "transformer":
         shape = (BATCHES, 4, networks.LENGTH + 1)
         texts = torch.randint(networks.VOCABULARY, shape, generator=data)

@@ -39,6 +39,7 @@ def distribute(job: Job, trial: Trial, settings: Settings) -> None:
         import horovod.torch as hvd
 
         job.optimizer = hvd.DistributedOptimizer(job.optimizer, model.named_parameters())
+        job.on_horovod = True
     elif peer.library == "ascwfbp":
         modes: dict[str, Any] = {"overlap": model} if peer.overlap else {}
         modes |= {"shard": True} if peer.shard else {}

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from ascwfbp.profiler.rows import Touches
 from ascwfbp.solver import Gradient, Workload
 from experiments.harness.rank.jobs import Job, clock
 
@@ -24,9 +25,14 @@ def measure_workload(job: Job) -> Workload:
     forward, backward, update = _median(np.array(phases)).tolist()
     # Hooks slow a step down, so they give only each event's place within its phase.
     needed, ready = _median(np.array([_places(job) for _ in range(HOOKED_STEPS)]))
+    named = dict(job.model.named_parameters())
+    touches = Touches(named)
+    for name, parameter in named.items():
+        touches.count(name, parameter.grad)
+    touched = touches.sent_bytes()
     gradients = [
-        Gradient(name, parameter.nbytes, forward + backward * ready[i], forward * needed[i])
-        for i, (name, parameter) in enumerate(job.model.named_parameters())
+        Gradient(name, p.nbytes, forward + backward * ready[i], forward * needed[i], touched.get(name))
+        for i, (name, p) in enumerate(named.items())
     ]
     gradients.sort(key=lambda gradient: gradient.ready_seconds)
     return Workload(tuple(gradients), forward, backward, update)
@@ -39,7 +45,7 @@ def _step(job: Job) -> list[float]:
     times.append(clock())
     loss.backward()
     times.append(clock())
-    job.optimizer.step()
+    job.update()
     return [*times, clock()]
 
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ascwfbp.commands.testbed.network import LOOPBACK
-from experiments.harness.links import BALANCED
-from experiments.workloads.catalog import PAPER_MODELS, REAL_MODELS, TENSOR_MODELS
+from experiments.harness.links import BALANCED, WIRE_SHARES
+from experiments.workloads.catalog import HUGGING_FACE_MODELS, OWN_MODELS, PAPER_MODELS, TENSOR_MODELS
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Experiment:
 
 
 _PAPER = tuple(PAPER_MODELS)
-_ALL = (*PAPER_MODELS, *REAL_MODELS)
+_ALL = (*PAPER_MODELS, *OWN_MODELS)
 EXPERIMENTS = {
     "contention": Experiment("All-reduces that run at once", (), (), ranks=(4,)),
     "paper": Experiment(
@@ -75,6 +75,13 @@ EXPERIMENTS = {
     ),
     "bench": Experiment(
         "The reference benchmark",
+        tuple(HUGGING_FACE_MODELS),
+        ("horovod-gloo", "best-ddp", "ours", "ours-overlap"),
+        links=(*WIRE_SHARES, LOOPBACK),
+        simulated_links=(),
+    ),
+    "replays": Experiment(
+        "The paper's models against Horovod and DDP",
         (*PAPER_MODELS, "transformer"),
         ("horovod-gloo", "horovod-mpi", "ddp", "best-ddp", "ours"),
     ),

@@ -65,7 +65,7 @@ class Runner:
         results = self._results
         if not results.workload_path(cell).exists():
             write(results.workload_path(cell), self._target.workload(cell).to_json().encode())
-        if cell.link == links.BALANCED:
+        if cell.link in links.WIRE_SHARES:
             cell = links.balance(cell, results.workload(cell), self._settings)
         rounds = {number: lacking for number, lacking in self._lacking(cell, wanted) if lacking}
         everyone = {peer for lacking in rounds.values() for p in lacking.values() for peer in p}

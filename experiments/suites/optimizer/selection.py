@@ -8,7 +8,7 @@ import itertools
 from ascwfbp.commands.testbed.command import parse_rate
 from ascwfbp.commands.testbed.network import LOOPBACK, MAX_HOSTS
 from experiments.harness.launches import Hosts
-from experiments.harness.links import BALANCED, PAPER_RANKS
+from experiments.harness.links import PAPER_RANKS, WIRE_SHARES
 from experiments.harness.trials import Cell
 from experiments.suites.optimizer import simulator
 from experiments.suites.optimizer.catalog import EXPERIMENTS, Experiment
@@ -49,7 +49,7 @@ def _links(args: argparse.Namespace, experiment: Experiment, hosts: Hosts | None
     rates = [rate.lower() for rate in args.rates or []]
     if hosts is None:
         return rates or list(experiment.simulated_links if args.simulate else experiment.links)
-    if len(rates) > 1 or {LOOPBACK, BALANCED} & set(rates):
+    if len(rates) > 1 or {LOOPBACK, *WIRE_SHARES} & set(rates):
         raise ValueError("a cluster's links are not shaped. State their one speed: --rates 10gbit")
     return rates or [hosts.rate() if len(hosts.slots) > 1 else LOOPBACK]
 
@@ -70,5 +70,5 @@ def _ranks(
 
 
 def _bits_per_second(link: str) -> int:
-    """A balanced link starts at any rate, and is set once the compute time is known."""
-    return 0 if link == LOOPBACK else parse_rate("1gbit" if link == BALANCED else link)
+    """A share of compute starts at any rate, and is set once the compute time is known."""
+    return 0 if link == LOOPBACK else parse_rate("1gbit" if link in WIRE_SHARES else link)
