@@ -12,6 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ascwfbp.compat.devices import Clock, Mark, is_gpu
+from ascwfbp.profiler.rows import Touches
 from ascwfbp.profiler.walks import leaves_in
 from ascwfbp.solver import Gradient, Workload
 
@@ -49,7 +50,7 @@ def time_model(
         p.register_post_accumulate_grad_hook(lambda p: ready.__setitem__(names[p], clock.now()))
         for p in names
     ]
-    phases, arrivals = [], []
+    phases, arrivals, touches = [], [], Touches({name: p for p, name in names.items()})
     try:
         for step in range(-WARM_UP_STEPS, steps):
             model.zero_grad()
@@ -63,6 +64,8 @@ def time_model(
             if step >= 0:
                 phases.append(_since(clock, began, ends))
                 arrivals.append(_since(clock, began, ready))
+                for parameter, name in names.items():
+                    touches.count(name, parameter.grad)
     finally:
         for hook in hooks:
             hook.remove()
@@ -70,8 +73,15 @@ def time_model(
     ended, ready_at = _medians(phases), _medians(arrivals)
     shares = _medians([_first_uses(forward, names, clock) for _ in range(USE_PASSES)])
     start, end = ended["forward"], ended["backward"]
+    touched = touches.sent_bytes()
     gradients = [
-        Gradient(name, p.nbytes, min(ready_at.get(name, start), end), shares.get(name, 0) * start)
+        Gradient(
+            name,
+            p.nbytes,
+            min(ready_at.get(name, start), end),
+            shares.get(name, 0) * start,
+            touched.get(name),
+        )
         for p, name in names.items()
     ]
     gradients.sort(key=lambda gradient: gradient.ready_seconds)

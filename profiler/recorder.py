@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 
 from ascwfbp.compat.devices import Clock, Mark, is_gpu
+from ascwfbp.profiler.rows import Touches
 from ascwfbp.solver import Gradient, Workload
 
 Array = NDArray[np.float64]
@@ -28,8 +29,8 @@ class _Step:
 class Recorder:
     """Whoever waits for the network meanwhile pauses `clock`."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.clock = Clock(device)
+    def __init__(self, device: torch.device, touches: Touches) -> None:
+        self.clock, self.touches = Clock(device), touches
         self._steps: list[_Step] = []
         self._pack_seconds: list[float] = []
 
@@ -78,7 +79,7 @@ class Recorder:
         return 0.0 if mark is None else self.clock.between(step.began, mark)
 
 
-def summarise(times: Array, sizes: dict[str, int]) -> Workload:
+def summarise(times: Array, sizes: dict[str, int], touched: dict[str, int]) -> Workload:
     """The typical step, from `Recorder.times` with each cell at its largest over the ranks.
 
     A gradient that no rank produced is ready at once, as its zeros need no waiting for.
@@ -95,7 +96,13 @@ def summarise(times: Array, sizes: dict[str, int]) -> Workload:
     forward = min(ready.values(), default=max(computed - update, 0.0))
     end = max(computed - update, forward, *ready.values())
     gradients = [
-        Gradient(name, size, ready.get(name, forward), min(needed.get(name, 0.0), forward))
+        Gradient(
+            name,
+            size,
+            ready.get(name, forward),
+            min(needed.get(name, 0.0), forward),
+            touched.get(name),
+        )
         for name, size in sizes.items()
     ]
     return Workload(

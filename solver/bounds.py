@@ -5,11 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from ascwfbp.solver.network import Curve, Floats, Network
+from ascwfbp.solver.rows import at_least
 from ascwfbp.solver.workload import Workload
 
 
 def lower_bound(workload: Workload, network: Network) -> float:
     """A step time that no schedule beats, whatever its slices, order and number of lanes."""
+    workload = at_least(workload, network)
     finish = workload.compute_seconds
     gradients = [gradient for gradient in workload.gradients if gradient.bytes]
     if gradients:

@@ -41,9 +41,14 @@ def with_per_byte(network: Network, seconds_per_byte: float) -> Network:
 
 
 def with_batch(workload: Workload, factor: float) -> Workload:
-    """Forward and backward take time in proportion to the batch. The update does not."""
+    """Forward, backward and the touched rows grow with the batch. The update does not."""
     gradients = tuple(
-        replace(g, ready_seconds=g.ready_seconds * factor, needed_seconds=g.needed_seconds * factor)
+        replace(
+            g,
+            ready_seconds=g.ready_seconds * factor,
+            needed_seconds=g.needed_seconds * factor,
+            touched_bytes=g.touched_bytes and min(round(g.touched_bytes * factor), g.bytes),
+        )
         for g in workload.gradients
     )
     return replace(

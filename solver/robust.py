@@ -7,6 +7,7 @@ import time
 from dataclasses import replace
 
 from ascwfbp.solver.network import Network, scaled_curve
+from ascwfbp.solver.rows import with_rows
 from ascwfbp.solver.schedule import Schedule
 from ascwfbp.solver.simulator import simulate
 from ascwfbp.solver.split import dealt
@@ -40,6 +41,21 @@ def solve_robustly(
     begun after `budget_seconds`.
     """
     deadline = time.monotonic() + budget_seconds
+    return with_rows(
+        lambda sent: _sturdiest(sent, network, lanes, max_lanes, group_seconds, deadline),
+        workload,
+        network,
+    )
+
+
+def _sturdiest(
+    workload: Workload,
+    network: Network,
+    lanes: int | None,
+    max_lanes: int,
+    group_seconds: float,
+    deadline: float,
+) -> Schedule:
     worlds = [scaled(network, *factors) for factors in SCENARIOS]
     total = workload.bytes
     optimum = solve(workload, network, "optimal", lanes, max_lanes=max_lanes)

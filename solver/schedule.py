@@ -44,7 +44,7 @@ class Slice:
 class Transfer:
     """One collective on one lane, over its slices packed end to end.
 
-    "rows" carries one whole sparse gradient, of which a rank usually sends `sent_bytes`.
+    "rows" carries the touched rows of one table, for which a rank usually sends `sent_bytes`.
     """
 
     PARTS: ClassVar[dict[str, type]] = {"slices": Slice}
@@ -158,6 +158,11 @@ class Schedule(Document):
             for part in transfer.slices:
                 sizes[part.tensor] = sizes.get(part.tensor, 0) + part.bytes
         return sizes
+
+    @property
+    def sent_bytes(self) -> int:
+        """The size of the gradients, where rows count for what a rank sends of them."""
+        return sum(t.bytes if t.sent_bytes is None else t.sent_bytes for t in self.transfers)
 
     @property
     def gap(self) -> float | None:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from ascwfbp.solver.baselines import buckets
 from ascwfbp.solver.bounds import lower_bound
+from ascwfbp.solver.cycle.bounds import cycle_lower_bound
 from ascwfbp.solver.cycle.solve import solve_cycle
 from ascwfbp.solver.network import Network
 from ascwfbp.solver.robust import scaled, solve_robustly
+from ascwfbp.solver.rows import chosen_tables, with_rows
 from ascwfbp.solver.schedule import Schedule
 from ascwfbp.solver.simulator import simulate
 from ascwfbp.solver.split import dealt, split_large, split_large_tensors
@@ -31,8 +35,9 @@ def shortlist(
 ) -> list[Schedule]:
     """At most four, with the cost model's favourite first and plain buckets last.
 
-    They differ where the model is least sure: in how many groups there are, and in how much of
-    the traffic waits for the next forward. A strategy other than "optimal" has no rivals.
+    They differ where the model is least sure: in how many groups there are, in how much of the
+    traffic waits for the next forward, and in whether rows pay, which the last does without. A
+    strategy other than "optimal" has no rivals.
     """
     if strategy != "optimal":
         named = solve(workload, network, strategy, lanes)
@@ -41,18 +46,15 @@ def shortlist(
         return [_timed(sharded(named, overlap), workload, network, None)]
     makers = _Makers(workload, network, lanes, max_lanes, budget_seconds)
     if shard:
-        plans = makers.cycles((2, makers.most), shard, overlap)
+        plans = [makers.cycle(count, shard, overlap) for count in makers.counts(2, makers.most)]
         bound = plans[0].lower_bound_seconds
         plans.append(sharded(makers.plain_buckets(12), overlap))
-    elif overlap:
-        plans = makers.cycles((2, 1), shard, overlap)
-        bound = plans[0].lower_bound_seconds
-        if plans[0].overlaps:
-            plans += [makers.robust(), makers.plain_buckets(16)]
-        else:
-            plans = makers.same_step()
     else:
-        plans, bound = makers.same_step(), lower_bound(workload, network)
+        plans = makers.overlapped() if overlap else []
+        bound = (cycle_lower_bound if plans else lower_bound)(workload, network)
+        plans = plans or makers.same_step()
+        if chosen_tables(workload, network):
+            plans[-1] = makers.plain_buckets(12)
     distinct = {plan.transfers: plan for plan in reversed(plans)}
     return [
         _timed(plan, workload, network, bound) for plan in plans if distinct[plan.transfers] is plan
@@ -76,10 +78,27 @@ class _Makers:
         """A small all-reduce beside others is all processor time, which backward then lacks."""
         return self.network.link.seconds[0]
 
+    def counts(self, *usual: int) -> tuple[int, ...]:
+        return (self.lanes,) if self.lanes else usual
+
     def same_step(self) -> list[Schedule]:
-        favourite = self.robust()
+        return self._with_rows(
+            _Makers.robust,
+            _Makers.few_groups,
+            lambda makers: makers.plain_buckets(12),
+            lambda makers: makers.plain_buckets(28),
+        )
+
+    def overlapped(self) -> list[Schedule]:
+        """None at all if the model sees no gain in it."""
+        plans = self._with_rows(*(partial(_Makers.cycle, lanes=n) for n in self.counts(2, 1)))
+        if not plans[0].overlaps:
+            return []
+        return plans + self._with_rows(_Makers.robust, lambda makers: makers.plain_buckets(16))
+
+    def few_groups(self) -> Schedule:
         few = solve(self.workload, scaled(self.network, 4.0, 1.15), "optimal", self.most)
-        return [favourite, dealt(few, self.most), self.plain_buckets(12), self.plain_buckets(28)]
+        return dealt(few, self.most)
 
     def robust(self) -> Schedule:
         plan = solve_robustly(
@@ -92,27 +111,30 @@ class _Makers:
         )
         return split_large_tensors(plan, self._cap(8), self.most) if self.most > 1 else plan
 
-    def cycles(self, counts: tuple[int, ...], shard: bool, overlap: bool) -> list[Schedule]:
+    def cycle(self, lanes: int, shard: bool = False, overlap: bool = True) -> Schedule:
         """Lanes share the link evenly, so each more slows the group that forward needs first."""
-        plans = []
-        for count in [self.lanes] if self.lanes else counts:
-            plan = solve_cycle(
-                self.workload,
-                self.network,
-                count,
-                shard=shard,
-                overlap=overlap,
-                max_group_bytes=self._cap(12),
-                group_seconds=self.group_seconds,
-            )
-            # What the model awaits for free in step() may be late. Forward is the place to wait.
-            plans.append(dealt(_deferred(plan) if plan.overlaps else plan, count))
-        return plans
+        plan = solve_cycle(
+            self.workload,
+            self.network,
+            lanes,
+            shard=shard,
+            overlap=overlap,
+            max_group_bytes=self._cap(12),
+            group_seconds=self.group_seconds,
+        )
+        # What the model awaits for free in step() may be late. Forward is the place to wait.
+        return dealt(_deferred(plan) if plan.overlaps else plan, lanes)
 
     def plain_buckets(self, share: int) -> Schedule:
         sizes = [(gradient.name, gradient.bytes) for gradient in self.workload.gradients]
         cap = self._cap(share)
         return split_large(buckets(sizes, cap, self.most), 2 * cap, self.most)
+
+    def _with_rows(self, *makers: Callable[[_Makers], Schedule]) -> list[Schedule]:
+        def plan(make: Callable[[_Makers], Schedule], sent: Workload) -> Schedule:
+            return make(replace(self, workload=sent))
+
+        return [with_rows(partial(plan, make), self.workload, self.network) for make in makers]
 
     def _cap(self, share: int) -> int:
         return max(self.workload.bytes // share, LEAST_CAP_BYTES)

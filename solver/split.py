@@ -34,7 +34,8 @@ def _split(
     limit = piece_limit(max_bytes, "max_bytes", sum(t.bytes for t in schedule.transfers))
     pieces = []
     for transfer in schedule.transfers:
-        is_large = size([part.bytes for part in transfer.slices]) > limit
+        sizes = [part.bytes for part in transfer.slices]
+        is_large = size(sizes) > limit and transfer.collective != "rows"
         parts = _pieces(transfer.slices, limit) if is_large else [transfer.slices]
         pieces += [replace(transfer, slices=slices) for slices in parts]
     cut = dealt(Schedule(tuple(pieces), schedule.strategy), lanes)

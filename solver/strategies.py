@@ -11,6 +11,7 @@ from ascwfbp.solver import baselines
 from ascwfbp.solver.bounds import lower_bound
 from ascwfbp.solver.network import Network
 from ascwfbp.solver.problem import Problem
+from ascwfbp.solver.rows import with_rows
 from ascwfbp.solver.schedule import MAX_LANES, Schedule
 from ascwfbp.solver.search import search
 from ascwfbp.solver.simulator import simulate
@@ -38,7 +39,7 @@ def solve(
     `optimal` uses at most `lanes` lanes. Without `lanes` it takes the fewest, up to `max_lanes`,
     that come within 0.1% of the best. Its groups hold at most `max_group_bytes`, or one tensor.
     The other strategies deal their groups to `lanes` lanes in turn: by default one, and two
-    for `asc-wfbp`.
+    for `asc-wfbp`. Only `optimal` sends a table as rows.
     """
     check_strategy(strategy)
     max_lanes = checks.whole(max_lanes, "max_lanes", low=1, high=MAX_LANES)
@@ -47,6 +48,20 @@ def solve(
     if max_group_bytes is not None:
         max_group_bytes = checks.whole(max_group_bytes, "max_group_bytes", low=1)
 
+    def plan(sent: Workload) -> Schedule:
+        return _solve(sent, network, strategy, lanes, max_lanes, max_group_bytes)
+
+    return with_rows(plan, workload, network) if strategy == "optimal" else plan(workload)
+
+
+def _solve(
+    workload: Workload,
+    network: Network,
+    strategy: str,
+    lanes: int | None,
+    max_lanes: int,
+    max_group_bytes: int | None,
+) -> Schedule:
     bound = lower_bound(workload, network)
     if not workload.gradients:
         return Schedule((), strategy, bound, bound)

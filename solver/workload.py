@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import ClassVar
 
 import numpy as np
 
 from ascwfbp.base import checks
-from ascwfbp.solver.document import Document
+from ascwfbp.solver.document import OPTIONAL, Document
 from ascwfbp.solver.network import Floats
 
 
 @dataclass(frozen=True)
 class Gradient:
-    """One tensor to reduce. Times count from the start of the step, so they include forward."""
+    """One tensor to reduce. Times count from the start of the step, so they include forward.
+
+    A table has `touched_bytes`: what a rank sends if only the rows that are not zero travel.
+    """
 
     name: str
     bytes: int
     ready_seconds: float
     needed_seconds: float = 0.0  # When forward first uses the parameter.
+    touched_bytes: int | None = field(default=None, metadata=OPTIONAL)
 
     def __post_init__(self) -> None:
         of = f"of {checks.text(self.name, 'the name of a gradient')[:200]!r}"
@@ -30,6 +34,8 @@ class Gradient:
             ready_seconds=checks.amount(self.ready_seconds, f"ready_seconds {of}"),
             needed_seconds=checks.amount(self.needed_seconds, f"needed_seconds {of}"),
         )
+        if self.touched_bytes is not None:
+            checks.store(self, touched_bytes=checks.whole(self.touched_bytes, f"touched_bytes {of}"))
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,7 @@ class Workload(Document):
     """
 
     KIND: ClassVar[str] = "workload"
+    NEWEST_VERSION: ClassVar[int] = 2
     PARTS: ClassVar[dict[str, type]] = {"gradients": Gradient}
 
     gradients: tuple[Gradient, ...]
@@ -71,6 +78,10 @@ class Workload(Document):
                     f"before {checks.show(earlier.name)}"
                 )
         checks.whole(self.bytes, "the sum of the gradients' bytes")
+
+    @property
+    def format_version(self) -> int:
+        return 2 if any(gradient.touched_bytes is not None for gradient in self.gradients) else 1
 
     @property
     def bytes(self) -> int:

@@ -13,6 +13,7 @@ from ascwfbp.engine.arrivals import Arrivals
 from ascwfbp.engine.backward_end import BackwardEnd
 from ascwfbp.engine.config import Config
 from ascwfbp.engine.extension import Extension
+from ascwfbp.engine.frozen import Frozen
 from ascwfbp.engine.launch_order import LaunchOrder
 from ascwfbp.engine.planning.planner import Planner
 from ascwfbp.engine.planning.saved_schedule import check_names
@@ -48,6 +49,7 @@ class Sender:
         self._find_world, self._pid = world, os.getpid()
         self._world: World | None = None
         self._unhooked: list[torch.Tensor] = []
+        self._frozen = Frozen()
         self._order: LaunchOrder | None = None
         self._laid_out = False
         self._backward_end = BackwardEnd(self._on_pass)
@@ -114,9 +116,10 @@ class Sender:
     # After it.
 
     def needs_new_plan(self) -> bool:
-        """Whether a parameter has come, gone or thawed, or an extension has news."""
+        """Whether a parameter has come, gone, frozen or thawed, or an extension has news."""
         return (
             self.find_parameters() is not self.parameters
+            or self._frozen.is_due
             or any(extension.needs_new_plan() for extension in self.extensions)
             or any(p.requires_grad or p.grad is not None for p in self._unhooked)
         )
@@ -126,7 +129,7 @@ class Sender:
         self._drop_plan()
         self._compare_ranks(lanes)
         wire = self.config.wire(lanes.size)
-        self.layout = agree_on_layout(lanes, self.parameters, wire, self.layout)
+        self.layout = agree_on_layout(lanes, self.parameters, wire, self._frozen.drop(self.layout))
         for extension in self.extensions:
             extension.laid_out(lanes, self.layout)
         order, first = self.arrivals.order(), not self._laid_out
@@ -135,7 +138,9 @@ class Sender:
         self._watch()
         self._use_schedule(lanes, self.planner.schedule)
 
-    def round_ended(self) -> None:
+    def round_ended(self, used: list[bool]) -> None:
+        if self.reducer is not None and not self.config.shard:  # A shard's state is in its group.
+            self._frozen.round_ended(self.reducer.entries, used)
         if self._order is not None:
             self._order.round_ended()
         if self.arrivals.end_round() and self.reducer is not None:

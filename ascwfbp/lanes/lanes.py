@@ -99,12 +99,12 @@ class Lanes:
     ) -> None:
         """Make sure of `count` lanes for these devices, which are all of one type.
 
-        `two_way` gives new Gloo lanes a second connection, for large halves and exchanges.
+        `two_way` gives Gloo lanes a second connection, for large halves and exchanges.
         `exchanges` connects new NCCL lanes to every rank, and not only to their neighbours.
         """
         kind = devices[0].type
         lanes = self._lanes.setdefault(kind, [])
-        if len(lanes) >= count:
+        if len(lanes) >= count and not (two_way and any(map(_is_one_way, lanes))):
             return
         chosen = choose_transport(
             transport, devices, self._address, self.rank, self._watch, self.pool
@@ -116,9 +116,11 @@ class Lanes:
             lane = self._connect_all(functools.partial(chosen.connect, store, exchanges))
             lanes.append(lane)
             self._owned.append(lane)
-            if two_way and isinstance(lane, GlooLane):
-                second = functools.partial(chosen.connect, dist.PrefixStore("down", store), True)
-                lane.downward = cast(GlooLane, self._connect_all(second))
+        for number, lane in enumerate(lanes):
+            if two_way and _is_one_way(lane):
+                store = self.store_for(f"{kind}/{number}/down")
+                second = self._connect_all(functools.partial(chosen.connect, store, True))
+                cast(GlooLane, lane).downward = cast(GlooLane, second)
 
     def open_up_to(
         self, device: torch.device, most: int, transport: str | None, two_way: bool = False
@@ -385,6 +387,10 @@ class Lanes:
             watch.roll_call.announce(reason)
         self.close()
         raise self._error(self._failure)
+
+
+def _is_one_way(lane: Lane) -> bool:
+    return isinstance(lane, GlooLane) and lane.downward is None
 
 
 def _refuse_to_wait() -> NoReturn:

@@ -61,15 +61,12 @@ class Group:
     second_lane: int  # For what comes back, such as new weights.
     deferred: bool
     awaited: bool  # Whether a wait for it follows soon after its start.
+    is_sparse: bool
     batch: Batch
     slices: list[tuple[int, Span]] = field(default_factory=list)  # With their entries' indices.
     messages: list[torch.Tensor] = field(default_factory=list)
     runs: list[list[Run]] = field(default_factory=list)  # For each message, in a sharded schedule.
-    capacity: int = 0  # How many sparse rows a rank may send.
-
-    @property
-    def is_sparse(self) -> bool:
-        return self.collective == "rows"
+    capacity: int = 0  # How many rows a rank may send.
 
     @property
     def is_scattered(self) -> bool:
@@ -98,7 +95,7 @@ class Buffers:
     """Tensors lie in the order of the schedule, so that a transfer is one message for each type."""
 
     def __init__(self, entries: list[Entry], schedule: Schedule) -> None:
-        """`entries` ends with those that travel as rows, and so have no place here."""
+        """`entries` ends with those that stay sparse, and so have no place here."""
         self.entries = [entry for entry in entries if not entry.gathered]
         self.sharded = schedule.sharded
         self.splits_update = schedule.overlaps or schedule.sharded
@@ -160,11 +157,13 @@ class Buffers:
                 second_lane=2 * transfer.lane + 1,
                 deferred=transfer.needed_at == "forward",
                 awaited=self.splits_update or number == count - 1,
+                is_sparse=entries[first].gathered,
                 batch=Batch(range(first, first + 1), []),
             )
-            if group.is_sparse:
-                group.capacity = (transfer.sent_bytes or 0) // entries[first].row_bytes
-            else:
+            if transfer.sent_bytes is not None:
+                rows = transfer.sent_bytes // entries[first].row_bytes
+                group.capacity = min(rows, entries[first].row_count)
+            if not group.is_sparse:
                 stop = max(packed, *(index[name] + 1 for name in transfer.tensors))
                 group.batch, packed = self.batch(range(packed, stop)), stop
                 self._place(group, [(index[part.tensor], part) for part in transfer.slices])

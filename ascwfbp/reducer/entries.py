@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from ascwfbp.lanes import Lanes
+from ascwfbp.profiler.rows import INDEX_BYTES, is_table
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Entry:
     form: tuple[torch.dtype, torch.device, torch.Size]
     sparse_dim: int  # Above 0 if every rank's gradient has been sparse.
     was_dense: bool  # Whether any rank's gradient has been dense.
-    gathered: bool  # Sparse on the wire too: it travels as rows.
+    gathered: bool  # Sparse on the wire too, and so outside the buffers.
     rows: int  # The most that a rank's sparse gradient had, when the ranks agreed on this.
 
     @property
@@ -39,10 +40,23 @@ class Entry:
         return self.form[1]
 
     @property
+    def is_table(self) -> bool:
+        """Whether it is dense, and may travel as rows."""
+        return is_table(self.template) and not self.sparse_dim and self.template.shape == self.form[2]
+
+    @property
+    def index_dims(self) -> int:
+        return self.sparse_dim or 1
+
+    @property
+    def row_count(self) -> int:
+        return self.template.shape[: self.index_dims].numel()
+
+    @property
     def row_bytes(self) -> int:
-        """Of one sparse row with its indices."""
-        dtype, _, shape = self.form
-        return 8 * self.sparse_dim + shape[self.sparse_dim :].numel() * dtype.itemsize
+        """Of one row with its indices."""
+        values = self.template.shape[self.index_dims :].numel() * self.template.element_size()
+        return INDEX_BYTES * self.index_dims + values
 
     def accepts(self, grad: torch.Tensor) -> bool:
         if (grad.dtype, grad.device, grad.shape) != self.form:

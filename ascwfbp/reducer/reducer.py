@@ -102,7 +102,7 @@ class Reducer:
         self._round.what = what
         changed = self._sent.changed(now)
         fits = all((grad := now.grads[i]) is None or self.entries[i].accepts(grad) for i in changed)
-        self._stale = changed + self._overflowed
+        self._stale = changed
         used = np.array(now.versions[: len(self.entries)]) >= 0
         return Contents(used, bool(self._stale), fits and self._fits)
 
@@ -133,7 +133,6 @@ class Reducer:
         self._missing = list(self._awaited)
         self._round = Round(self._lanes, self._packer, self._scratch)
         self._sent = Snapshot([None] * len(self.entries), [-1] * len(self.entries))
-        self._overflowed: list[int] = []
         self._packed, self._fits = 0, True
 
     def _pack_next(self) -> None:
@@ -146,7 +145,6 @@ class Reducer:
         grads, indices = self._round.grads(transfer), transfer.group.batch.indices
         self.buffers.streams.use(grads)
         self._fits &= transfer.pack(grads)
-        self._overflowed += indices if transfer.overflowed else ()
         self.pack_seconds += time.perf_counter() - began
         place = slice(indices.start, indices.stop)
         self._sent.grads[place], self._sent.versions[place] = Snapshot.of(grads)

@@ -11,7 +11,7 @@ from ascwfbp.reducer.entries import Entry
 from ascwfbp.reducer.packer import Packer
 from ascwfbp.reducer.scratch import Scratch
 from ascwfbp.reducer.snapshot import Grads, grads_of
-from ascwfbp.reducer.transfers import KINDS, Rows, Transfer
+from ascwfbp.reducer.transfers import SparseRows, Transfer, kind_of
 
 
 class Round:
@@ -19,7 +19,7 @@ class Round:
 
     def __init__(self, lanes: Lanes, packer: Packer, scratch: Scratch) -> None:
         self.lanes, self.packer, self.buffers, self.scratch = lanes, packer, packer.buffers, scratch
-        self.transfers = [KINDS[g.collective](lanes, packer, g) for g in self.buffers.groups]
+        self.transfers = [kind_of(g)(lanes, packer, g) for g in self.buffers.groups]
         self.what = "Backward"  # Names the step in errors.
         self.used: list[bool] = []  # Whether any rank had each of the packer's entries.
         self.sparse: dict[Entry, torch.Tensor] = {}  # The sums that are outside the buffers.
@@ -70,15 +70,18 @@ class Round:
         self.used = used
         if self.buffers.sharded or not self.buffers.splits_update:
             self.collect_all()
-        for number, transfer in enumerate(self.transfers):
-            if transfer.group.is_sparse:
-                self.collect(number)
+        for number in (rows := [g.number for g in self.buffers.groups if g.collective == "rows"]):
+            self.collect(number)
+        if rows:
+            self.lanes.confirm()
+        while short := {t.group.batch.indices.start for t in self.transfers if t.lacked_room()}:
+            self.resend(short)
+        for transfer in self.transfers:
             transfer.commit()
         self.sparse = {
-            rows.entry: rows.total
-            for rows in self.transfers
-            if isinstance(rows, Rows) and rows.total is not None
-            if used[rows.group.batch.indices.start]
+            t.entry: t.total
+            for t in self.transfers
+            if isinstance(t, SparseRows) and t.total is not None and used[t.index]
         }
 
     def gather_sums(self) -> None:

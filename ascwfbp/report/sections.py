@@ -12,7 +12,7 @@ from ascwfbp.report.diagnosis import Diagnosis
 from ascwfbp.report.what_if import Job
 from ascwfbp.report.words import gradients, milliseconds, plain, rank_name
 
-SHOWN_RANKS = 8
+SHOWN_RANKS, SHOWN_TABLES = 8, 6
 MODEL_TOLERANCE = 0.25
 
 
@@ -33,7 +33,7 @@ def verdict(observation: Observation, found: Diagnosis) -> Section:
         "link": (
             "The link is the bottleneck",
             f"Of each {step} step, {milliseconds(found.exposed_seconds)} is spent waiting for "
-            f"{size_text(observation.workload.bytes)} of gradients to cross "
+            f"{size_text(observation.schedule.sent_bytes)} of gradients to cross "
             f"{plain(observation.interface)}.",
         ),
         "rank": (
@@ -150,6 +150,12 @@ def _plan(observation: Observation, job: Job) -> Section:
         f"For {gradients(job.workload)}, "
         f"the predicted step is {milliseconds(predicted)} and the measured one "
         f"{milliseconds(measured)}."
+    ]
+    rows_of = {t: t.sent_bytes for t in job.schedule.transfers if t.sent_bytes is not None}
+    sentences += [
+        f"{plain(t.tensors[0])} travels as rows: {size_text(rows_of[t])} from each rank, of "
+        f"{size_text(t.bytes)}."
+        for t in sorted(rows_of, key=lambda t: -t.bytes)[:SHOWN_TABLES]
     ]
     if abs(measured - predicted) > MODEL_TOLERANCE * measured:
         sentences.append("They are far apart, so take the simulated figures as rough.")

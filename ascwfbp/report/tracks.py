@@ -42,6 +42,8 @@ def _chart(title: str, schedule: Schedule, trace: Trace | Timeline) -> Chart:
             names = transfer.tensors
             ends = " .. ".join(map(plain, dict.fromkeys((names[0], names[-1]))))
             detail = f"{count_text(len(names), 'gradient')}, {size_text(transfer.bytes)}: {ends}"
+            if transfer.sent_bytes is not None:
+                detail += f", as {size_text(transfer.sent_bytes)} of rows"
             label = f"{'group' if kind == 'transfer' else 'gather'} {number}"
             bar = Bar(kind, span.start_seconds, span.end_seconds, label, detail)
             tracks[f"lane {transfer.lane}"].append(bar)

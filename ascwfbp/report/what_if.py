@@ -23,6 +23,7 @@ from ascwfbp.solver import (
 from ascwfbp.solver.baselines import bucket_stops
 from ascwfbp.solver.cycle.bounds import sharded_lower_bound
 from ascwfbp.solver.extrapolate import with_batch
+from ascwfbp.solver.rows import as_sent
 
 BASELINES = STRATEGIES[1:]
 QUICK = ("single", "mg-wfbp", "asc-wfbp")
@@ -71,7 +72,8 @@ class Job:
 
         Without that option nobody has timed forward, so it is taken to mirror backward.
         """
-        was, fused = self.workload, []
+        tables = {t.tensors[0] for t in self.schedule.transfers if t.collective == "rows"}
+        was, fused = as_sent(self.workload, self.network, tables), []
         sizes = [gradient.bytes for gradient in was.gradients]
         for start, stop in pairwise([0, *bucket_stops(sizes, was.bytes // SEARCHED_GRADIENTS)]):
             run = was.gradients[start:stop]

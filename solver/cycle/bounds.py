@@ -14,11 +14,13 @@ import numpy as np
 
 from ascwfbp.solver.bounds import least_total, lines_under, lower_bound
 from ascwfbp.solver.network import Floats, Network
+from ascwfbp.solver.rows import at_least
 from ascwfbp.solver.workload import Workload
 
 
 def cycle_lower_bound(workload: Workload, network: Network) -> float:
-    """A cycle that no schedule of all-reduces beats, whatever its slices, order and lanes."""
+    """A cycle that no unsharded schedule beats, whatever its slices, order and lanes."""
+    workload = at_least(workload, network)
     same_step = lower_bound(workload, network)
     sizes, ready, needed, backward_end = _sent(workload)
     bound = backward_end + network.alone(0) + workload.update_seconds

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from dataclasses import replace
+from functools import partial
 
 from ascwfbp.base import checks
 from ascwfbp.solver.bounds import lower_bound
@@ -12,6 +13,7 @@ from ascwfbp.solver.cycle.grid import Grid
 from ascwfbp.solver.cycle.model import Layouts, Model
 from ascwfbp.solver.cycle.search import Found, search
 from ascwfbp.solver.network import Network
+from ascwfbp.solver.rows import with_rows
 from ascwfbp.solver.schedule import MAX_LANES, Schedule, Transfer
 from ascwfbp.solver.simulator import simulate
 from ascwfbp.solver.split import piece_limit
@@ -37,13 +39,27 @@ def solve_cycle(
     It uses at most `lanes` lanes, or else the fewest up to `max_lanes` that come within 0.1% of
     the best found. `group_seconds` is charged for each transfer in the choice, but is not part of
     the predicted time. Where overlap gains nothing after that charge, the result does not
-    overlap: without `shard` it is then the plan of `solve`.
+    overlap: without `shard` it is then the plan of `solve`. With `shard` no table travels as rows,
+    since every rank would then keep all of its state.
     """
     max_lanes = checks.whole(max_lanes, "max_lanes", low=1, high=MAX_LANES)
     if lanes is not None:
         lanes = checks.whole(lanes, "lanes", low=1, high=MAX_LANES)
     group_seconds = checks.amount(group_seconds, "group_seconds")
+    plan = partial(_solve, network, lanes, max_lanes, shard, overlap, max_group_bytes, group_seconds)
+    return plan(workload) if shard else with_rows(plan, workload, network)
 
+
+def _solve(
+    network: Network,
+    lanes: int | None,
+    max_lanes: int,
+    shard: bool,
+    overlap: bool,
+    max_group_bytes: int | None,
+    group_seconds: float,
+    workload: Workload,
+) -> Schedule:
     def same_step() -> Schedule:
         return solve(
             workload,

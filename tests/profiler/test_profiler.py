@@ -31,7 +31,7 @@ def test_the_fit_ignores_outliers_and_keeps_to_its_budget(seed, latency, per_byt
 def test_the_workload_is_the_median_step_in_order_of_arrival():
     #         update, backward's end, packing, a, b, never used
     times = np.array([[1, 9, 0.6, 8, 4, 0], [1, 9, 0.6, 8, 0, 0], [50, 90, 9, 80, 4, 0]])
-    workload = summarise(times, {"a": 100, "b": 150, "unused": 50})
+    workload = summarise(times, {"a": 100, "b": 150, "unused": 50}, {})
     assert [(g.name, g.ready_seconds) for g in workload.gradients] == [
         ("b", 3),
         ("unused", 3),

@@ -79,7 +79,7 @@ def answer(request: Request, given: Inputs, asked: Inputs) -> Answer:
         compared[f"ddp cap {ddp.bucket_cap_mb}"] = ddp.with_cap
     compared["ddp cap list"] = ddp.with_list
     before = _plan(request, given) if asked.changes else schedule
-    notes = [*asked.notes, *asked.unmeasured([t.bytes for t in schedule.transfers])]
+    notes = [*asked.notes, *asked.unmeasured([t.sent_bytes or t.bytes for t in schedule.transfers])]
     if request.overlap and not workload.forward_seconds:
         notes.append("the layers have no forward times, so --overlap has no forward to hide behind")
     elif request.overlap and not schedule.overlaps:

@@ -51,6 +51,8 @@ def as_json(answer: Answer) -> dict[str, object]:
                 "tensors": transfer.tensors,
                 "lane": transfer.lane,
                 "bytes": transfer.bytes,
+                "collective": transfer.collective,
+                "sent_bytes": transfer.sent_bytes,
                 "start_seconds": span.start_seconds,
                 "end_seconds": span.end_seconds,
                 "needed_at": transfer.needed_at,
@@ -110,6 +112,8 @@ def _groups(answer: Answer) -> list[str]:
         held = short_name(names[0])
         if len(names) > 1:
             held += f" .. {short_name(names[-1])} ({len(names)})"
+        if transfer.sent_bytes is not None:
+            held += f", as {size_text(transfer.sent_bytes)} of rows"
         if transfer.needed_at == "forward":
             held += " *"
         rows.append(

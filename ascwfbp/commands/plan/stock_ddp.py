@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from ascwfbp.solver import Network, Schedule, Workload, simulate, solve
 from ascwfbp.solver.baselines import whole_tensors
+from ascwfbp.solver.rows import as_sent
 
 MIB = 2**20
 DEFAULT_CAPS_MB = (1, 25)  # Unless it is given a cap, DDP keeps its first bucket small.
@@ -28,6 +29,8 @@ class Settings:
 
 
 def nearest_settings(workload: Workload, network: Network) -> Settings:
+    workload = as_sent(workload, network)  # DDP sends every table whole.
+
     def timed(caps_mb: Sequence[float]) -> Schedule:
         schedule = buckets(workload, caps_mb)
         return replace(schedule, step_seconds=simulate(schedule, workload, network).step_seconds)

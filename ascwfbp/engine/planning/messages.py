@@ -17,9 +17,11 @@ def of_network(interface: str, transport: str, network: Network) -> str:
 
 
 def of_plan(step: int, schedule: Schedule, sizes: dict[str, int]) -> Iterator[str]:
+    total = sum(sizes.values())
+    sent = f", sent as {size_text(schedule.sent_bytes)}" * (schedule.sent_bytes != total)
     yield (
         f"from step {step}, {schedule.strategy} schedule: {count_text(len(sizes), 'gradient')} "
-        f"({size_text(sum(sizes.values()))}) in {schedule.outline}"
+        f"({size_text(total)}{sent}) in {schedule.outline}"
     )
     yield (
         f"predicted step {(schedule.step_seconds or 0) * 1e3:.1f} ms, lower bound "

@@ -14,14 +14,16 @@ import torch
 from ascwfbp.base import log
 from ascwfbp.base.race import Times, race
 from ascwfbp.compat.devices import is_gpu
+from ascwfbp.compat.torch_private import grad_of
 from ascwfbp.engine.config import Config
 from ascwfbp.engine.planning import drift, messages
 from ascwfbp.engine.planning.profiling import MOST_LANES, PROFILE_ROUNDS, Survey, take_survey
-from ascwfbp.engine.planning.saved_schedule import fit, with_rows
+from ascwfbp.engine.planning.saved_schedule import fit, with_sparse
 from ascwfbp.engine.planning.step_timer import StepTimer
 from ascwfbp.lanes import Lanes
 from ascwfbp.profiler.observation import Observation
 from ascwfbp.profiler.recorder import Recorder
+from ascwfbp.profiler.rows import Touches
 from ascwfbp.reducer import Entry, lanes_needed
 from ascwfbp.solver import Network, Schedule, buckets
 from ascwfbp.solver.shortlist import sharded
@@ -89,6 +91,12 @@ class Planner:
         if self.recorder is not None:
             self.recorder.gradient_ready(name)
 
+    def gradients_packed(self) -> None:
+        """`.grad` is still this rank's own."""
+        if self.recorder is not None:
+            for name, entry in self._layout.items():
+                self.recorder.touches.count(name, grad_of(entry.parameter))
+
     def end_round(self, step: int, pack_seconds: float) -> bool:
         """Returns whether the schedule has other transfers from now on."""
         self._step = step
@@ -147,7 +155,9 @@ class Planner:
         self, strategy: str, network: Network | None = None
     ) -> Generator[None, None, Survey | str]:
         """Profile the next rounds, and solve. Returns the reason if there is no plan."""
-        recorder = self.recorder = Recorder(self.device)
+        chooses = strategy == "optimal" and not self.config.shard
+        tables = {name: e.template for name, e in self._layout.items() if chooses and e.is_table}
+        recorder = self.recorder = Recorder(self.device, Touches(tables))
         self.lanes.clocks["profile"] = recorder.clock
         recorder.reduction_ended()
         yield from _rounds(PROFILE_ROUNDS)
@@ -259,20 +269,21 @@ class Planner:
                 return
 
     def _use(self, plan: Schedule) -> None:
-        self._plan, self.schedule = plan, with_rows(plan, self._layout)
-        self._open_lanes(lanes_needed(self.schedule))
+        self._plan, self.schedule = plan, with_sparse(plan, self._layout)
+        gathers = any(transfer.collective != "all_reduce" for transfer in self.schedule.transfers)
+        self._open_lanes(lanes_needed(self.schedule), gathers)
 
     def _mean_over_ranks(self, seconds: list[float]) -> list[float]:
         values = torch.tensor(seconds, dtype=torch.float64, device="cpu") / self.lanes.size
         return self.lanes.combine(values, f"Step {self._step}, comparing step times,").tolist()
 
-    def _open_lanes(self, count: int) -> None:
+    def _open_lanes(self, count: int, two_way: bool = False) -> None:
         devices = {entry.device for entry in self._layout.values()} or {torch.device("cpu")}
         if self.config.transport == "nccl" and not any(map(is_gpu, devices)):
             raise ValueError("transport='nccl' needs CUDA gradients. On the CPU, leave it out.")
         for kind in sorted({device.type for device in devices}):
             of_kind = [device for device in devices if device.type == kind]
-            self.lanes.open(of_kind, count, self.config.transport, self.config.shard)
+            self.lanes.open(of_kind, count, self.config.transport, two_way)
 
     def _transport(self) -> str:
         return " and ".join(sorted(set(self.lanes.transports.values())))

@@ -55,13 +55,17 @@ def take_survey(
     mine = socket.gethostname(), float(np.median(times[:, 1]))
     hosts, compute = zip(*lanes.pool(mine, "Sharing the profile"), strict=True)
     lanes.combine(torch.from_numpy(times), "Sharing the profile", dist.ReduceOp.MAX)
+    touched = recorder.touches.sent_bytes(
+        lambda rows: lanes.combine(rows, "Sharing the profile", dist.ReduceOp.MAX)
+    )
     count, largest = config.lanes or MOST_LANES, sum(sizes.values())
     samples = [] if known else measure_network(lanes, device, count, largest)
 
     def plan() -> list[str]:
         if not np.isfinite(times).all():
             raise RuntimeError("a rank could not time its steps")
-        workload, found = summarise(times, sizes), known or network.fit(samples, lanes.size)
+        workload = summarise(times, sizes, touched)
+        found = known or network.fit(samples, lanes.size)
         if config.shard:  # The solver takes the time of the whole update, and a rank did a part.
             workload = replace(workload, update_seconds=workload.update_seconds * lanes.size)
         candidates = shortlist(

@@ -33,7 +33,7 @@ def fit(schedule: Schedule, layout: dict[str, Entry], shard: bool, strict: bool)
     transfers = []
     for transfer in schedule.transfers:
         if transfer.collective == "rows":
-            transfers += _fit_rows(transfer, layout.get(transfer.tensors[0]))
+            transfers += _fit_rows(transfer, layout.get(transfer.tensors[0]), shard)
             continue
         slices = tuple(part for part in transfer.slices if part.tensor in entries)
         for part in slices:
@@ -69,7 +69,7 @@ def fit(schedule: Schedule, layout: dict[str, Entry], shard: bool, strict: bool)
     return sharded(schedule) if shard and not schedule.sharded else schedule
 
 
-def with_rows(schedule: Schedule, layout: dict[str, Entry]) -> Schedule:
+def with_sparse(schedule: Schedule, layout: dict[str, Entry]) -> Schedule:
     """With a transfer at the end for each sparse gradient that has none."""
     sent = schedule.tensor_bytes
     rows = tuple(
@@ -80,12 +80,11 @@ def with_rows(schedule: Schedule, layout: dict[str, Entry]) -> Schedule:
     return replace(schedule, transfers=schedule.transfers + rows) if rows else schedule
 
 
-def _fit_rows(transfer: Transfer, entry: Entry | None) -> list[Transfer]:
-    """A gradient that no rank has made yet is taken to be dense."""
+def _fit_rows(transfer: Transfer, entry: Entry | None, shard: bool) -> list[Transfer]:
+    """A gradient that no rank has made yet is taken to be dense. A sharded one travels whole."""
     if entry is None:
         return []
-    if entry.gathered:  # A rank never has more rows than the whole.
-        most = entry.form[2][: entry.sparse_dim].numel() * entry.row_bytes
-        return [replace(transfer, sent_bytes=min(transfer.sent_bytes or 0, most))]
-    whole = Slice(entry.name, 0, entry.template.nbytes)
-    return [Transfer((whole,), transfer.lane)]
+    whole = (Slice(entry.name, 0, entry.template.nbytes),)
+    if entry.gathered or (entry.is_table and not shard):
+        return [replace(transfer, slices=whole)]
+    return [Transfer(whole, transfer.lane)]

@@ -176,6 +176,8 @@ class Settler:
             now = Snapshot.of(grads_of(sender.listed.values()))
         if seal and reducer is not None and now is not None:
             contents = reducer.seal(what, now)
+            if sender.planner is not None:
+                sender.planner.gradients_packed()
         digests = self._witness.digests() if self._witness and check else (0, 0, 0)
         mine = Ballot(
             intent=intent,
@@ -239,7 +241,7 @@ class Settler:
         if turn.needs_round and sender.reducer is not None:
             stale = any(ballot.stale for ballot in ballots)
             standing.summed(sender.reducer.complete(vote.used, stale), vote.arrived)
-            sender.round_ended()
+            sender.round_ended(vote.used)
             self._last, self._uncounted = ballots, True
         if not turn.unanimous:
             if standing.round is not None:

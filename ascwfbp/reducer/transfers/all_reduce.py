@@ -25,7 +25,8 @@ class AllReduce(Transfer):
             sums, work = self._running[0]
             self.packer.buffers.streams.use()
             self.lanes.follow(work, what)
-            self.packer.scale_sum(sums)
+            if sums is not None:
+                self.packer.scale_sum(sums)
             del self._running[0]
 
     def resend(self, grads: Grads, stale: Container[int], what: str) -> None:

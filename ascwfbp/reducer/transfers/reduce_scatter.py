@@ -23,5 +23,7 @@ class ReduceScatter(AllReduce):
         return not self._running
 
     def make_whole(self) -> None:
-        for message in self.group.messages:  # The parts are scaled already.
-            self._running.append((message[:0], self.lanes.all_gather(self.group.lane, message)))
+        for message in self.group.messages:
+            work = self.lanes.all_gather(self.group.lane, message)
+            self.lanes.note(("gather", self.group.number), work)
+            self._running.append((None, work))

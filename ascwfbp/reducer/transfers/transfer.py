@@ -21,8 +21,7 @@ class Transfer(ABC):
 
     def __init__(self, lanes: Lanes, packer: Packer, group: Group) -> None:
         self.lanes, self.packer, self.group = lanes, packer, group
-        self.overflowed = False  # Whether `pack` lacked room, so that it must go again.
-        self._running: list[tuple[torch.Tensor, Work]] = []  # With the memory that each fills.
+        self._running: list[tuple[torch.Tensor | None, Work]] = []  # With the sums that each makes.
 
     @abstractmethod
     def pack(self, grads: Grads) -> bool:
@@ -45,6 +44,10 @@ class Transfer(ABC):
     @abstractmethod
     def wait(self, what: str) -> None:
         """On a GPU it may be only the stream that waits, until `Lanes.confirm`."""
+
+    def lacked_room(self) -> bool:
+        """After `wait` and `Lanes.confirm`: whether it must go again. The same on all ranks."""
+        return False
 
     @abstractmethod
     def resend(self, grads: Grads, stale: Container[int], what: str) -> None:
