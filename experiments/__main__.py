@@ -52,7 +52,12 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     where.add_argument("--simulate", action="store_true", help="use the cost model, and no ranks")
     add("--models", nargs="+", choices=MODELS, metavar="MODEL", help=" ".join(MODELS))
     add("--peers", nargs="+", choices=PEERS, metavar="PEER", help=" ".join(PEERS))
-    add("--rates", nargs="+", metavar="RATE", help="as in 500mbit; loopback; half, balanced or twice")
+    add(
+        "--rates",
+        nargs="+",
+        metavar="RATE",
+        help="as in 500mbit; loopback; half, balanced or twice",
+    )
     add("--ranks", nargs="+", type=int, help="numbers of ranks, on the testbed or simulated")
     add("--rounds", type=int, default=5, help="trials of each peer in each cell (default: 5)")
     add("--seconds", type=float, default=Settings.seconds, help="length of a trial (default: 1.2)")

@@ -87,7 +87,9 @@ def measure(earlier: Path, models: list[str], rounds: int, turns: int) -> dict[s
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m experiments.against", description=__doc__)
     parser.add_argument("commit", help="the one to compare with")
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=EXPERIMENTS["replays"].models)
+    parser.add_argument(
+        "--models", nargs="+", choices=MODELS, default=EXPERIMENTS["replays"].models
+    )
     parser.add_argument("--rounds", type=int, choices=range(1, 100), default=7, metavar="N")
     parser.add_argument("--turns", type=int, choices=range(1, 100), default=5, metavar="N")
     args = parser.parse_args(argv)

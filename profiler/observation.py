@@ -15,7 +15,7 @@ class Trace:
     backward_end_seconds: float
     step_seconds: float
     transfers: tuple[Span, ...]  # One for each of the schedule's. May end after the step does.
-    gathers: tuple[Span, ...]  # The all-gather of each, if the update is sharded.
+    gathers: tuple[Span, ...]  # The all-gather of each, or an empty span, if any has one.
     waits: tuple[tuple[float, float], ...]  # While the training thread was blocked on a lane.
 
 
@@ -39,3 +39,4 @@ class Observation:
     overlap: bool  # Whether the optimizer was given overlap=.
     shard: bool
     element_bytes: int  # Of the largest gradient as it travels: 2 if it is 16-bit already.
+    reader: str = ""  # What reads the gradients' values before most updates, if anything does.

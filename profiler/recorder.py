@@ -24,6 +24,7 @@ class _Step:
     computed: Mark | None = None
     ready: dict[str, Mark] = field(default_factory=dict)
     needed: dict[str, Mark] = field(default_factory=dict)
+    reader: str = ""  # What read the gradients' values.
 
 
 class Recorder:
@@ -33,6 +34,7 @@ class Recorder:
         self.clock, self.touches = Clock(device), touches
         self._steps: list[_Step] = []
         self._pack_seconds: list[float] = []
+        self._reads_norm = False
 
     def reduction_ended(self) -> None:
         self._steps.append(_Step(self.clock.now()))
@@ -54,6 +56,18 @@ class Recorder:
     def backward_ended(self) -> None:
         if self._steps:
             self._steps[-1].computed = self.clock.now()
+
+    def norm_read(self) -> None:
+        self._reads_norm = True
+
+    def values_read(self, reader: str) -> None:
+        if self._steps:
+            self._steps[-1].reader = self._steps[-1].reader or reader
+
+    def habit(self) -> tuple[bool, str]:
+        """Whether the script reads the norm, and what reads the values in most steps, if any."""
+        readers = [step.reader for step in self._steps if step.reader]
+        return self._reads_norm, readers[-1] if 2 * len(readers) > len(self._steps) else ""
 
     def packed(self, seconds: float) -> None:
         self._pack_seconds.append(seconds)

@@ -100,7 +100,7 @@ class Network(Document):
         """The size of an all-reduce that costs as much. An all-gather is half of one."""
         if transfer.collective == "rows":
             return (transfer.sent_bytes or 0) * self.shards / 2
-        return transfer.bytes / (2 if transfer.collective == "reduce_scatter" else 1)
+        return transfer.bytes / (2 if transfer.collective in ("reduce_scatter", "halves") else 1)
 
     @classmethod
     def linear(cls, latency_seconds: float, seconds_per_byte: float, contention: float) -> Network:

@@ -15,7 +15,7 @@ MAX_LANES = 16
 CUT_BYTES = 16  # The solver cuts a tensor only at multiples of this, which suits every dtype.
 
 _CHOICES = {
-    "collective": ("all_reduce", "reduce_scatter", "rows"),
+    "collective": ("all_reduce", "reduce_scatter", "rows", "halves"),
     "algorithm": ("auto",),
     "needed_at": ("step", "forward"),
 }
@@ -45,6 +45,7 @@ class Transfer:
     """One collective on one lane, over its slices packed end to end.
 
     "rows" carries the touched rows of one table, for which a rank usually sends `sent_bytes`.
+    "halves" is an all-reduce whose all-gather waits until `step()`.
     """
 
     PARTS: ClassVar[dict[str, type]] = {"slices": Slice}
@@ -117,11 +118,13 @@ class Schedule(Document):
         for name in (t.tensors[0] for t in self.transfers if t.collective == "rows"):
             if len(spans[name]) > 1:
                 raise ValueError(f"{checks.show(name)} travels as rows, so it cannot be cut")
+        if self.sharded and self.halved:
+            raise ValueError("a sharded schedule gathers weights, so it has no halves")
 
     @property
     def format_version(self) -> int:
         kinds = {transfer.collective for transfer in self.transfers}
-        if "rows" in kinds or len(kinds) > 1:
+        if kinds & {"rows", "halves"} or len(kinds) > 1:
             return 3
         return 2 if self.overlaps or self.sharded else 1
 
@@ -139,6 +142,10 @@ class Schedule(Document):
     def sharded(self) -> bool:
         """Whether the ranks share out the update of any group."""
         return any(transfer.collective == "reduce_scatter" for transfer in self.transfers)
+
+    @property
+    def halved(self) -> bool:
+        return any(transfer.collective == "halves" for transfer in self.transfers)
 
     @property
     def outline(self) -> str:

@@ -10,6 +10,7 @@ from ascwfbp.solver.baselines import buckets
 from ascwfbp.solver.bounds import lower_bound
 from ascwfbp.solver.cycle.bounds import cycle_lower_bound
 from ascwfbp.solver.cycle.solve import solve_cycle
+from ascwfbp.solver.halves import in_halves
 from ascwfbp.solver.network import Network
 from ascwfbp.solver.robust import scaled, solve_robustly
 from ascwfbp.solver.rows import chosen_tables, with_rows
@@ -91,7 +92,10 @@ class _Makers:
 
     def overlapped(self) -> list[Schedule]:
         """None at all if the model sees no gain in it."""
-        plans = self._with_rows(*(partial(_Makers.cycle, lanes=n) for n in self.counts(2, 1)))
+        makers = [partial(_Makers.cycle, lanes=count) for count in self.counts(2, 1)]
+        if self.workload.reads == "norm":
+            makers[1:] = [partial(_Makers.halved_buckets, share=20)]
+        plans = self._with_rows(*makers)
         if not plans[0].overlaps:
             return []
         return plans + self._with_rows(_Makers.robust, lambda makers: makers.plain_buckets(16))
@@ -125,6 +129,10 @@ class _Makers:
         # What the model awaits for free in step() may be late. Forward is the place to wait.
         return dealt(_deferred(plan) if plan.overlaps else plan, lanes)
 
+    def halved_buckets(self, share: int) -> Schedule:
+        groups = dealt(self.plain_buckets(share), self.lanes or 2)
+        return in_halves(groups, self.workload, self.network)
+
     def plain_buckets(self, share: int) -> Schedule:
         sizes = [(gradient.name, gradient.bytes) for gradient in self.workload.gradients]
         cap = self._cap(share)
@@ -143,7 +151,7 @@ class _Makers:
 def sharded(schedule: Schedule, overlap: bool = False) -> Schedule:
     """The same groups as reduce-scatters. With `overlap`, forward waits for the new weights."""
     transfers = tuple(
-        replace(t, collective="reduce_scatter") if t.collective == "all_reduce" else t
+        replace(t, collective="reduce_scatter") if t.collective != "rows" else t
         for t in schedule.transfers
     )
     schedule = Schedule(transfers, schedule.strategy)

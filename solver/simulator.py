@@ -13,6 +13,8 @@ from ascwfbp.solver.schedule import Schedule, Transfer
 from ascwfbp.solver.training_thread import Arrival, TrainingThread
 from ascwfbp.solver.workload import Workload
 
+NORM_PASSES = 2  # To measure and scale the gradients takes about as long as packing them twice.
+
 
 @dataclass(frozen=True)
 class Span:
@@ -27,8 +29,8 @@ class Span:
 class Timeline:
     """One step of the steady state, from the return of the previous `step()`.
 
-    `transfers` has a span for each transfer of the schedule, and so has `gathers` if it is
-    sharded. Those that the next forward awaits may end after `step_seconds`. `waits` are the
+    `transfers` has a span for each transfer of the schedule, and so has `gathers` if any is
+    gathered. Those that the next forward awaits may end after `step_seconds`. `waits` are the
     intervals of this step in which the training thread is blocked.
     """
 
@@ -43,7 +45,7 @@ class Timeline:
 def simulate(schedule: Schedule, workload: Workload, network: Network) -> Timeline:
     """Time a step. The schedule must send the workload's gradients, in any slices and order."""
     _check_match(schedule, workload)
-    if schedule.overlaps or schedule.sharded:
+    if schedule.overlaps or schedule.sharded or schedule.halved:
         return _cycle(schedule, workload, network)
     ready = [gradient.ready_seconds for gradient in workload.gradients]
     spans = _Link(schedule, network).send(schedule.transfers, _packed(schedule, workload, ready))
@@ -87,18 +89,29 @@ def _cycle(schedule: Schedule, workload: Workload, network: Network) -> Timeline
     thread = TrainingThread(backward_end)
     thread.wait_until(backward_end + network.alone(0))
     gathers: list[Span] = []
-    if schedule.sharded:
+    update = workload.update_seconds
+    if schedule.sharded or schedule.halved or workload.reads:
         thread.wait_until(max(span.end_seconds for span in spans))
-        gathers = _update_and_gather(transfers, workload.update_seconds, thread, link)
+    if workload.reads == "norm" and not schedule.sharded:
+        # Its passes are part of the update. The norms' exchange and the step's vote are not.
+        clipping = min(update, NORM_PASSES * workload.pack_seconds_per_byte * workload.bytes)
+        thread.wait_until(thread.work(clipping) + 2 * network.alone(0))
+        update -= clipping
+    if schedule.sharded:
+        gathers = _update_and_gather(transfers, update, thread, link)
         updates = [0.0] * len(transfers)
     else:
-        updates = _shares(_completed_bytes(schedule, spans), workload.update_seconds)
+        if schedule.halved:
+            gathers = _gather(transfers, "halves", [thread.now] * len(transfers), link)
+        updates = _shares(_completed_bytes(schedule, gathers or spans), update)
 
     needed_at = dict(zip((g.name for g in workload.gradients), needed.tolist(), strict=True))
     arrivals = []
     for transfer, span, update in zip(transfers, gathers or spans, updates, strict=True):
         due = min(needed_at[part.tensor] for part in transfer.slices)
-        in_step = transfer.needed_at == "step"
+        in_step = transfer.needed_at == "step" or (
+            workload.reads == "values" and not schedule.sharded
+        )
         arrivals.append(Arrival(Arrival.IN_STEP if in_step else due, span.end_seconds, update))
     thread.expect(arrivals)
     thread.finish_due(Arrival.IN_STEP)
@@ -124,13 +137,20 @@ def _update_and_gather(
 ) -> list[Span]:
     """In the order that forward needs. A group that every rank updates has nothing to gather."""
     shares = _shares([transfer.bytes for transfer in transfers], update_seconds)
-    scattered = [n for n, t in enumerate(transfers) if t.collective == "reduce_scatter"][::-1]
-    for number in scattered:
-        shares[number] /= link.network.shards
+    for number, transfer in enumerate(transfers):
+        shares[number] /= link.network.shards if transfer.collective == "reduce_scatter" else 1
     updated = [thread.work(seconds) for seconds in reversed(shares)][::-1]
-    sent = link.send([transfers[n] for n in scattered], [updated[n] for n in scattered])
-    gathers = dict(zip(scattered, sent, strict=True))
-    return [gathers.get(number) or Span(at, at, at) for number, at in enumerate(updated)]
+    return _gather(transfers, "reduce_scatter", updated, link)
+
+
+def _gather(
+    transfers: Sequence[Transfer], kind: str, ready: list[float], link: _Link
+) -> list[Span]:
+    """The last of that kind first. The others get an empty span."""
+    numbers = [n for n, transfer in enumerate(transfers) if transfer.collective == kind][::-1]
+    sent = link.send([transfers[n] for n in numbers], [ready[n] for n in numbers])
+    gathers = dict(zip(numbers, sent, strict=True))
+    return [gathers.get(number) or Span(at, at, at) for number, at in enumerate(ready)]
 
 
 def _packed(schedule: Schedule, workload: Workload, ready_seconds: list[float]) -> list[float]:

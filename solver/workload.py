@@ -35,7 +35,9 @@ class Gradient:
             needed_seconds=checks.amount(self.needed_seconds, f"needed_seconds {of}"),
         )
         if self.touched_bytes is not None:
-            checks.store(self, touched_bytes=checks.whole(self.touched_bytes, f"touched_bytes {of}"))
+            checks.store(
+                self, touched_bytes=checks.whole(self.touched_bytes, f"touched_bytes {of}")
+            )
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Workload(Document):
     """A step's gradients in the order that backward finishes them, and its compute times.
 
     A group of m bytes can leave `pack_seconds_per_byte * m` after its last gradient is ready.
+    `reads` is what the script needs of the mean before each update: its "norm", or its "values".
     """
 
     KIND: ClassVar[str] = "workload"
@@ -54,6 +57,7 @@ class Workload(Document):
     backward_seconds: float
     update_seconds: float = 0.0
     pack_seconds_per_byte: float = 0.0
+    reads: str | None = field(default=None, metadata=OPTIONAL)
 
     def __post_init__(self) -> None:
         checks.store(
@@ -66,6 +70,8 @@ class Workload(Document):
                 self.pack_seconds_per_byte, "pack_seconds_per_byte"
             ),
         )
+        if self.reads not in (None, "norm", "values"):
+            raise ValueError(f"unknown reads {checks.show(self.reads)}: use norm or values")
         names: set[str] = set()
         for gradient in self.gradients:
             if gradient.name in names:
@@ -81,7 +87,7 @@ class Workload(Document):
 
     @property
     def format_version(self) -> int:
-        return 2 if any(gradient.touched_bytes is not None for gradient in self.gradients) else 1
+        return 2 if self.reads or any(g.touched_bytes is not None for g in self.gradients) else 1
 
     @property
     def bytes(self) -> int:

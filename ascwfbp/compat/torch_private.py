@@ -54,6 +54,30 @@ def allow_foreach(kind: Any) -> None:
     torch_optimizer._foreach_supported_types.append(kind)
 
 
+def intercept(function: Any, handler: Callable[..., Any]) -> None:
+    """From now on a clipping function calls `handler(original, ...)`.
+
+    It is changed inside its wrapper, since a script may have imported it by name already.
+    """
+    cell = function.__closure__[function.__code__.co_freevars.index("func")]
+    cell.cell_contents = functools.partial(handler, cell.cell_contents)
+
+
+def intercept_unscaling(handler: Callable[[Any, torch.Tensor], bool | None]) -> None:
+    """From now on GradScaler first offers its work to `handler(optimizer, factor)`.
+
+    That returns whether the gradients were finite, or None to decline.
+    """
+    original = torch.amp.GradScaler._unscale_grads_
+
+    def unscale(scaler: Any, optimizer: Any, factor: Any, found_inf: Any, *rest: Any) -> Any:
+        if (finite := handler(optimizer, factor)) is None:
+            return original(scaler, optimizer, factor, found_inf, *rest)
+        return {found_inf.device: torch.full_like(found_inf, not finite)}
+
+    torch.amp.GradScaler._unscale_grads_ = unscale  # type: ignore[method-assign,assignment]
+
+
 def reduced_by(ddp: DistributedDataParallel) -> set[torch.Tensor]:
     """The parameters in its buckets, which are those that trained when it was built."""
     buckets = ddp.reducer._get_zeros_like_grad_buckets() if hasattr(ddp, "reducer") else ()

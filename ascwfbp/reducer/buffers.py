@@ -70,7 +70,7 @@ class Group:
 
     @property
     def is_scattered(self) -> bool:
-        return self.collective == "reduce_scatter"
+        return self.collective in ("reduce_scatter", "halves")
 
     @property
     def carries(self) -> list[int]:

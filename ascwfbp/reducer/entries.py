@@ -42,7 +42,9 @@ class Entry:
     @property
     def is_table(self) -> bool:
         """Whether it is dense, and may travel as rows."""
-        return is_table(self.template) and not self.sparse_dim and self.template.shape == self.form[2]
+        return (
+            is_table(self.template) and not self.sparse_dim and self.template.shape == self.form[2]
+        )
 
     @property
     def index_dims(self) -> int:

@@ -45,6 +45,11 @@ class Packer:
         self._may_lend = not schedule.sharded and all(e.device.type == "cpu" for e in entries)
         self._delivered: list[StorageWeakRef] = []
 
+    @property
+    def is_verbatim(self) -> bool:
+        """Whether the messages hold the gradients' own real numbers."""
+        return self.wire.compression is None and not self._has_complex
+
     def begin(self) -> bool:
         """Start a round, in buffers that the script cannot reach. True if they are new ones."""
         if renewed := self._lending and self.buffers.is_shared():

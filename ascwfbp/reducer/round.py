@@ -23,7 +23,7 @@ class Round:
         self.what = "Backward"  # Names the step in errors.
         self.used: list[bool] = []  # Whether any rank had each of the packer's entries.
         self.sparse: dict[Entry, torch.Tensor] = {}  # The sums that are outside the buffers.
-        self.is_whole = not self.buffers.sharded  # Whether this rank has more than its part.
+        self.is_whole = not any(g.is_scattered for g in self.buffers.groups)  # Or will be.
         self.delivered = False  # Whether `.grad` is final on every rank.
         self.issued = self._started = self._advanced = 0
 
@@ -68,7 +68,7 @@ class Round:
     def commit(self, used: list[bool]) -> None:
         """A collective. Only the sums that a split update takes may go on travelling."""
         self.used = used
-        if self.buffers.sharded or not self.buffers.splits_update:
+        if not (self.is_whole and self.buffers.splits_update):
             self.collect_all()
         for number in (rows := [g.number for g in self.buffers.groups if g.collective == "rows"]):
             self.collect(number)
@@ -84,13 +84,19 @@ class Round:
             if isinstance(t, SparseRows) and t.total is not None and used[t.index]
         }
 
-    def gather_sums(self) -> None:
-        """A collective. Turn each rank's parts into whole sums."""
+    def start_gathering(self) -> None:
+        """A collective. Start making whole sums of the parts, in the order that forward needs."""
         if not self.is_whole:
             self.collect_all()
             self.is_whole = True
-            for transfer in self.transfers:
+            self.buffers.streams.use()
+            for transfer in reversed(self.transfers):
                 transfer.make_whole()
+
+    def gather_sums(self) -> None:
+        """A collective."""
+        if not self.is_whole:
+            self.start_gathering()
             self.collect_all()
 
     def deliver(self, may_lend: bool, only_sparse: bool = False) -> None:

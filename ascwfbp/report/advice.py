@@ -66,7 +66,7 @@ def _ideas(observation: Observation, job: Job, diagnosis: Diagnosis) -> Iterator
             gain(job.with_fewer_bytes(observation.element_bytes // 2)),
             "Send fp16 gradients, which rounds them: compression=hvd.Compression.fp16.",
         )
-    if not observation.overlap:
+    if not (observation.overlap or observation.reader):
         now = job.timeline.step_seconds if observation.shard else job.best_seconds
         yield Advice(
             "overlap",

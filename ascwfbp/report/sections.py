@@ -157,6 +157,11 @@ def _plan(observation: Observation, job: Job) -> Section:
         f"{size_text(t.bytes)}."
         for t in sorted(rows_of, key=lambda t: -t.bytes)[:SHOWN_TABLES]
     ]
+    if observation.reader:
+        sentences.append(
+            f"overlap= cannot help this script: {plain(observation.reader)} needs the whole mean "
+            "gradient before each update."
+        )
     if abs(measured - predicted) > MODEL_TOLERANCE * measured:
         sentences.append("They are far apart, so take the simulated figures as rough.")
     return Section("The plan (simulated)", (*sentences,), (*rows,), "<<>>")

@@ -39,6 +39,8 @@ def _chart(title: str, schedule: Schedule, trace: Trace | Timeline) -> Chart:
     tracks |= {f"lane {lane}": [] for lane in range(schedule.lanes)}
     for kind, spans in (("transfer", trace.transfers), ("gather", trace.gathers)):
         for number, (transfer, span) in enumerate(zip(schedule.transfers, spans, strict=False)):
+            if kind == "gather" and span.start_seconds == span.end_seconds:
+                continue
             names = transfer.tensors
             ends = " .. ".join(map(plain, dict.fromkeys((names[0], names[-1]))))
             detail = f"{count_text(len(names), 'gradient')}, {size_text(transfer.bytes)}: {ends}"

@@ -17,6 +17,7 @@ from ascwfbp.compat.torch_private import grad_of
 from ascwfbp.engine import Engine, Extension, Intent
 from ascwfbp.safeguards.held import Held, Use
 from ascwfbp.safeguards.masters import Masters
+from ascwfbp.safeguards.readers import note_reader
 
 ALWAYS_LOOK = ("torch.nn.utils.", "torch.amp.", "torch.cuda.amp.")
 Site = tuple[CodeType, int]
@@ -89,6 +90,8 @@ class Looks(Extension):
             return grad
         if grad is not None:
             self._sender.arrivals.note_if_unhooked(parameter)
+            if self._sender.recorder and (standing.is_final() or self._made_by_backward()):
+                note_reader(self._sender.recorder, caller)
         if standing.is_final(parameter):
             pass
         elif self._sync == "step":
@@ -106,6 +109,10 @@ class Looks(Extension):
             self._handed.add(parameter)
             self._set_apart(grad)
         return grad
+
+    def values_read(self, reader: str) -> None:
+        if self._sender.recorder is not None:
+            self._sender.recorder.values_read(reader)
 
     def assigned(self, parameter: torch.Tensor, grad: torch.Tensor | None, caller: Any) -> None:
         if grad is None:
@@ -227,6 +234,9 @@ class Looks(Extension):
         self._window += not held
         eager = self._sync == "backward" or (unseen and self._sync != "step")
         if eager and not held and self._window >= self._sender.passes:
+            self.values_read(
+                "a view of .grad that the script keeps" if unseen else "sync='backward'"
+            )
             self._look()
 
     def _is_an_update(self, caller: FrameType) -> bool:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ascwfbp.base.errors import MismatchError
+from ascwfbp.compat.torch_private import intercept
 from ascwfbp.spread import torch_private
 from ascwfbp.spread.lockstep import ROUNDING
 from ascwfbp.spread.marks import Kind, all_marks, real
@@ -62,9 +63,9 @@ def clip(parameters: Sequence[torch.Tensor], max_norm: float, order: float) -> t
 @functools.cache
 def help_torch() -> None:
     """Its functions stay as they are for any parameters of which they see the whole."""
-    torch_private.intercept(torch.nn.utils.clip_grad.clip_grad_norm_, _clip_grad_norm)
+    intercept(torch.nn.utils.clip_grad.clip_grad_norm_, _clip_grad_norm)
     if hasattr(torch.nn.utils, "get_total_norm"):
-        torch_private.intercept(torch.nn.utils.get_total_norm, _get_total_norm)
+        intercept(torch.nn.utils.get_total_norm, _get_total_norm)
 
 
 def _clip_grad_norm(

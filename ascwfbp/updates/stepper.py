@@ -18,6 +18,8 @@ class Stepper:
         vars(self._twin).update(vars(optimizer))
         for ours in ("_ascwfbp", "step", "zero_grad"):  # A scheduler may have replaced `step`.
             vars(self._twin).pop(ours, None)
+        if hasattr(optimizer, "grad_scale"):  # GradScaler changes it in place after the step.
+            self._twin.grad_scale = _frozen(optimizer.grad_scale)
         self._step = torch_private.without_step_hooks(self._twin)
         self._trusted = getattr(optimizer, "update_scope", None) is None
         self._settings = [

@@ -12,15 +12,17 @@ from ascwfbp.solver.cycle.bounds import cycle_lower_bound, sharded_lower_bound
 from ascwfbp.solver.cycle.grid import Grid
 from ascwfbp.solver.cycle.model import Layouts, Model
 from ascwfbp.solver.cycle.search import Found, search
+from ascwfbp.solver.halves import in_halves
 from ascwfbp.solver.network import Network
 from ascwfbp.solver.rows import with_rows
 from ascwfbp.solver.schedule import MAX_LANES, Schedule, Transfer
 from ascwfbp.solver.simulator import simulate
-from ascwfbp.solver.split import piece_limit
+from ascwfbp.solver.split import piece_limit, split_large
 from ascwfbp.solver.strategies import solve
 from ascwfbp.solver.workload import Workload
 
 _ROUNDING = 1 + 1e-9
+_HALVED_GROUPS = 12
 
 
 def solve_cycle(
@@ -40,13 +42,16 @@ def solve_cycle(
     the best found. `group_seconds` is charged for each transfer in the choice, but is not part of
     the predicted time. Where overlap gains nothing after that charge, the result does not
     overlap: without `shard` it is then the plan of `solve`. With `shard` no table travels as rows,
-    since every rank would then keep all of its state.
+    since every rank would then keep all of its state. Without it, a script that reads the norm
+    gets groups in halves, and one that reads the values gets no overlap.
     """
     max_lanes = checks.whole(max_lanes, "max_lanes", low=1, high=MAX_LANES)
     if lanes is not None:
         lanes = checks.whole(lanes, "lanes", low=1, high=MAX_LANES)
     group_seconds = checks.amount(group_seconds, "group_seconds")
-    plan = partial(_solve, network, lanes, max_lanes, shard, overlap, max_group_bytes, group_seconds)
+    plan = partial(
+        _solve, network, lanes, max_lanes, shard, overlap, max_group_bytes, group_seconds
+    )
     return plan(workload) if shard else with_rows(plan, workload, network)
 
 
@@ -70,7 +75,7 @@ def _solve(
             max_group_bytes=max_group_bytes,
         )
 
-    if not workload.gradients or not (shard or overlap):
+    if not workload.gradients or not (shard or (overlap and workload.reads != "values")):
         return same_step()
     limit = workload.bytes
     if max_group_bytes is not None:
@@ -79,8 +84,13 @@ def _solve(
         bound = sharded_lower_bound(workload, network, overlap)
     else:
         bound = cycle_lower_bound(workload, network)
-    model = Model(Grid(workload, limit, overlap), network, shard, group_seconds, bound)
-    best = _schedule(model, search(model, lanes, max_lanes), overlap)
+    if workload.reads == "norm" and not shard:
+        count, cap = lanes or min(max_lanes, 2), min(limit, workload.bytes // _HALVED_GROUPS + 1)
+        groups = solve(workload, network, "optimal", count, max_group_bytes=cap)
+        best = in_halves(split_large(groups, 2 * cap, count), workload, network)
+    else:
+        model = Model(Grid(workload, limit, overlap), network, shard, group_seconds, bound)
+        best = _schedule(model, search(model, lanes, max_lanes), overlap)
     step = simulate(best, workload, network).step_seconds
 
     charged = step + group_seconds * (len(best.transfers) - 1)

@@ -18,7 +18,7 @@ class Job:
     """This rank's part. `schedule="pinned"` sends each gradient alone, as early as can be.
 
     `mode` holds "overlap", "shard", both or neither. With the first, every pinned transfer is left
-    to the next forward.
+    to the next forward, and with "halves" too, two in three travel so.
     """
 
     def __init__(self, schedule="pinned", transport=None, mode=""):
@@ -34,7 +34,8 @@ class Job:
             schedule = "wfbp" if "compression" in options else one_by_one(optimizer, model)
         options = {"schedule": schedule, "transport": self.transport, "timeout": 30, **options}
         if "overlap" in self.mode:
-            options = {"overlap": model, **options, "schedule": deferred(options["schedule"])}
+            schedule = deferred(options["schedule"], "halves" in self.mode)
+            options = {"overlap": model, **options, "schedule": schedule}
         if "shard" in self.mode:
             options = {"shard": True, **options}
         wrapped = ascwfbp.Optimizer(optimizer, model.named_parameters(), *arguments, **options)
@@ -78,13 +79,15 @@ def one_by_one(optimizer, model):
     )
 
 
-def deferred(schedule):
+def deferred(schedule, halves=False):
+    def later(number, transfer):
+        kind = "halves" if halves and number % 3 < 2 else transfer.collective
+        return replace(transfer, collective=kind, needed_at="forward")
+
     if not isinstance(schedule, Schedule):
         return schedule
-    transfers = schedule.transfers
-    return Schedule(
-        [t if t.collective == "rows" else replace(t, needed_at="forward") for t in transfers]
-    )
+    pairs = enumerate(schedule.transfers)
+    return Schedule([t if t.collective == "rows" else later(n, t) for n, t in pairs])
 
 
 def case(function):

@@ -32,6 +32,7 @@ from ranks.jobs import (
     sgd,
     train,
 )
+from ranks.tables import looked_up, tokens, with_table
 
 STEPS = range(5)
 
@@ -107,14 +108,14 @@ def groups_still_leave_during_backward(job):
     assert during[0] >= 6 and len(launches) - before == 8
 
 
+def polling(done, seconds):
+    sys.modules["sim_streams"].note_stop("transfers")
+    return poll(done, seconds)
+
+
 @case
 def a_steady_step_stops_the_host(job):
     """Once, before its first update. A split update stops once more, for what it has deferred."""
-
-    def polling(done, seconds):
-        streams.note_stop("transfers")
-        return poll(done, seconds)
-
     torch.manual_seed(0)
     model, streams, counts = layers(), sys.modules["sim_streams"], []
     optimizer = job.wrap(
@@ -132,6 +133,36 @@ def a_steady_step_stops_the_host(job):
             optimizer.step()
             counts.append(streams.stops[before:])
     assert counts[-9:] == [["transfers"] * (2 if "shard" in job.mode else 1)] * 9, counts
+
+
+@case
+def rows_stop_the_host_no_more_often(job):
+    (model, optimizer), streams, counts = with_table(job), sys.modules["sim_streams"], []
+    with mock.patch.object(nccl, "poll", polling):
+        for step in range(12):
+            inputs, before = tokens(job.rank, step), len(streams.stops)
+            optimizer.zero_grad()
+            model[1](model[0](inputs)).square().mean().backward()
+            optimizer.step()
+            counts.append(streams.stops[before:])
+    assert counts[-3:] == [["transfers"]] * 3, counts
+
+
+@like_one_process
+def rows_that_outgrow_their_room(job):
+    return train(job, *with_table(job), lambda *at: looked_up(*at, 3 ** at[2]), range(10))
+
+
+@like_one_process
+def clipping_with_groups_in_halves(job):
+    job.mode = "" if isinstance(job, OneProcess) else "overlap+halves"
+    model, optimizer = with_table(job)
+    for step in range(6):
+        optimizer.zero_grad()
+        job.backward(lambda rank: looked_up(model, rank, step))  # noqa: B023
+        nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+        optimizer.step()
+    return model
 
 
 @case

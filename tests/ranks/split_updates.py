@@ -528,16 +528,16 @@ def torchs_checkpoint_recipe(job):
 
 
 @case
-def overlap_says_when_clipping_cancels_it(job):
+def overlap_says_when_a_habit_cancels_it(job):
     model, optimizer = fresh(job)
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")
         for step in range(10):
             optimizer.zero_grad()
             loss(model, job.rank, step).backward()
-            optimizer.clip_grad_norm_(1.0)
+            nn.utils.clip_grad_value_(model.parameters(), 1.0)
             optimizer.step()
-    assert sum("as clipping does" in str(w.message) for w in seen) == (job.mode == "overlap")
+    assert sum("has no effect" in str(w.message) for w in seen) == (job.mode == "overlap")
 
 
 @like_one_process

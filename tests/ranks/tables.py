@@ -81,7 +81,9 @@ tied_to_a_head_on_one_rank = using(
 checkpointed = using(
     lambda m, rank, step: (
         looked_up(m, rank, step)
-        + checkpoint(lambda x: looked_up(m, rank, step + 9) * x.sum(), m[1](batch(0, 0)), use_reentrant=True)
+        + checkpoint(
+            lambda x: looked_up(m, rank, step + 9) * x.sum(), m[1](batch(0, 0)), use_reentrant=True
+        )
     )
 )
 
@@ -151,7 +153,9 @@ def planned(job, loss_of):
         return train(job, model, optimizer, loss_of, range(9, 32)), None
     favourite = optimizer.schedule
     train(job, model, optimizer, loss_of, range(9, 32))
-    return model, {t.tensors[0]: t.sent_bytes for t in favourite.transfers if t.collective == "rows"}
+    return model, {
+        t.tensors[0]: t.sent_bytes for t in favourite.transfers if t.collective == "rows"
+    }
 
 
 @like_one_process
@@ -177,6 +181,8 @@ def frozen_layers_stop_travelling_until_they_thaw(job):
         model[0].requires_grad_(not (2 <= step < 8 or step >= 10))
         train(job, model, optimizer, steps=[step])
         sent.append(isinstance(job, OneProcess) or "0.0.weight" in optimizer.schedule.tensor_bytes)
-    without = [] if isinstance(job, OneProcess) or "shard" in job.mode else [5, 6, 7, 16, 17, 18, 19]
+    without = (
+        [] if isinstance(job, OneProcess) or "shard" in job.mode else [5, 6, 7, 16, 17, 18, 19]
+    )
     assert [step for step, travels in enumerate(sent) if not travels] == without
     return model

@@ -8,7 +8,7 @@ from ranks.jobs import cases_of
 launched = launches(
     "tables",
     under("torchrun", 3),
-    under("torchrun", 2, "mode=overlap"),
+    under("torchrun", 2, "mode=overlap+halves"),
     again("torchrun", 2, "mode=shard"),
     again("mpirun", 3, "transport=mpi"),
 )

@@ -9,7 +9,7 @@ looking = launches(
     "habits",
     under("torchrun", 3),
     under("torchrun", 2, "mode=overlap+shard"),
-    again("torchrun", 2, "mode=overlap"),
+    again("torchrun", 2, "mode=overlap+halves"),
 )
 
 

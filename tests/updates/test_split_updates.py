@@ -3,7 +3,7 @@
 import pytest
 import torch
 from launching import again, launches, under
-from ranks import situations, split_updates
+from ranks import clipping, situations, split_updates
 from ranks.jobs import cases_of, deferred, layers, one_by_one, sgd
 from torch import nn
 
@@ -27,6 +27,7 @@ trained = launches(
     "situations",
     again("torchrun", 2, "mode=overlap+shard"),
     again("torchrun", 2, "mode=overlap"),
+    again("torchrun", 2, "mode=overlap+halves"),
     again("torchrun", 3, "mode=overlap+shard"),
 )
 
@@ -34,6 +35,20 @@ trained = launches(
 @pytest.mark.parametrize("case", cases_of(situations))
 def test_situation(trained, case):
     trained.check(case)
+
+
+clipped = launches(
+    "clipping",
+    under("torchrun", 3, "mode=overlap+halves"),
+    again("torchrun", 2, "mode=overlap"),
+    again("torchrun", 2, "mode=shard"),
+    again("mpirun", 3, "mode=overlap+halves", "transport=mpi"),
+)
+
+
+@pytest.mark.parametrize("case", cases_of(clipping))
+def test_clipping(clipped, case):
+    clipped.check(case)
 
 
 MODEL = layers()

@@ -82,6 +82,8 @@ def answer(request: Request, given: Inputs, asked: Inputs) -> Answer:
     notes = [*asked.notes, *asked.unmeasured([t.sent_bytes or t.bytes for t in schedule.transfers])]
     if request.overlap and not workload.forward_seconds:
         notes.append("the layers have no forward times, so --overlap has no forward to hide behind")
+    elif request.overlap and workload.reads == "values" and not request.shard:
+        notes.append("the script reads its gradients before each update, which rules --overlap out")
     elif request.overlap and not schedule.overlaps:
         notes.append("--overlap gains nothing here, so this plan ends within its step")
     timeline = simulate(schedule, workload, network)

@@ -114,6 +114,8 @@ def _groups(answer: Answer) -> list[str]:
             held += f" .. {short_name(names[-1])} ({len(names)})"
         if transfer.sent_bytes is not None:
             held += f", as {size_text(transfer.sent_bytes)} of rows"
+        if transfer.collective == "halves":
+            held += ", in halves"
         if transfer.needed_at == "forward":
             held += " *"
         rows.append(
@@ -122,11 +124,11 @@ def _groups(answer: Answer) -> list[str]:
         )
     header = "group  lane       size   start ms     end ms  tensors"
     keys = ["* awaited by the next forward, not by step()"] * answer.schedule.overlaps
-    if gathers := answer.timeline.gathers:
+    if gathers := [g for g in answer.timeline.gathers if g.end_seconds > g.start_seconds]:
         first, last = gathers[-1].start_seconds, max(span.end_seconds for span in gathers)
         keys.append(
-            f"These are reduce-scatters, and all-gathers follow from {first * 1000:.3f} ms "
-            f"to {last * 1000:.3f} ms"
+            f"{'These' if answer.schedule.sharded else 'First halves'} are reduce-scatters, and "
+            f"all-gathers follow from {first * 1000:.3f} ms to {last * 1000:.3f} ms"
         )
     return [header, *abridged(rows, _SHOWN_GROUPS, "groups"), *keys] if rows else []
 

@@ -142,6 +142,7 @@ class Planner:
             overlap=self.config.overlap,
             shard=self.config.shard,
             element_bytes=self._element_bytes,
+            reader=survey.reader,
         )
 
     def close(self) -> None:

@@ -33,6 +33,7 @@ class Survey:
     candidates: tuple[Schedule, ...]
     hosts: tuple[str, ...]
     rank_compute_seconds: tuple[float, ...]
+    reader: str
 
 
 def take_survey(
@@ -52,8 +53,10 @@ def take_survey(
         times[:] = recorder.times(list(sizes))
     except Exception:  # The other ranks are waiting for this one's times, so it sends some.
         times[:] = np.inf
-    mine = socket.gethostname(), float(np.median(times[:, 1]))
-    hosts, compute = zip(*lanes.pool(mine, "Sharing the profile"), strict=True)
+    mine = socket.gethostname(), float(np.median(times[:, 1])), *recorder.habit()
+    hosts, compute, norms, readers = zip(*lanes.pool(mine, "Sharing the profile"), strict=True)
+    reader = next(filter(None, readers), "")
+    reads = "values" if reader else "norm" if any(norms) else None
     lanes.combine(torch.from_numpy(times), "Sharing the profile", dist.ReduceOp.MAX)
     touched = recorder.touches.sent_bytes(
         lambda rows: lanes.combine(rows, "Sharing the profile", dist.ReduceOp.MAX)
@@ -64,7 +67,7 @@ def take_survey(
     def plan() -> list[str]:
         if not np.isfinite(times).all():
             raise RuntimeError("a rank could not time its steps")
-        workload = summarise(times, sizes, touched)
+        workload = replace(summarise(times, sizes, touched), reads=reads)
         found = known or network.fit(samples, lanes.size)
         if config.shard:  # The solver takes the time of the whole update, and a rank did a part.
             workload = replace(workload, update_seconds=workload.update_seconds * lanes.size)
@@ -91,4 +94,4 @@ def take_survey(
         return answer
     candidates = tuple(map(Schedule.from_json, answer[2:]))
     workload, found = Workload.from_json(answer[0]), Network.from_json(answer[1])
-    return Survey(workload, found, candidates, hosts, compute)
+    return Survey(workload, found, candidates, hosts, compute, reader)

@@ -90,21 +90,23 @@ class _TracedStep:
     def result(self) -> Trace | None:
         if not (self.ended and self.arrivals and all(op.ended for op in self.tracer.operations)):
             return None
-        if len(transfers := self._spans("transfer")) != len(self.schedule.transfers):
+        transfers, gathers = self._spans("transfer"), self._spans("gather")
+        numbers = range(len(self.schedule.transfers))
+        if len(transfers) != len(numbers):
             return None
         return Trace(
             backward_start_seconds=self._since(self.arrivals[0]),
             backward_end_seconds=self._since(self.arrivals[-1]),
             step_seconds=self._since(self.ended),
-            transfers=transfers,
-            gathers=self._spans("gather"),
+            transfers=tuple(transfers[number] for number in numbers),
+            gathers=tuple(gathers.get(number, Span(0, 0, 0)) for number in numbers if gathers),
             waits=tuple(self.clock.pauses(self.began)),
         )
 
     def _since(self, mark: Mark) -> float:
         return self.clock.elapsed(self.began, mark)
 
-    def _spans(self, kind: str) -> tuple[Span, ...]:
+    def _spans(self, kind: str) -> dict[int, Span]:
         """An operation starts once it is issued and the one before it on its lane has ended."""
         spans: dict[int, Span] = {}
         free = [0.0] * self.schedule.lanes
@@ -116,4 +118,4 @@ class _TracedStep:
                 first = spans.get(number, Span(issued, min(max(issued, free[lane]), ended), ended))
                 spans[number] = Span(first.ready_seconds, first.start_seconds, ended)
                 free[lane] = ended
-        return tuple(spans[number] for number in sorted(spans))
+        return spans

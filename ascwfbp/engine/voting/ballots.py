@@ -18,7 +18,6 @@ class Intent(enum.IntEnum):
     LOOK = enum.auto()  # The script is using `.grad`. It may go on to more passes, or be alone.
     SYNCHRONIZE = enum.auto()  # It has said that its passes are over.
     STEP = enum.auto()
-    CLIP = enum.auto()  # Sharded, and so without the whole sums.
     CLOSURE = enum.auto()  # A step begins, and its closure will make the gradients.
     CONSOLIDATE = enum.auto()
     JOIN = enum.auto()  # It has run out of data.
@@ -32,10 +31,9 @@ class Change(enum.IntEnum):
 
 
 LOOKS = (Intent.LOOK, Intent.SYNCHRONIZE)
-WANT_SUMS = (*LOOKS, Intent.STEP, Intent.CLIP)
+WANT_SUMS = (*LOOKS, Intent.STEP)
 CALLS = {
     Intent.STEP: "step()",
-    Intent.CLIP: "clip_grad_norm_()",
     Intent.CLOSURE: "step(closure)",
     Intent.CONSOLIDATE: "consolidate_state_dict()",
 }

@@ -268,6 +268,8 @@ class Settler:
         wanted = any(b.whole for b in vote.ballots) or any(b.shown for b in peekers)
         if sent.buffers.splits_update and not wanted:
             sent.deliver(may_lend=False, only_sparse=True)
+            if vote.active[0].intent == Intent.STEP and not sent.buffers.sharded:
+                sent.start_gathering()
             return
         self.whole_was_wanted = any(ballot.whole for ballot in vote.active)
         sent.gather_sums()

@@ -36,6 +36,11 @@ class Standing:
         self._assigned: set[torch.Tensor] = set()  # Replaced by the script, once final.
         self._shared: dict[torch.Tensor, weakref.WeakSet[Standing]] = {}
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether another optimizer has some of the parameters."""
+        return bool(self._shared)
+
     def has_news(self) -> bool:
         return self._written or self._arrivals.total() != self.reduced_at
 

@@ -19,18 +19,18 @@ from ascwfbp.engine import Config, Engine, Extension, Intent
 from ascwfbp.engine.voting import NEEDS_REDUCED
 from ascwfbp.frontends import join
 from ascwfbp.frontends.horovod import Resting
+from ascwfbp.frontends.optimizer.norms import Norms
 from ascwfbp.frontends.optimizer.parameters import Parameters
 from ascwfbp.frontends.repeated_sum import RepeatedSum
 from ascwfbp.frontends.reports import Reports
 from ascwfbp.lanes.world import find_world
 from ascwfbp.reducer import Round
-from ascwfbp.reducer.snapshot import grads_of
 from ascwfbp.safeguards import neighbours
 from ascwfbp.safeguards.beside_ddp import BesideDDP
 from ascwfbp.safeguards.looks import Looks
 from ascwfbp.safeguards.replicas import Replicas
 from ascwfbp.safeguards.same_data import SameData
-from ascwfbp.updates import Updater, clip_parts, refuse_pieces
+from ascwfbp.updates import Updater, refuse_pieces
 from ascwfbp.updates.state import State
 from ascwfbp.updates.uses import Uses
 
@@ -70,6 +70,7 @@ class Adapter:
         self.engine = Engine(parameters, config, world, extensions, replicas)
         self._beside = BesideDDP(self.engine)
         self._looks = Looks(self.engine, replicas.masters, lambda: parameters.groups)
+        self._norms = Norms(self.engine, self._reduce)
         self._load_hook = None
         with contextlib.suppress(AttributeError):  # Old optimizers may skip torch's __init__.
             self._load_hook = original.register_load_state_dict_post_hook(self._share_loaded_state)
@@ -95,7 +96,9 @@ class Adapter:
         in_parts, result = self.config.splits_update, None
         if in_parts and extra:
             raise TypeError("With overlap= or shard=True, step() takes no argument but a closure.")
-        whole = not in_parts or torch_private.has_step_hooks(self.wrapper)  # They may read `.grad`.
+        if hooked := torch_private.has_step_hooks(self.wrapper):  # They may read `.grad`.
+            self._looks.values_read("a hook on the optimizer's step")
+        whole = hooked or not in_parts
         if closure is None:
             self._check_earlier_reads()
             self._reduce(Intent.STEP, whole, check=True)
@@ -128,6 +131,7 @@ class Adapter:
             self._looks.zeroed()
 
     def synchronize(self) -> None:
+        self._looks.values_read("optimizer.synchronize()")
         self._reduce(Intent.SYNCHRONIZE)
         self._synchronized = "synchronize"
 
@@ -140,19 +144,12 @@ class Adapter:
             self._skipping = False
 
     def clip(self, max_norm: float, norm_type: float) -> torch.Tensor:
-        sharded = self.config.shard
-        sent = self._reduce(Intent.CLIP if sharded else Intent.SYNCHRONIZE, deliver=not sharded)
+        norm = self._norms.clip(Intent.SYNCHRONIZE, max_norm, norm_type)
         self._synchronized = self._synchronized or "clip"
-        parameters = list(self._parameters().values())
+        if norm is not None:
+            return norm
         with unwatched():
-            if sent is None or self.engine.standing.is_final():
-                return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
-            norm, factor = clip_parts(sent, max_norm, norm_type)
-            if factor != 1:  # Then the local gradients still add up to the sum, if they go again.
-                for grad in filter(torch.is_tensor, grads_of(parameters)):
-                    grad.detach().mul_(factor)
-        self.engine.standing.guard()
-        return norm
+            return torch.nn.utils.clip_grad_norm_(self._parameters().values(), max_norm, norm_type)
 
     def consolidate(self) -> None:
         self.updater.before_saving()
@@ -188,7 +185,7 @@ class Adapter:
         return sent
 
     def _check_earlier_reads(self) -> None:
-        if self.engine.standing.is_final():
+        if self.engine.standing.is_final() or self._norms.has_measured():
             if self._synchronized == "synchronize" and not self._skipping:
                 warnings.warn(
                     "optimizer.step() called without optimizer.skip_synchronize() context after "
@@ -210,7 +207,7 @@ class Adapter:
         if self._whole_steps == WHOLE_STEPS:
             warnings.warn(
                 "overlap= has no effect, since the script uses the whole gradient before each "
-                "step, as clipping does. With shard=True, optimizer.clip_grad_norm_() overlaps.",
+                "step. optimizer.report() says where.",
                 stacklevel=4,
             )
         if sent is None:
@@ -250,6 +247,7 @@ class Adapter:
         if self._load_hook is not None:
             self._load_hook.remove()
         self._beside.close()
+        self._norms.close()
         self._looks.close()
         self.engine.close()
         self.updater.close(self.original)

@@ -10,6 +10,7 @@ from ascwfbp.reducer.transfers.transfer import Transfer
 KINDS: dict[str, type[Transfer]] = {
     "all_reduce": AllReduce,
     "reduce_scatter": ReduceScatter,
+    "halves": ReduceScatter,
     "rows": Rows,
 }
 

@@ -31,7 +31,9 @@ def measure_workload(job: Job) -> Workload:
         touches.count(name, parameter.grad)
     touched = touches.sent_bytes()
     gradients = [
-        Gradient(name, p.nbytes, forward + backward * ready[i], forward * needed[i], touched.get(name))
+        Gradient(
+            name, p.nbytes, forward + backward * ready[i], forward * needed[i], touched.get(name)
+        )
         for i, (name, p) in enumerate(named.items())
     ]
     gradients.sort(key=lambda gradient: gradient.ready_seconds)

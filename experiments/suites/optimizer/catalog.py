@@ -6,7 +6,12 @@ from dataclasses import dataclass
 
 from ascwfbp.commands.testbed.network import LOOPBACK
 from experiments.harness.links import BALANCED, WIRE_SHARES
-from experiments.workloads.catalog import HUGGING_FACE_MODELS, OWN_MODELS, PAPER_MODELS, TENSOR_MODELS
+from experiments.workloads.catalog import (
+    HUGGING_FACE_MODELS,
+    OWN_MODELS,
+    PAPER_MODELS,
+    TENSOR_MODELS,
+)
 
 
 @dataclass(frozen=True)
