@@ -50,8 +50,12 @@ def chosen_tables(workload: Workload, network: Network) -> list[Gradient]:
 
 def at_least(workload: Workload, network: Network) -> Workload:
     """For bounds: with each gradient as small as it can travel."""
-    smaller = {g.name for g in workload.gradients if _sent_bytes(g, network) < g.bytes}
-    return as_sent(workload, network, smaller)
+    if all(gradient.touched_bytes is None for gradient in workload.gradients):
+        return workload
+    gradients = (
+        replace(g, bytes=min(g.bytes, _sent_bytes(g, network))) for g in workload.gradients
+    )
+    return replace(workload, gradients=tuple(gradients))
 
 
 def as_sent(workload: Workload, network: Network, tables: Container[str] = ()) -> Workload:

@@ -20,12 +20,12 @@ from ascwfbp.solver.workload import Workload
 
 def cycle_lower_bound(workload: Workload, network: Network) -> float:
     """A cycle that no unsharded schedule beats, whatever its slices, order and lanes."""
-    workload = at_least(workload, network)
     same_step = lower_bound(workload, network)
+    update_per_byte = workload.update_seconds / max(workload.bytes, 1)
+    workload = at_least(workload, network)
     sizes, ready, needed, backward_end = _sent(workload)
     bound = backward_end + network.alone(0) + workload.update_seconds
     if len(sizes):
-        update_per_byte = workload.update_seconds / workload.bytes
         tails = update_per_byte * sizes - needed
         for per_message, per_byte in lines_under(network.link, workload.bytes):
             released = ready + network.latency_seconds + per_message

@@ -12,17 +12,16 @@ from ascwfbp.solver.cycle.bounds import cycle_lower_bound, sharded_lower_bound
 from ascwfbp.solver.cycle.grid import Grid
 from ascwfbp.solver.cycle.model import Layouts, Model
 from ascwfbp.solver.cycle.search import Found, search
-from ascwfbp.solver.halves import in_halves
+from ascwfbp.solver.halves import solve_halves
 from ascwfbp.solver.network import Network
 from ascwfbp.solver.rows import with_rows
 from ascwfbp.solver.schedule import MAX_LANES, Schedule, Transfer
 from ascwfbp.solver.simulator import simulate
-from ascwfbp.solver.split import piece_limit, split_large
+from ascwfbp.solver.split import piece_limit
 from ascwfbp.solver.strategies import solve
 from ascwfbp.solver.workload import Workload
 
 _ROUNDING = 1 + 1e-9
-_HALVED_GROUPS = 12
 
 
 def solve_cycle(
@@ -85,9 +84,7 @@ def _solve(
     else:
         bound = cycle_lower_bound(workload, network)
     if workload.reads == "norm" and not shard:
-        count, cap = lanes or min(max_lanes, 2), min(limit, workload.bytes // _HALVED_GROUPS + 1)
-        groups = solve(workload, network, "optimal", count, max_group_bytes=cap)
-        best = in_halves(split_large(groups, 2 * cap, count), workload, network)
+        best = solve_halves(workload, network, lanes or min(max_lanes, 2), limit)
     else:
         model = Model(Grid(workload, limit, overlap), network, shard, group_seconds, bound)
         best = _schedule(model, search(model, lanes, max_lanes), overlap)
