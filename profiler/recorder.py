@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +17,11 @@ from ascwfbp.solver import Gradient, Workload
 Array = NDArray[np.float64]
 
 
+class Table(NamedTuple):
+    touched_bytes: int
+    lead_seconds: float = 0.0  # Of a tied one's first share, beside which the rows are counted.
+
+
 @dataclass
 class _Step:
     """One cycle. It begins when a reduction ends, a moment that all ranks share."""
@@ -24,14 +31,21 @@ class _Step:
     computed: Mark | None = None
     ready: dict[str, Mark] = field(default_factory=dict)
     needed: dict[str, Mark] = field(default_factory=dict)
+    shared: dict[str, Mark] = field(default_factory=dict)
     reader: str = ""  # What read the gradients' values.
 
 
 class Recorder:
     """Whoever waits for the network meanwhile pauses `clock`."""
 
-    def __init__(self, device: torch.device, touches: Touches) -> None:
-        self.clock, self.touches = Clock(device), touches
+    def __init__(
+        self, device: torch.device, tables: Mapping[str, torch.Tensor], may_be_tied: list[str]
+    ) -> None:
+        """`tables` has the forms of the gradients whose touched rows are counted."""
+        self.clock, self._touches = Clock(device), Touches(tables)
+        self._rests = Touches({name: tables[name] for name in may_be_tied})
+        self.may_be_tied = self._rests.names
+        self._shares: dict[str, torch.Tensor] = {}
         self._steps: list[_Step] = []
         self._pack_seconds: list[float] = []
         self._reads_norm = False
@@ -46,6 +60,16 @@ class Recorder:
     def gradient_ready(self, name: str) -> None:
         if self._steps:
             self._steps[-1].ready[name] = self.clock.now()
+
+    def share_ready(self, name: str, share: torch.Tensor) -> None:
+        if self._steps:
+            self._steps[-1].shared[name], self._shares[name] = self.clock.now(), share
+
+    def gradient_packed(self, name: str, grad: torch.Tensor | None) -> None:
+        self._touches.count(name, grad)
+        if (share := self._shares.pop(name, None)) is not None and grad is not None:
+            grad = share.sub_(grad.detach()) if grad.shape == share.shape else grad
+        self._rests.count(name, grad)
 
     def parameters_needed(self, names: list[str]) -> None:
         if self._steps:
@@ -89,11 +113,26 @@ class Recorder:
             ]
         )
 
+    def tables(self, most: Callable[[torch.Tensor], object]) -> dict[str, Table]:
+        """`most` raises each of some numbers to its largest over the ranks."""
+        lags = [-self._lead(name) for name in self.may_be_tied]
+        most(least := torch.tensor([*lags, 0], dtype=torch.float64, device="cpu"))
+        leads = dict(zip(self.may_be_tied, (-least).tolist(), strict=False))
+        tied = {
+            n: Table(size, leads[n]) for n, size in self._rests.sent_bytes(most).items() if leads[n]
+        }
+        return tied | {name: Table(size) for name, size in self._touches.sent_bytes(most).items()}
+
+    def _lead(self, name: str) -> float:
+        steps = [step for step in self._steps if name in step.shared and name in step.ready]
+        leads = [self.clock.between(step.shared[name], step.ready[name]) for step in steps]
+        return max(float(np.median(leads or [0])), 0.0)
+
     def _since(self, step: _Step, mark: Mark | None) -> float:
         return 0.0 if mark is None else self.clock.between(step.began, mark)
 
 
-def summarise(times: Array, sizes: dict[str, int], touched: dict[str, int]) -> Workload:
+def summarise(times: Array, sizes: dict[str, int], tables: dict[str, Table]) -> Workload:
     """The typical step, from `Recorder.times` with each cell at its largest over the ranks.
 
     A gradient that no rank produced is ready at once, as its zeros need no waiting for.
@@ -109,16 +148,19 @@ def summarise(times: Array, sizes: dict[str, int], touched: dict[str, int]) -> W
     )
     forward = min(ready.values(), default=max(computed - update, 0.0))
     end = max(computed - update, forward, *ready.values())
-    gradients = [
-        Gradient(
-            name,
-            size,
-            ready.get(name, forward),
-            min(needed.get(name, 0.0), forward),
-            touched.get(name),
+    gradients = []
+    for name, size in sizes.items():
+        gradient = Gradient(
+            name, size, ready.get(name, forward), min(needed.get(name, 0.0), forward)
         )
-        for name, size in sizes.items()
-    ]
+        if table := tables.get(name):
+            early = (
+                max(gradient.ready_seconds - table.lead_seconds, 0.0)
+                if table.lead_seconds
+                else None
+            )
+            gradient = replace(gradient, touched_bytes=table.touched_bytes, early_seconds=early)
+        gradients.append(gradient)
     return Workload(
         gradients=tuple(sorted(gradients, key=lambda gradient: gradient.ready_seconds)),
         forward_seconds=forward,

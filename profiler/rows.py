@@ -30,6 +30,7 @@ class Touches:
         self._tables = {
             name: t for name, t in tensors.items() if is_table(t) and t.nbytes >= SMALLEST_BYTES
         }
+        self.names = list(self._tables)
         self._counts: dict[str, list[torch.Tensor]] = {name: [] for name in self._tables}
 
     @torch.no_grad()

@@ -47,6 +47,7 @@ def with_batch(workload: Workload, factor: float) -> Workload:
             g,
             ready_seconds=g.ready_seconds * factor,
             needed_seconds=g.needed_seconds * factor,
+            early_seconds=g.early_seconds and g.early_seconds * factor,
             touched_bytes=g.touched_bytes and min(round(g.touched_bytes * factor), g.bytes),
         )
         for g in workload.gradients

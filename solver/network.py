@@ -98,7 +98,7 @@ class Network(Document):
 
     def equivalent_bytes(self, transfer: Transfer) -> float:
         """The size of an all-reduce that costs as much. An all-gather is half of one."""
-        if transfer.collective == "rows":
+        if transfer.is_rows:
             return (transfer.sent_bytes or 0) * self.shards / 2
         return transfer.bytes / (2 if transfer.collective in ("reduce_scatter", "halves") else 1)
 

@@ -1,11 +1,12 @@
 """Chooses the tables of which only the touched rows travel, and plans around them.
 
-Every rank gets every other's rows, so they cost as much as an all-reduce of half their total.
+Every rank gets every other's rows, so they cost as much as an all-reduce of half their total. A
+tied table saves no bytes, but its dense share can leave early and only its rows come last.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from dataclasses import replace
 
 from ascwfbp.solver.network import Network
@@ -18,19 +19,23 @@ def with_rows(
     plan: Callable[[Workload], Schedule], workload: Workload, network: Network
 ) -> Schedule:
     """What `plan` makes of the workload as it is sent, with a transfer for each chosen table."""
-    tables = {g.name: g for g in chosen_tables(workload, network)}
-    found = plan(as_sent(workload, network, tables))
+    tables = {_rows_name(g): g for g in chosen_tables(workload, network)}
+    names = {table.name for table in tables.values()}
+    found = plan(as_sent(workload, network, names))
     if not tables:
         return found
     last = {name: number for number, t in enumerate(found.transfers) for name in t.tensors}
     transfers = []
     for number, transfer in enumerate(found.transfers):
         others = tuple(part for part in transfer.slices if part.tensor not in tables)
-        parts = [replace(transfer, slices=others)] if others else []
-        for table in (tables[n] for n in transfer.tensors if n in tables and last[n] == number):
-            lane = (transfer.lane + len(parts)) % found.lanes
-            whole = (Slice(table.name, 0, table.bytes),)
-            parts.append(Transfer(whole, lane, "rows", sent_bytes=table.touched_bytes))
+        kind = "all_reduce" if names & {part.tensor for part in others} else transfer.collective
+        parts = [replace(transfer, slices=others, collective=kind)] if others else []
+        for name, table in tables.items():
+            if number == max(last[name], last.get(table.name, 0)):
+                lane = (transfer.lane + len(parts)) % found.lanes
+                kind = "rows" if table.early_seconds is None else "tied_rows"
+                whole = (Slice(table.name, 0, table.bytes),)
+                parts.append(Transfer(whole, lane, kind, sent_bytes=table.touched_bytes))
         transfers += parts
     found = replace(found, transfers=tuple(transfers))
     step, bound = simulate(found, workload, network).step_seconds, found.lower_bound_seconds
@@ -38,48 +43,64 @@ def with_rows(
 
 
 def chosen_tables(workload: Workload, network: Network) -> list[Gradient]:
-    """Those that save more of the link than a message of their own and two more passes cost."""
+    """Those that save more time than a message of their own and two more passes cost."""
 
     def pays(table: Gradient) -> bool:
-        size = _sent_bytes(table, network)
+        size, saved = _sent_bytes(table, network), network.link(table.bytes) - network.link(0)
+        if table.early_seconds is not None:
+            saved = min(saved, table.ready_seconds - table.early_seconds)
         passes = workload.pack_seconds_per_byte * (table.bytes + 2 * size)
-        return network.alone(size) + passes < network.link(table.bytes) - network.link(0)
+        return network.alone(size) + passes < saved
 
     return [g for g in workload.gradients if _sent_bytes(g, network) < g.bytes and pays(g)]
 
 
 def at_least(workload: Workload, network: Network) -> Workload:
-    """For bounds: with each gradient as small as it can travel."""
+    """For bounds: with each gradient as small and as early as it can travel."""
     if all(gradient.touched_bytes is None for gradient in workload.gradients):
         return workload
     gradients = (
-        replace(g, bytes=min(g.bytes, _sent_bytes(g, network))) for g in workload.gradients
+        Gradient(g.name, min(g.bytes, _sent_bytes(g, network)), g.ready_seconds, g.needed_seconds)
+        if g.early_seconds is None
+        else Gradient(g.name, g.bytes, g.early_seconds, g.needed_seconds)
+        for g in workload.gradients
     )
-    return replace(workload, gradients=tuple(gradients))
+    return replace(workload, gradients=_in_order(gradients))
 
 
 def as_sent(workload: Workload, network: Network, tables: Container[str] = ()) -> Workload:
-    """With these tables as small all-reduces, and no choice of rows left.
+    """With the rows of these tables as small all-reduces, and no choice of rows left.
 
     Planners share out the update by bytes. What the tables lose of it goes ahead of forward,
-    since rows are always awaited in `step()`.
+    since tables are always awaited in `step()`.
     """
     if all(gradient.touched_bytes is None for gradient in workload.gradients):
         return workload
-    sizes = [_sent_bytes(g, network) if g.name in tables else g.bytes for g in workload.gradients]
-    first = workload.update_seconds * (1 - sum(sizes) / max(workload.bytes, 1))
-    gradients = tuple(
-        Gradient(
-            g.name, size, g.ready_seconds + first, (g.needed_seconds + first) * (size == g.bytes)
-        )
-        for g, size in zip(workload.gradients, sizes, strict=True)
+    parts = []
+    for g in workload.gradients:
+        if g.name not in tables:
+            parts.append((g.name, g.bytes, g.ready_seconds, g.needed_seconds))
+            continue
+        parts += [] if g.early_seconds is None else [(g.name, g.bytes, g.early_seconds, 0.0)]
+        parts.append((_rows_name(g), _sent_bytes(g, network), g.ready_seconds, 0.0))
+    first = workload.update_seconds * max(1 - sum(p[1] for p in parts) / max(workload.bytes, 1), 0)
+    gradients = (
+        Gradient(n, size, at + first, need and need + first) for n, size, at, need in parts
     )
     return replace(
         workload,
-        gradients=gradients,
+        gradients=_in_order(gradients),
         forward_seconds=workload.forward_seconds + first,
         update_seconds=workload.update_seconds - first,
     )
+
+
+def _rows_name(table: Gradient) -> str:
+    return f"the rows of {table.name}"
+
+
+def _in_order(gradients: Iterable[Gradient]) -> tuple[Gradient, ...]:
+    return tuple(sorted(gradients, key=lambda gradient: gradient.ready_seconds))
 
 
 def _sent_bytes(gradient: Gradient, network: Network) -> int:

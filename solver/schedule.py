@@ -15,7 +15,7 @@ MAX_LANES = 16
 CUT_BYTES = 16  # The solver cuts a tensor only at multiples of this, which suits every dtype.
 
 _CHOICES = {
-    "collective": ("all_reduce", "reduce_scatter", "rows", "halves"),
+    "collective": ("all_reduce", "reduce_scatter", "rows", "tied_rows", "halves"),
     "algorithm": ("auto",),
     "needed_at": ("step", "forward"),
 }
@@ -45,6 +45,7 @@ class Transfer:
     """One collective on one lane, over its slices packed end to end.
 
     "rows" carries the touched rows of one table, for which a rank usually sends `sent_bytes`.
+    "tied_rows" carries what is added to a table after earlier all-reduces have taken its head's share.
     "halves" is an all-reduce whose all-gather waits until `step()`.
     """
 
@@ -68,12 +69,16 @@ class Transfer:
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(f"unknown {name} {checks.show(value)}: use {', '.join(choices)}")
-        if self.collective == "rows":
+        if self.is_rows:
             checks.store(self, sent_bytes=checks.whole(self.sent_bytes or 0, "sent_bytes"))
             if len(self.slices) > 1 or self.needed_at != "step":
                 raise ValueError("a transfer of rows has one slice, and is needed at 'step'")
         elif self.sent_bytes is not None:
             raise ValueError(f"sent_bytes is for rows, and this is {self.collective}: leave it out")
+
+    @property
+    def is_rows(self) -> bool:
+        return self.collective in ("rows", "tied_rows")
 
     @property
     def tensors(self) -> tuple[str, ...]:
@@ -111,13 +116,19 @@ class Schedule(Document):
                 checks.store(self, **{name: checks.amount(value, name)})
         spans: dict[str, list[tuple[int, int]]] = {}
         for transfer in self.transfers:
-            for part in transfer.slices:
+            for part in transfer.slices if transfer.collective != "tied_rows" else ():
                 spans.setdefault(part.tensor, []).append((part.start_byte, part.stop_byte))
         for tensor, pieces in spans.items():
             _check_tiling(tensor, pieces)
         for name in (t.tensors[0] for t in self.transfers if t.collective == "rows"):
             if len(spans[name]) > 1:
                 raise ValueError(f"{checks.show(name)} travels as rows, so it cannot be cut")
+        for name in self.tied:
+            *kinds, last = (t.collective for t in self.transfers if name in t.tensors)
+            if set(kinds) != {"all_reduce"} or last != "tied_rows":
+                raise ValueError(
+                    f"the tied rows of {checks.show(name)} must follow its all-reduces"
+                )
         if self.sharded and self.halved:
             raise ValueError("a sharded schedule gathers weights, so it has no halves")
 
@@ -148,6 +159,11 @@ class Schedule(Document):
         return any(transfer.collective == "halves" for transfer in self.transfers)
 
     @property
+    def tied(self) -> list[str]:
+        """The tables that travel in two shares."""
+        return [t.tensors[0] for t in self.transfers if t.collective == "tied_rows"]
+
+    @property
     def outline(self) -> str:
         """Its groups, lanes and kinds, in a few words."""
         kinds = Counter(transfer.collective for transfer in self.transfers)
@@ -162,7 +178,7 @@ class Schedule(Document):
         """The size of each tensor, in order of first appearance."""
         sizes: dict[str, int] = {}
         for transfer in self.transfers:
-            for part in transfer.slices:
+            for part in transfer.slices if transfer.collective != "tied_rows" else ():
                 sizes[part.tensor] = sizes.get(part.tensor, 0) + part.bytes
         return sizes
 

@@ -153,6 +153,7 @@ def sharded(schedule: Schedule, overlap: bool = False) -> Schedule:
     transfers = tuple(
         replace(t, collective="reduce_scatter") if t.collective != "rows" else t
         for t in schedule.transfers
+        if t.collective != "tied_rows"
     )
     schedule = Schedule(transfers, schedule.strategy)
     return _deferred(schedule) if overlap else schedule

@@ -155,8 +155,14 @@ def _gather(
 
 def _packed(schedule: Schedule, workload: Workload, ready_seconds: list[float]) -> list[float]:
     ready_at = dict(zip((g.name for g in workload.gradients), ready_seconds, strict=True))
+    tied = [
+        g for g in workload.gradients if g.early_seconds is not None and g.name in schedule.tied
+    ]
+    early_at = ready_at | {
+        g.name: max(g.early_seconds or 0, workload.forward_seconds) for g in tied
+    }
     return [
-        max(ready_at[part.tensor] for part in transfer.slices)
+        max((ready_at if transfer.is_rows else early_at)[part.tensor] for part in transfer.slices)
         + workload.pack_seconds_per_byte * transfer.bytes
         for transfer in schedule.transfers
     ]

@@ -35,7 +35,7 @@ def _split(
     pieces = []
     for transfer in schedule.transfers:
         sizes = [part.bytes for part in transfer.slices]
-        is_large = size(sizes) > limit and transfer.collective != "rows"
+        is_large = size(sizes) > limit and not transfer.is_rows
         parts = _pieces(transfer.slices, limit) if is_large else [transfer.slices]
         pieces += [replace(transfer, slices=slices) for slices in parts]
     cut = dealt(Schedule(tuple(pieces), schedule.strategy), lanes)

@@ -17,7 +17,8 @@ from ascwfbp.solver.network import Floats
 class Gradient:
     """One tensor to reduce. Times count from the start of the step, so they include forward.
 
-    A table has `touched_bytes`: what a rank sends if only the rows that are not zero travel.
+    A table has `touched_bytes`: what a rank sends if only the rows that are not zero travel. If it
+    is tied, the head's dense share is ready at `early_seconds`, and the rows are what comes after.
     """
 
     name: str
@@ -25,6 +26,7 @@ class Gradient:
     ready_seconds: float
     needed_seconds: float = 0.0  # When forward first uses the parameter.
     touched_bytes: int | None = field(default=None, metadata=OPTIONAL)
+    early_seconds: float | None = field(default=None, metadata=OPTIONAL)
 
     def __post_init__(self) -> None:
         of = f"of {checks.text(self.name, 'the name of a gradient')[:200]!r}"
@@ -38,6 +40,13 @@ class Gradient:
             checks.store(
                 self, touched_bytes=checks.whole(self.touched_bytes, f"touched_bytes {of}")
             )
+        if self.early_seconds is not None:
+            early = checks.amount(
+                self.early_seconds, f"early_seconds {of}", high=self.ready_seconds
+            )
+            checks.store(self, early_seconds=early)
+            if self.touched_bytes is None:
+                raise ValueError(f"early_seconds {of} needs touched_bytes too")
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import optimizer as torch_optimizer
 from torch.utils import _foreach_utils
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.hooks import RemovableHandle
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -107,6 +108,22 @@ def other_users(tensor: torch.Tensor) -> int:
 def backward_id() -> int:
     """Identifies the running backward pass. A nested pass has its own number."""
     return int(torch._C._current_graph_task_id())
+
+
+def hook_each_backward(hooks_for: Callable[[Any], list[RemovableHandle]]) -> None:
+    """From now on `hooks_for(roots)` may hook the graph of each pass, for as long as it runs."""
+    original = vars(torch.autograd)["_engine_run_backward"]
+
+    @never_compiled
+    def run(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        hooks = hooks_for(roots) if kwargs.get("accumulate_grad") else []
+        try:
+            return original(roots, *args, **kwargs)
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    vars(torch.autograd)["_engine_run_backward"] = run
 
 
 def after_backward(callback: Callable[[], None]) -> None:

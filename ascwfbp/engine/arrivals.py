@@ -102,6 +102,10 @@ class Arrivals:
                 complete.append(name)
         return complete
 
+    def completes_next(self, name: str) -> bool:
+        """After `read`: whether its next arrival is expected to be its last."""
+        return not self.holding and self._counts.get(name, 0) + 1 == self.expected.get(name)
+
     def total(self) -> int:
         """Grows with each arrival."""
         return self._read + len(self._unread)

@@ -9,6 +9,7 @@ import torch
 
 from ascwfbp.compat import devices
 from ascwfbp.compat.grad_attribute import unwatched
+from ascwfbp.compat.torch_private import grad_of
 from ascwfbp.engine.arrivals import Arrivals
 from ascwfbp.engine.backward_end import BackwardEnd
 from ascwfbp.engine.config import Config
@@ -17,6 +18,7 @@ from ascwfbp.engine.frozen import Frozen
 from ascwfbp.engine.launch_order import LaunchOrder
 from ascwfbp.engine.planning.planner import Planner
 from ascwfbp.engine.planning.saved_schedule import check_names
+from ascwfbp.engine.shares import Shares
 from ascwfbp.lanes import Lanes
 from ascwfbp.lanes.agreement import require_same
 from ascwfbp.lanes.world import World
@@ -49,7 +51,7 @@ class Sender:
         self._find_world, self._pid = world, os.getpid()
         self._world: World | None = None
         self._unhooked: list[torch.Tensor] = []
-        self._frozen = Frozen()
+        self._frozen, self._shares = Frozen(), Shares(self._on_share)
         self._order: LaunchOrder | None = None
         self._laid_out = False
         self._backward_end = BackwardEnd(self._on_pass)
@@ -94,6 +96,29 @@ class Sender:
             self._order.gradient_ready()
         if may_leave:
             self._pass_on_arrivals()
+
+    @torch.no_grad()
+    def _on_share(self, name: str, share: torch.Tensor) -> None:
+        with self.arrivals.lock:
+            reducer, recorder, order = self.reducer, self.recorder, self._order
+            if reducer is None or order is None or self.arrivals.holding:
+                return
+            self._backward_end.watch()
+            reducer.buffers.streams.note()
+            self.free_buffers()
+            order.gradient_ready()
+            self._pass_on_arrivals()
+            entry = self.layout[name]
+            fits = all(entry.accepts(t) for t in (share, grad_of(entry.parameter)) if t is not None)
+            wanted = recorder is not None or reducer.awaits_share(name)
+            if not (wanted and fits and self.arrivals.completes_next(name)):
+                return
+            share = share.clone() if (old := grad_of(entry.parameter)) is None else share + old
+            if recorder is not None:
+                recorder.share_ready(name, share)
+            else:
+                reducer.share_ready(name, share)
+                self._pass_on_arrivals()
 
     def _pass_on_arrivals(self, pass_ended: bool = False) -> None:
         complete = self.arrivals.read()
@@ -151,6 +176,7 @@ class Sender:
         assert self.planner is not None and self.reducer is not None and self.lanes is not None
         if self.planner.end_round(self.step, self.reducer.pack_seconds):
             self._use_schedule(self.lanes, self.planner.schedule)
+        self._shares.watch({name: self.layout[name].parameter for name in self.planner.tied})
         # A profile needs every arrival's time, a GPU its stream, and sync="backward" every pass.
         every = self.planner.is_timing or self.reducer.on_gpu or self.config.sync == "backward"
         self.arrivals.place_triggers(None if every else self.reducer.group_of)
@@ -231,6 +257,7 @@ class Sender:
         for extension in self.extensions:
             extension.plan_dropped()
         self.planner = self.reducer = None
+        self._shares.watch({})
 
     def _compare_ranks(self, lanes: Lanes) -> None:
         self.parameters = self.listed = self.find_parameters()

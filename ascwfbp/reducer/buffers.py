@@ -69,6 +69,10 @@ class Group:
     capacity: int = 0  # How many rows a rank may send.
 
     @property
+    def is_tied(self) -> bool:
+        return self.collective == "tied_rows"
+
+    @property
     def is_scattered(self) -> bool:
         return self.collective in ("reduce_scatter", "halves")
 
@@ -119,6 +123,12 @@ class Buffers:
             for entry, (key, start, _) in zip(self.entries, self._spans, strict=True)
         ]
         self.groups = list(self._lay_out(entries, schedule))
+        tied = {group.batch.indices.start for group in self.groups if group.is_tied}
+        self.with_tables = [  # These must have arrived before a round can close.
+            group.number
+            for group, transfer in zip(self.groups, schedule.transfers, strict=True)
+            if transfer.is_rows or not tied.isdisjoint(group.carries)
+        ]
         self._own_users = self._users()
 
     def batch(self, indices: range) -> Batch:
@@ -163,7 +173,7 @@ class Buffers:
             if transfer.sent_bytes is not None:
                 rows = transfer.sent_bytes // entries[first].row_bytes
                 group.capacity = min(rows, entries[first].row_count)
-            if not group.is_sparse:
+            if not (group.is_sparse or group.is_tied):
                 stop = max(packed, *(index[name] + 1 for name in transfer.tensors))
                 group.batch, packed = self.batch(range(packed, stop)), stop
                 self._place(group, [(index[part.tensor], part) for part in transfer.slices])

@@ -38,6 +38,7 @@ class Packer:
         self.parameters = [entry.parameter for entry in self.entries]
         self._allocate = functools.partial(Buffers, self.entries, schedule)
         self.buffers = self._allocate()
+        self.shares: dict[int, torch.Tensor] = {}  # They are packed in place of tied tables.
         self._contexts: list[Any] = [None] * len(entries)
         self._has_complex = any(entry.template.is_complex() for entry in entries)
         self._addresses: list[int] = []
@@ -73,11 +74,15 @@ class Packer:
     def pack(self, batch: Batch, grads: Grads) -> bool:
         """Write zeros for a missing gradient. False if one does not fit its entry."""
         fits = (self._plain and self._pack_plain(batch, grads)) or self._pack_each(batch, grads)
-        if self.wire.compression is None and self.wire.before != 1:
-            for region in batch.regions:
-                if region.dtype not in WIDE_TYPES:
-                    region.mul_(self.wire.before)
+        for region in batch.regions:
+            self.scale_part(region)
         return fits
+
+    def scale_part(self, region: torch.Tensor) -> None:
+        """Ready this rank's part of a sum for its journey."""
+        wire = self.wire
+        if wire.compression is None and wire.before != 1 and region.dtype not in WIDE_TYPES:
+            region.mul_(wire.before)
 
     def scale_sum(self, message: torch.Tensor) -> None:
         """Finish a message that has arrived. This overlaps the wait for the later ones."""

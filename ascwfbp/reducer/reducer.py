@@ -52,6 +52,11 @@ class Reducer:
             for group in self.buffers.groups
             for index in group.batch.indices
         }
+        groups = self.buffers.groups
+        self._tied = {  # Each one's index, and the group that packs its first share.
+            self.entries[index].name: (index, next(g.number for g in groups if index in g.carries))
+            for index in (group.batch.indices.start for group in groups if group.is_tied)
+        }
         self.on_gpu = any(is_gpu(entry.device) for entry in self.entries)
         self._packed: int = 0
         self._fits: bool = True
@@ -65,8 +70,20 @@ class Reducer:
     def expect(self, names: Collection[str]) -> None:
         """Between rounds: from now on a group waits for these gradients, and for no others."""
         counts = Counter(map(self.group_of.get, names))
+        self._awaited_shares = {name for name in self._tied if name in names}
+        counts.update(self._tied[name][1] for name in self._awaited_shares)
         self._awaited = [counts[group.number] for group in self.buffers.groups]
         self._reset()
+
+    def awaits_share(self, name: str) -> bool:
+        return name in self._missing_shares and self._tied[name][1] >= self._packed
+
+    def share_ready(self, name: str, share: torch.Tensor) -> None:
+        """A tied table's gradient so far, in memory that is ours. Call `ready` next."""
+        index, number = self._tied[name]
+        self._packer.shares[index] = share
+        self._missing_shares.remove(name)
+        self._missing[number] -= 1
 
     def ready(self, names: list[str], issue: bool, pass_ended: bool) -> None:
         """Expected gradients are complete: issue the groups that waited for them. Never blocks.
@@ -77,6 +94,9 @@ class Reducer:
         for number, count in Counter(map(self.group_of.get, names)).items():
             if number is not None:
                 missing[number] -= count
+        for name in self._missing_shares.intersection(names if self._missing_shares else ()):
+            self._missing_shares.remove(name)
+            missing[self._tied[name][1]] -= 1
         last_too = pass_ended and len(missing) > 1 and not buffers.splits_update
         stop = len(missing) - (not last_too) if issue else 0
         if buffers.splits_update and names and max(missing) <= 0:
@@ -130,7 +150,8 @@ class Reducer:
         self._reset()
 
     def _reset(self) -> None:
-        self._missing = list(self._awaited)
+        self._missing, self._missing_shares = list(self._awaited), set(self._awaited_shares)
+        self._packer.shares.clear()
         self._round = Round(self._lanes, self._packer, self._scratch)
         self._sent = Snapshot([None] * len(self.entries), [-1] * len(self.entries))
         self._packed, self._fits = 0, True
@@ -143,11 +164,17 @@ class Reducer:
         began, transfer = time.perf_counter(), self._round.transfers[self._packed]
         self._packed += 1
         grads, indices = self._round.grads(transfer), transfer.group.batch.indices
-        self.buffers.streams.use(grads)
-        self._fits &= transfer.pack(grads)
+        packed, shares = grads, self._packer.shares
+        if shares and not transfer.group.is_tied:
+            packed = [shares.get(index, grad) for index, grad in zip(indices, grads, strict=True)]
+        # With no share, what counts is the table's gradient as its first group found it.
+        sees_grads = indices.start in shares or not transfer.group.is_tied
+        self.buffers.streams.use(packed)
+        self._fits &= transfer.pack(packed)
         self.pack_seconds += time.perf_counter() - began
-        place = slice(indices.start, indices.stop)
-        self._sent.grads[place], self._sent.versions[place] = Snapshot.of(grads)
+        if sees_grads:
+            place = slice(indices.start, indices.stop)
+            self._sent.grads[place], self._sent.versions[place] = Snapshot.of(grads)
 
     def _issue_next(self) -> None:
         if self._round.issued == self._packed:

@@ -70,9 +70,9 @@ class Round:
         self.used = used
         if not (self.is_whole and self.buffers.splits_update):
             self.collect_all()
-        for number in (rows := [g.number for g in self.buffers.groups if g.collective == "rows"]):
+        for number in self.buffers.with_tables:
             self.collect(number)
-        if rows:
+        if self.buffers.with_tables:
             self.lanes.confirm()
         while short := {t.group.batch.indices.start for t in self.transfers if t.lacked_room()}:
             self.resend(short)

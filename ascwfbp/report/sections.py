@@ -151,12 +151,11 @@ def _plan(observation: Observation, job: Job) -> Section:
         f"the predicted step is {milliseconds(predicted)} and the measured one "
         f"{milliseconds(measured)}."
     ]
-    rows_of = {t: t.sent_bytes for t in job.schedule.transfers if t.sent_bytes is not None}
-    sentences += [
-        f"{plain(t.tensors[0])} travels as rows: {size_text(rows_of[t])} from each rank, of "
-        f"{size_text(t.bytes)}."
-        for t in sorted(rows_of, key=lambda t: -t.bytes)[:SHOWN_TABLES]
-    ]
+    tables = sorted((t for t in job.schedule.transfers if t.is_rows), key=lambda t: -t.bytes)
+    for table in tables[:SHOWN_TABLES]:
+        how = "as rows" if table.collective == "rows" else "early from its head, and then as rows"
+        sizes = f"{size_text(table.sent_bytes or 0)} from each rank, of {size_text(table.bytes)}"
+        sentences.append(f"{plain(table.tensors[0])} travels {how}: {sizes}.")
     if observation.reader:
         sentences.append(
             f"overlap= cannot help this script: {plain(observation.reader)} needs the whole mean "

@@ -72,7 +72,7 @@ class Job:
 
         Without that option nobody has timed forward, so it is taken to mirror backward.
         """
-        tables = {t.tensors[0] for t in self.schedule.transfers if t.collective == "rows"}
+        tables = {t.tensors[0] for t in self.schedule.transfers if t.is_rows}
         was, fused = as_sent(self.workload, self.network, tables), []
         sizes = [gradient.bytes for gradient in was.gradients]
         for start, stop in pairwise([0, *bucket_stops(sizes, was.bytes // SEARCHED_GRADIENTS)]):

@@ -81,13 +81,14 @@ def one_by_one(optimizer, model):
 
 def deferred(schedule, halves=False):
     def later(number, transfer):
-        kind = "halves" if halves and number % 3 < 2 else transfer.collective
+        splits = halves and number % 3 < 2 and not {*transfer.tensors} & {*schedule.tied}
+        kind = "halves" if splits else transfer.collective
         return replace(transfer, collective=kind, needed_at="forward")
 
     if not isinstance(schedule, Schedule):
         return schedule
     pairs = enumerate(schedule.transfers)
-    return Schedule([t if t.collective == "rows" else later(n, t) for n, t in pairs])
+    return Schedule([t if t.is_rows else later(n, t) for n, t in pairs])
 
 
 def case(function):

@@ -33,6 +33,7 @@ from ranks.jobs import (
     train,
 )
 from ranks.tables import looked_up, tokens, with_table
+from ranks.tied import headed, tied
 
 STEPS = range(5)
 
@@ -151,6 +152,11 @@ def rows_stop_the_host_no_more_often(job):
 @like_one_process
 def rows_that_outgrow_their_room(job):
     return train(job, *with_table(job), lambda *at: looked_up(*at, 3 ** at[2]), range(10))
+
+
+@like_one_process
+def a_tied_table(job):
+    return train(job, *tied(job), lambda *at: headed(*at, 6 + 100 * (at[2] == 4)), range(7))
 
 
 @like_one_process

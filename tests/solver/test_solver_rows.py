@@ -40,6 +40,17 @@ def test_rows_pay_for_few_ranks_and_small_batches(plan):
     assert plan(JOB, link(2)).step_seconds < 0.185  # The whole table would take 0.16 s more.
 
 
+@pytest.mark.parametrize("plan", [solve, solve_cycle])
+def test_a_tied_table_leaves_early_and_its_rows_last(plan):
+    table = Gradient("table", 4 * 10**6, 0.15, 0, 10**5, early_seconds=0.05)
+    found = plan(replace(JOB, gradients=[*LAYERS, table], reads="norm"), link(2))
+    assert found.tied == ["table"] and found.transfers[0].tensors[0] == "table"
+    assert found.tensor_bytes["table"] == table.bytes
+    assert found.step_seconds < 0.18  # At the end, the table would take 0.03 s more.
+    with pytest.raises(ValueError, match="must follow its all-reduces"):
+        Schedule(found.transfers[::-1])
+
+
 def test_published_strategies_and_shards_send_tables_whole():
     assert not rows_of(solve(JOB, link(2), "mg-wfbp"))
     assert not rows_of(solve_cycle(JOB, link(2), shard=True))
@@ -70,7 +81,9 @@ def test_plans_send_everything_and_respect_the_bounds(seed):
         g if share is None else replace(g, touched_bytes=int(g.bytes * share))
         for g, share in zip(job.gradients, shares, strict=True)
     ]
-    job = replace(job, gradients=gradients)
+    if gradients[-1].touched_bytes is not None and seed % 2:
+        gradients[-1] = replace(gradients[-1], early_seconds=gradients[0].ready_seconds)
+    job = replace(job, gradients=gradients, reads=rng.choice([None, "norm"]))
     for plan, bound in ((solve, lower_bound), (solve_cycle, cycle_lower_bound)):
         found = Schedule.from_json(plan(job, network).to_json())
         step = simulate(found, job, network).step_seconds

@@ -18,7 +18,7 @@ def of_network(interface: str, transport: str, network: Network) -> str:
 
 def of_plan(step: int, schedule: Schedule, sizes: dict[str, int]) -> Iterator[str]:
     total = sum(sizes.values())
-    sent = f", sent as {size_text(schedule.sent_bytes)}" * (schedule.sent_bytes != total)
+    sent = f", sent as {size_text(schedule.sent_bytes)}" * (schedule.sent_bytes < total)
     yield (
         f"from step {step}, {schedule.strategy} schedule: {count_text(len(sizes), 'gradient')} "
         f"({size_text(total)}{sent}) in {schedule.outline}"

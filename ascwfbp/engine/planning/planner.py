@@ -23,13 +23,13 @@ from ascwfbp.engine.planning.step_timer import StepTimer
 from ascwfbp.lanes import Lanes
 from ascwfbp.profiler.observation import Observation
 from ascwfbp.profiler.recorder import Recorder
-from ascwfbp.profiler.rows import Touches
 from ascwfbp.reducer import Entry, lanes_needed
 from ascwfbp.solver import Network, Schedule, buckets
 from ascwfbp.solver.shortlist import sharded
 
 UNTIMED_ROUNDS = 2  # They allocate memory, and compare the weights.
 DEFAULT_LANES = 2
+TIED_AMONG_LAST = 8  # A table that lookups read is among the last gradients to be ready.
 
 
 class Tuner(Protocol):
@@ -71,7 +71,7 @@ class Planner:
         self._has_settled = False
         self.recorder: Recorder | None = None
         if isinstance(config.schedule, Schedule):
-            self._use(fit(config.schedule, layout, config.shard, strict=first_layout))
+            self._use(fit(config.schedule, layout, config, strict=first_layout))
         else:
             self._open_lanes(1)
             if config.lanes is None and not lanes.concurrent:
@@ -86,6 +86,11 @@ class Planner:
         """Whether it needs to hear of every gradient."""
         return self.recorder is not None or self._timer.is_tracing
 
+    @property
+    def tied(self) -> list[str]:
+        """The tables whose first share is wanted."""
+        return self.schedule.tied if self.recorder is None else self.recorder.may_be_tied
+
     def gradient_ready(self, name: str) -> None:
         self._timer.gradient_ready()
         if self.recorder is not None:
@@ -95,7 +100,7 @@ class Planner:
         """`.grad` is still this rank's own."""
         if self.recorder is not None:
             for name, entry in self._layout.items():
-                self.recorder.touches.count(name, grad_of(entry.parameter))
+                self.recorder.gradient_packed(name, grad_of(entry.parameter))
 
     def end_round(self, step: int, pack_seconds: float) -> bool:
         """Returns whether the schedule has other transfers from now on."""
@@ -158,7 +163,8 @@ class Planner:
         """Profile the next rounds, and solve. Returns the reason if there is no plan."""
         chooses = strategy == "optimal" and not self.config.shard
         tables = {name: e.template for name, e in self._layout.items() if chooses and e.is_table}
-        recorder = self.recorder = Recorder(self.device, Touches(tables))
+        last = list(self._plan.tensor_bytes)[-TIED_AMONG_LAST:] * (self.config.compression is None)
+        recorder = self.recorder = Recorder(self.device, tables, [n for n in last if n in tables])
         self.lanes.clocks["profile"] = recorder.clock
         recorder.reduction_ended()
         yield from _rounds(PROFILE_ROUNDS)

@@ -58,7 +58,7 @@ def take_survey(
     reader = next(filter(None, readers), "")
     reads = "values" if reader else "norm" if any(norms) else None
     lanes.combine(torch.from_numpy(times), "Sharing the profile", dist.ReduceOp.MAX)
-    touched = recorder.touches.sent_bytes(
+    tables = recorder.tables(
         lambda rows: lanes.combine(rows, "Sharing the profile", dist.ReduceOp.MAX)
     )
     count, largest = config.lanes or MOST_LANES, sum(sizes.values())
@@ -67,7 +67,7 @@ def take_survey(
     def plan() -> list[str]:
         if not np.isfinite(times).all():
             raise RuntimeError("a rank could not time its steps")
-        workload = replace(summarise(times, sizes, touched), reads=reads)
+        workload = replace(summarise(times, sizes, tables), reads=reads)
         found = known or network.fit(samples, lanes.size)
         if config.shard:  # The solver takes the time of the whole update, and a rank did a part.
             workload = replace(workload, update_seconds=workload.update_seconds * lanes.size)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 
+from ascwfbp.engine.config import Config
 from ascwfbp.reducer import Entry
 from ascwfbp.solver import Schedule, Slice, Transfer
 from ascwfbp.solver.shortlist import sharded
@@ -22,18 +23,23 @@ def check_names(schedule: Schedule, parameters: dict[str, torch.Tensor]) -> None
         )
 
 
-def fit(schedule: Schedule, layout: dict[str, Entry], shard: bool, strict: bool) -> Schedule:
+def fit(schedule: Schedule, layout: dict[str, Entry], config: Config, strict: bool) -> Schedule:
     """The schedule without the tensors that do not travel, plus a group for those it omits.
 
     With `strict`, which holds until the job first changes its parameters, it may omit no dense
     one. A plain schedule's groups serve a sharded job too.
     """
     entries = {name: entry for name, entry in layout.items() if not entry.gathered}
-    sizes = schedule.tensor_bytes
+    sizes, shard = schedule.tensor_bytes, config.shard
     transfers = []
     for transfer in schedule.transfers:
         if transfer.collective == "rows":
             transfers += _fit_rows(transfer, layout.get(transfer.tensors[0]), shard)
+            continue
+        if transfer.collective == "tied_rows":
+            table = entries.get(transfer.tensors[0])
+            if table and table.is_table and not shard and config.compression is None:
+                transfers.append(transfer)
             continue
         slices = tuple(part for part in transfer.slices if part.tensor in entries)
         for part in slices:

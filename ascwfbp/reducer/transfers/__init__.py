@@ -5,6 +5,7 @@ from ascwfbp.reducer.transfers.all_reduce import AllReduce
 from ascwfbp.reducer.transfers.reduce_scatter import ReduceScatter
 from ascwfbp.reducer.transfers.rows import Rows
 from ascwfbp.reducer.transfers.sparse_rows import SparseRows
+from ascwfbp.reducer.transfers.tied_rows import TiedRows
 from ascwfbp.reducer.transfers.transfer import Transfer
 
 KINDS: dict[str, type[Transfer]] = {
@@ -12,6 +13,7 @@ KINDS: dict[str, type[Transfer]] = {
     "reduce_scatter": ReduceScatter,
     "halves": ReduceScatter,
     "rows": Rows,
+    "tied_rows": TiedRows,
 }
 
 __all__ = ["SparseRows", "Transfer", "kind_of"]

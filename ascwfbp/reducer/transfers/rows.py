@@ -44,13 +44,9 @@ class Rows(AllReduce):
     @torch.no_grad()
     def pack(self, grads: Grads) -> bool:
         fits, table = super().pack(grads), self.packer.buffers.views[self.index]
-        self._whole = self.capacity * self.entry.row_bytes * self.lanes.size >= 2 * table.nbytes
+        self._whole = self._costs_as_much_as_all(self.capacity)
         self._parcels = Parcels(self.entry, self.lanes.size, 0 if self._whole else self.capacity)
-        flags, (rows, (indices,), values) = touched(table), self._parcels[self.lanes.rank]
-        rows.copy_(flags.sum())
-        # Rows of zeros fill the room that is left, so the host need not know the count.
-        indices.copy_(flags.byte().argsort(descending=True, stable=True)[: len(indices)])
-        torch.index_select(table, 0, indices, out=values)
+        self._pick(table)
         return fits
 
     def start(self, scratch: tuple[torch.Tensor, ...] = ()) -> None:
@@ -64,7 +60,7 @@ class Rows(AllReduce):
         if self._running:
             self.packer.buffers.streams.use([self._parcels.data])
             super().wait(what)
-            self._add_up()
+            self._arrived()
             self._counts = Fetch(self._parcels.counts())
 
     def lacked_room(self) -> bool:
@@ -82,9 +78,22 @@ class Rows(AllReduce):
         self.group.capacity = min(int(wanted), self.entry.row_count)
         del self._parcels, self._counts
 
-    def _add_up(self) -> None:
-        table = self.packer.buffers.views[self.index]
-        table.index_fill_(0, self._parcels[self.lanes.rank].indices[0], 0)
+    def _costs_as_much_as_all(self, rows: int) -> bool:
+        return rows * self.entry.row_bytes * self.lanes.size >= 2 * self.entry.template.nbytes
+
+    def _pick(self, table: torch.Tensor) -> None:
+        """Rows of zeros fill the room that is left, so the host need not know the count."""
+        flags, (rows, (indices,), values) = touched(table), self._parcels[self.lanes.rank]
+        rows.copy_(flags.sum())
+        indices.copy_(flags.byte().argsort(descending=True, stable=True)[: len(indices)])
+        torch.index_select(table, 0, indices, out=values)
+
+    def _arrived(self) -> None:
+        own = self._parcels[self.lanes.rank].indices[0]
+        self.packer.buffers.views[self.index].index_fill_(0, own, 0)
+        self._add_parcels()
+
+    def _add_parcels(self) -> None:
         for _, (indices,), values in map(self._parcels.__getitem__, range(self.lanes.size)):
             self.packer.scale_sum(values)
-            table.index_add_(0, indices, values)
+            self.packer.buffers.views[self.index].index_add_(0, indices, values)

@@ -41,5 +41,5 @@ class SparseRows(Rows):
         if self.total is not None and used[self.index]:
             self.entry.parameter.grad = self.total.clone()
 
-    def _add_up(self) -> None:
-        """That takes the counts, and so is left to `commit`."""
+    def _arrived(self) -> None:
+        """Adding up takes the counts, and so is left to `commit`."""

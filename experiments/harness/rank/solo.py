@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -35,6 +37,12 @@ def measure_workload(job: Job) -> Workload:
             name, p.nbytes, forward + backward * ready[i], forward * needed[i], touched.get(name)
         )
         for i, (name, p) in enumerate(named.items())
+    ]
+    # For a bound, a tied table's share from the head is there as backward starts.
+    holders = Counter(p for _, p in job.model.named_parameters(remove_duplicate=False))
+    gradients = [
+        replace(g, touched_bytes=0, early_seconds=forward) if holders[named[g.name]] > 1 else g
+        for g in gradients
     ]
     gradients.sort(key=lambda gradient: gradient.ready_seconds)
     return Workload(tuple(gradients), forward, backward, update)
