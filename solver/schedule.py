@@ -45,7 +45,7 @@ class Transfer:
     """One collective on one lane, over its slices packed end to end.
 
     "rows" carries the touched rows of one table, for which a rank usually sends `sent_bytes`.
-    "tied_rows" carries what is added to a table after earlier all-reduces have taken its head's share.
+    "tied_rows" carries what a table gets after earlier all-reduces took its head's share.
     "halves" is an all-reduce whose all-gather waits until `step()`.
     """
 

@@ -54,6 +54,8 @@ def closure():
     model = nn.Linear(3, 2)
     return model, lambda: model(x).sum()
 
+def table(): return nn.Embedding(5000, 16), torch.tensor([1, 2, 2, 7, 9])
+
 def bare(): return nn.Linear(3, 2)
 def frozen(): return nn.Linear(3, 2).requires_grad_(False), x
 def detached(): return nn.Linear(3, 2), lambda: 1.0
@@ -69,6 +71,13 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
     sys.modules.pop("my_models", None)
+
+
+def test_a_table_s_touched_rows_reach_the_plan(capsys):
+    assert main(["profile", "my_models:table", "-o", "layers.json"]) == 0
+    assert [g.touched_bytes for g in Workload.load("layers.json").gradients] == [5 * (8 + 64)]
+    assert main(["plan", "layers.json", "--latency", "1ms", "--bandwidth", "10Mbit"]) == 0
+    assert "weight, as 360 B of rows" in capsys.readouterr().out
 
 
 def test_a_model_s_times_are_where_they_happen(capsys):

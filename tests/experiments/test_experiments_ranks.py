@@ -28,7 +28,7 @@ def namespaces():
 @pytest.mark.slow
 def test_a_short_bench_on_the_testbed(tmp_path, capsys):
     peers = ["horovod-gloo", "best-ddp", "ours-buckets"]
-    options = ["--models=cnn", "--rounds=2", "--steps=1", "--ddp-bucket-mib=2"]
+    options = ["--models=cnn", "--rates=1gbit", "--rounds=2", "--steps=1", "--ddp-bucket-mib=2"]
     assert bench.main([*options, "--peers", *peers, f"--output={tmp_path}"]) == 0
 
     assert "| CNN (real) | 1 Gb/s | 2 | 3 | 5 |" in capsys.readouterr().out  # The losses.
@@ -43,6 +43,17 @@ def test_a_short_bench_on_the_testbed(tmp_path, capsys):
     assert last.name == "network.0.0.weight"
     assert last.needed_seconds < first.needed_seconds < first.ready_seconds < last.ready_seconds
     assert {plot.name for plot in tmp_path.glob("*.png")} == {"bench.png", "bench-losses.png"}
+
+
+@pytest.mark.slow
+def test_all_peers_find_the_same_losses_on_a_tied_decoder_that_clips(tmp_path, capsys):
+    options = ["--models=tied", "--rates=half", "--rounds=1", "--steps=1", "--ddp-bucket-mib=2"]
+    peers = ["--peers", "horovod-gloo", "best-ddp", "ours-overlap"]
+    assert bench.main([*options, *peers, f"--output={tmp_path}"]) == 0
+    assert "| yes |" in capsys.readouterr().out
+    workload = Workload.load(tmp_path / "workloads" / "tied-2.json")
+    (rate,) = set(pd.read_csv(tmp_path / "trials.csv")["bits_per_second"])
+    assert 8 * workload.bytes / rate == pytest.approx(workload.compute_seconds / 2, rel=0.06)
 
 
 def test_a_hostfile_over_real_ssh(tmp_path, namespaces):

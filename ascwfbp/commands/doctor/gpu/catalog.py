@@ -10,6 +10,7 @@ CHECKS = {
     "mixed": "layers on the CPU and on the GPU, with reentrant checkpoints",
     "gloo": 'transport="gloo"',
     "overlap": "overlap=model",
+    "tables": "touched rows, a tied table, and clipping under overlap=model",
     "shard": "shard=True",
     "both": "overlap=model with shard=True",
     "waits": "the host's waits in a steady step",

@@ -26,7 +26,7 @@ from ascwfbp.compat import devices
 from ascwfbp.compat.versions import OldTorchError
 from ascwfbp.lanes import Lanes
 from ascwfbp.lanes.world import find_world
-from ascwfbp.solver import layout
+from ascwfbp.solver import Schedule, layout
 
 TUNING_STEPS = 32
 
@@ -159,6 +159,27 @@ def overlap(job: Job) -> None:
     job.train(optimizer, clip=False)
 
 
+def tables(job: Job) -> None:
+    """Two of the weights serve as tables, and the first as the head too."""
+    tied, untied = (job.model.get_parameter(name) for name in ("0.0.weight", "1.0.weight"))
+
+    def forward(values: torch.Tensor, rank: int) -> torch.Tensor:
+        found = [nn.functional.embedding(values.argmax(1), table) for table in (tied, untied)]
+        return nn.functional.linear(job.model[2:](found[0] + found[1]), tied)
+
+    whole = {t.tensors[0]: t for t in training.one_by_one(job.model).transfers}
+    head, lookups = whole.pop("0.0.weight"), whole.pop("1.0.weight")
+    halves = [replace(t, collective="halves", needed_at="forward") for t in whole.values()]
+    rows = [replace(lookups, collective="rows"), replace(head, collective="tied_rows")]
+    optimizer = job.optimizer(schedule=Schedule((head, *halves, *rows)), overlap=job.model)
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        for loss in job.losses(step, forward):
+            loss.backward()
+        nn.utils.clip_grad_norm_(job.model.parameters(), 0.1)
+        optimizer.step()
+
+
 def compiled(job: Job) -> None:
     optimizer = job.optimizer(schedule="optimal", timeout=5 * TIMEOUT)
     if not job.alone:
@@ -227,6 +248,7 @@ CHECKS: dict[str, Check] = {
     "mixed": against_one_process(mixed),
     "gloo": against_one_process(gloo),
     "overlap": against_one_process(overlap),
+    "tables": against_one_process(tables),
     "shard": against_one_process(functools.partial(tuned, shard=True)),
     "both": against_one_process(functools.partial(tuned, overlap=True, shard=True)),
     "program": _if_torch_has_it(against_one_process(program)),
