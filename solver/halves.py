@@ -38,7 +38,7 @@ def solve_halves(workload: Workload, network: Network, lanes: int, limit: int) -
             replace(t, slices=tuple(Slice(name, 0, sizes[name]) for name in t.tensors))
             for t in solve(lighter, network, "optimal", lanes, max_group_bytes=most).transfers
         )
-        groups = split_large(Schedule(transfers), min(limit, 2 * cap), lanes)
+        groups = split_large(Schedule(transfers), max(min(limit, 2 * cap), 1), lanes)
         found.append(in_halves(groups, workload, network))
         halved = {n for t in found[-1].transfers if t.collective == "halves" for n in t.tensors}
     return min(found, key=lambda plan: simulate(plan, workload, network).step_seconds)

@@ -37,12 +37,16 @@ def is_split(optimizer):
     )
 
 
-def clipping(between, split=lambda step: False):
+def skipping(model, rank, step):
+    return loss(model[rank % 2 :], rank, step)
+
+
+def clipping(between, split=lambda step: False, loss_of=skipping):
     def run(job):
         (model, optimizer), seen = fresh(job), []
         for step in range(9):
             optimizer.zero_grad(set_to_none=step < 5)
-            job.backward(lambda rank: with_gaps(model, rank, step))
+            job.backward(lambda rank: loss_of(model, rank, step))
             seen.append(between(job, model, step))
             assert is_split(optimizer) or not (step and split(step))
             optimizer.step()
@@ -93,6 +97,8 @@ def only_some_parameters(job, model, step):
 
 
 overlap_survives_any_norm = clipping(any_norm, lambda step: True)
+a_rank_without_a_pass = clipping(any_norm, lambda step: step % 3, with_gaps)
+a_layer_dropped_beside_such_a_rank = clipping(with_a_layer_dropped, loss_of=with_gaps)
 a_norm_logged_by_one_rank_first = clipping(logged_by_one_rank_first)
 a_norm_logged_by_one_rank_after = clipping(logged_by_one_rank_after, lambda step: step % 2 == 0)
 the_clipped_mean_is_read = clipping(read_after)

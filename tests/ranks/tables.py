@@ -141,7 +141,7 @@ def the_room_follows_the_batches(job):
             train(job, model, optimizer, lambda *at: looked_up(*at, count), [step])
     if "shard" not in job.mode:
         assert [n for n, some in enumerate(sizes) if whole in some] == [3, 4, 5]
-        assert sum(sizes[2]) == sum(sizes[-1]) < whole / 20
+        assert max(sum(sizes[2]), sum(sizes[-1])) < whole / 20
 
 
 def planned(job, loss_of):

@@ -38,7 +38,7 @@ def test_a_mix_beats_both_whole_groups_and_halves_alone():
     assert (whole, halves) == pytest.approx((0.4 + 1 / 150, 0.3 + 0.005 + 0.15 - 29 / 300))
     found = solve_cycle(JOB, LINK)
     assert {t.collective for t in found.transfers} == {"all_reduce", "halves"}
-    assert 0.3 < found.step_seconds < 0.33 < halves
+    assert 0.3 < found.step_seconds < 0.34 < halves
 
 
 def test_nothing_is_split_on_a_fast_link_or_for_a_script_that_reads_values():

@@ -99,13 +99,13 @@ class Norms:
         return None if norm is None else (sent, norm)
 
     def _scale(self, sent: Round, factor: float) -> None:
-        if factor != 1:
-            with unwatched():
+        with unwatched():
+            if factor != 1:
                 scale_parts(sent, factor)
                 # Then the local gradients still add up to the sums, if they go again.
                 for grad in filter(torch.is_tensor, grads_of(sent.packer.parameters)):
                     grad.detach().mul_(factor)
-        self._engine.standing.guard()
+            self._engine.standing.guard()
 
 
 def _trained(parameters: Any) -> list[int]:
