@@ -113,7 +113,7 @@ class Sender:
             wanted = recorder is not None or reducer.awaits_share(name)
             if not (wanted and fits and self.arrivals.completes_next(name)):
                 return
-            share = share.clone() if (old := grad_of(entry.parameter)) is None else share + old
+            share = self._shares.kept(name, share, grad_of(entry.parameter))
             if recorder is not None:
                 recorder.share_ready(name, share)
             else:

@@ -27,13 +27,24 @@ class Shares:
     def __init__(self, on_share: Callable[[str, torch.Tensor], None]) -> None:
         self._on_share = on_share
         self._names: dict[torch.Tensor, str] = {}
+        self._rooms: dict[str, torch.Tensor] = {}  # New memory in each step would cost page faults.
 
     def watch(self, tables: Mapping[str, torch.Tensor]) -> None:
         """Exactly these."""
         self._names = {table: name for name, table in tables.items()}
+        self._rooms = {name: room for name, room in self._rooms.items() if name in tables}
         if tables:
             _start()
         (_watching.add if tables else _watching.discard)(self)
+
+    def kept(self, name: str, share: torch.Tensor, earlier: torch.Tensor | None) -> torch.Tensor:
+        """The share and what earlier passes left, in memory that is ours until the next call."""
+        if name not in self._rooms:
+            self._rooms[name] = torch.empty_like(share)
+        room = self._rooms[name]
+        return (
+            room.copy_(share) if earlier is None else torch.add(share, earlier.to_dense(), out=room)
+        )
 
     def hooks(self, roots: Sequence[Any]) -> Iterator[RemovableHandle]:
         left = dict(self._names)

@@ -76,8 +76,11 @@ class GlooLane:
         return self._exchange(runs, buffer.nbytes, add_up)
 
     def reduce_scatter(self, buffer: torch.Tensor, scratch: torch.Tensor | None = None) -> Work:
-        runs, add_up = halves.reduce_scatter(self._group, buffer, scratch)
-        return self._exchange(runs, buffer.nbytes // self._group.size(), add_up)
+        if self.downward is None or buffer.nbytes // self._group.size() <= TWO_WAY_BYTES:
+            runs, add_up = halves.reduce_scatter(self._group, buffer, scratch)
+            return self._exchange(runs, 0, add_up)
+        up, down, add_up = halves.reduce_scatter_in_place(self._group, buffer, scratch)
+        return AllOf(self.downward.exchange(down, 0), self._exchange(up, 0, add_up))
 
     def all_gather(self, buffer: torch.Tensor) -> Work:
         run_bytes = buffer.nbytes // self._group.size()

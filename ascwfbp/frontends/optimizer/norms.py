@@ -33,7 +33,7 @@ _standing_in: weakref.WeakSet[Norms] = weakref.WeakSet()
 class Norms:
     def __init__(self, engine: Engine, reduce: Reduce) -> None:
         self._engine, self._reduce, self._pid = engine, reduce, os.getpid()
-        if engine.config.splits_update and engine.config.sync == "use":
+        if engine.config.sync == "use":
             _standing_in.add(self)
             _help_torch()
 
@@ -43,7 +43,11 @@ class Norms:
     def has_measured(self) -> bool:
         """Whether GradScaler can have got its verdict from the parts."""
         standing = self._engine.standing
-        return self in _standing_in and standing.has_unseen_sums() and not standing.has_news()
+        unseen = standing.has_unseen_sums() and not standing.has_news()
+        return unseen and self in _standing_in and self._engine.config.splits_update
+
+    def is_final(self) -> bool:
+        return self._engine.standing.is_final()
 
     @torch_private.outside_compiler
     def clip(
@@ -62,11 +66,13 @@ class Norms:
         self._scale(sent, float((max_norm / (total + 1e-6)).clamp(max=1)))
         return total.to(forms[0][1])
 
-    def unscale(self, factor: float) -> bool | None:
-        """A collective. Whether the mean is finite, or None if `.grad` has it, still scaled."""
-        if (found := self._measure(Intent.LOOK, math.inf, [UNSCALE, factor, 0])) is None:
+    def unscale(self, factor: torch.Tensor) -> bool | None:
+        """A collective. Whether the mean is finite, or None if torch must find out."""
+        if not self._engine.config.splits_update:
             return None
-        self._scale(found[0], factor)
+        if (found := self._measure(Intent.LOOK, math.inf, [UNSCALE, float(factor), 0])) is None:
+            return None
+        self._scale(found[0], float(factor))
         return math.isfinite(found[1])
 
     def stands_in_for(self, parameters: list[torch.Tensor]) -> bool:
@@ -138,6 +144,9 @@ def _clip_grad_norm(
         total = norms.clip(Intent.LOOK, float(max_norm), float(norm_type), error_if_nonfinite)
         if total is not None:
             return total
+        if norms.is_final():  # torch keeps no gradient, so its many reads need no watching.
+            with unwatched():
+                return original(listed, max_norm, norm_type, error_if_nonfinite, foreach)
     return original(listed or parameters, max_norm, norm_type, error_if_nonfinite, foreach)
 
 
@@ -146,4 +155,4 @@ def _unscale(optimizer: torch.optim.Optimizer, factor: torch.Tensor) -> bool | N
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     if any(parameter.dtype == torch.float16 for parameter in parameters):  # torch may refuse them.
         return None
-    return norms.unscale(float(factor)) if (norms := _owner(parameters)) else None
+    return norms.unscale(factor) if (norms := _owner(parameters)) else None
