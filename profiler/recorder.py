@@ -19,7 +19,7 @@ Array = NDArray[np.float64]
 
 class Table(NamedTuple):
     touched_bytes: int
-    lead_seconds: float = 0.0  # Of a tied one's first share, beside which the rows are counted.
+    shared_seconds: float | None = None  # When a tied one's first share came, in the whole cycle.
 
 
 @dataclass
@@ -115,18 +115,18 @@ class Recorder:
 
     def tables(self, most: Callable[[torch.Tensor], object]) -> dict[str, Table]:
         """`most` raises each of some numbers to its largest over the ranks."""
-        lags = [-self._lead(name) for name in self.may_be_tied]
-        most(least := torch.tensor([*lags, 0], dtype=torch.float64, device="cpu"))
-        leads = dict(zip(self.may_be_tied, (-least).tolist(), strict=False))
-        tied = {
-            n: Table(size, leads[n]) for n, size in self._rests.sent_bytes(most).items() if leads[n]
-        }
+        times = [self._shared_at(name) for name in self.may_be_tied]
+        most(latest := torch.tensor([*times, 0], dtype=torch.float64, device="cpu"))
+        shared = dict(zip(self.may_be_tied, latest.tolist(), strict=False))
+        rests = self._rests.sent_bytes(most)
+        tied = {name: Table(size, shared[name]) for name, size in rests.items() if shared[name]}
         return tied | {name: Table(size) for name, size in self._touches.sent_bytes(most).items()}
 
-    def _lead(self, name: str) -> float:
-        steps = [step for step in self._steps if name in step.shared and name in step.ready]
-        leads = [self.clock.between(step.shared[name], step.ready[name]) for step in steps]
-        return max(float(np.median(leads or [0])), 0.0)
+    def _shared_at(self, name: str) -> float:
+        times = [
+            self._since(step, step.shared[name]) for step in self._steps if name in step.shared
+        ]
+        return float(np.median(times or [0]))
 
     def _since(self, step: _Step, mark: Mark | None) -> float:
         return 0.0 if mark is None else self.clock.between(step.began, mark)
@@ -153,13 +153,10 @@ def summarise(times: Array, sizes: dict[str, int], tables: dict[str, Table]) -> 
         gradient = Gradient(
             name, size, ready.get(name, forward), min(needed.get(name, 0.0), forward)
         )
-        if table := tables.get(name):
-            early = (
-                max(gradient.ready_seconds - table.lead_seconds, 0.0)
-                if table.lead_seconds
-                else None
-            )
-            gradient = replace(gradient, touched_bytes=table.touched_bytes, early_seconds=early)
+        if name in tables:
+            touched, shared = tables[name]
+            early = shared and min(max(shared - update, 0.0), gradient.ready_seconds)
+            gradient = replace(gradient, touched_bytes=touched, early_seconds=early)
         gradients.append(gradient)
     return Workload(
         gradients=tuple(sorted(gradients, key=lambda gradient: gradient.ready_seconds)),

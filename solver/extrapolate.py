@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ascwfbp.solver import Curve, Network, Workload
-from ascwfbp.solver.network import scaled_curve
+from ascwfbp.solver.network import Curve, Network, scaled_curve
+from ascwfbp.solver.workload import Workload
 
 
 def ring_traffic(ranks: int) -> float:

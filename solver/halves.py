@@ -6,17 +6,21 @@ The norm needs only each group's reduce-scatter. Its all-gather can wait for the
 from __future__ import annotations
 
 import functools
+import itertools
+import statistics
 from collections.abc import Container
 from dataclasses import replace
 
+from ascwfbp.solver.extrapolate import with_batch
 from ascwfbp.solver.network import Network
-from ascwfbp.solver.schedule import Schedule, Slice
+from ascwfbp.solver.schedule import Schedule, Slice, Transfer
 from ascwfbp.solver.simulator import simulate
 from ascwfbp.solver.split import split_large
 from ascwfbp.solver.strategies import solve
 from ascwfbp.solver.workload import Workload
 
-GROUPS, TURNS = 12, 2
+GROUPS, TURNS = 8, 2
+SLOWER = 1.2
 LEAST_GAIN = 2e-4  # Of the step, for each group that is split.
 
 
@@ -39,28 +43,34 @@ def solve_halves(workload: Workload, network: Network, lanes: int, limit: int) -
             for t in solve(lighter, network, "optimal", lanes, max_group_bytes=most).transfers
         )
         groups = split_large(Schedule(transfers), max(min(limit, 2 * cap), 1), lanes)
-        found.append(in_halves(groups, workload, network))
+        found.append(in_halves(groups, workload, network, lanes))
         halved = {n for t in found[-1].transfers if t.collective == "halves" for n in t.tensors}
-    return min(found, key=lambda plan: simulate(plan, workload, network).step_seconds)
+    return min(found, key=lambda plan: _hedged(plan, workload, network))
 
 
-def in_halves(groups: Schedule, workload: Workload, network: Network) -> Schedule:
+def in_halves(groups: Schedule, workload: Workload, network: Network, lanes: int) -> Schedule:
     """The same all-reduces, with those split for which the simulator finds that it pays.
 
     It splits those that forward needs last, or that are ready first, and then tries each alone.
+    Halves get the last lane to themselves. Behind an all-reduce, Gloo's two directions would fall
+    out of step, which left a quarter of the link idle.
     """
 
     def split(chosen: Container[int]) -> Schedule:
+        turns = itertools.cycle(range(max(lanes - 1, 1)))
         transfers = tuple(
-            replace(t, collective="halves" if n in chosen else "all_reduce", needed_at="forward")
-            for n, t in enumerate(groups.transfers)
+            Transfer(t.slices, lanes - 1, "halves", needed_at="forward")
+            if number in chosen
+            else Transfer(t.slices, next(turns), needed_at="forward")
+            for number, t in enumerate(groups.transfers)
         )
         return Schedule(transfers, "halves")
 
     @functools.cache
     def cost(chosen: frozenset[int]) -> float:
-        step = simulate(split(chosen) if chosen else groups, workload, network).step_seconds
-        return step * (1 + LEAST_GAIN * len(chosen))
+        return _hedged(split(chosen) if chosen else groups, workload, network) * (
+            1 + LEAST_GAIN * len(chosen)
+        )
 
     needed = {gradient.name: gradient.needed_seconds for gradient in workload.gradients}
     numbers = range(len(groups.transfers))
@@ -74,3 +84,9 @@ def in_halves(groups: Schedule, workload: Workload, network: Network) -> Schedul
     while (other := min([best, *(best ^ {n} for n in numbers)], key=cost)) != best:
         best = other
     return split(best) if best else groups
+
+
+def _hedged(plan: Schedule, workload: Workload, network: Network) -> float:
+    """Halves that just keep the link fed leave it idle when compute is a little slower."""
+    steps = (simulate(plan, each, network) for each in (workload, with_batch(workload, SLOWER)))
+    return statistics.fmean(timeline.step_seconds for timeline in steps)

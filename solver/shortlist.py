@@ -94,7 +94,7 @@ class _Makers:
         """None at all if the model sees no gain in it."""
         makers = [partial(_Makers.cycle, lanes=count) for count in self.counts(2, 1)]
         if self.workload.reads == "norm":
-            makers[1:] = [partial(_Makers.halved_buckets, share=20)]
+            makers = [partial(_Makers.cycle, lanes=self.most), _Makers.halved_buckets]
         plans = self._with_rows(*makers)
         if not plans[0].overlaps:
             return []
@@ -126,12 +126,13 @@ class _Makers:
             max_group_bytes=self._cap(12),
             group_seconds=self.group_seconds,
         )
+        if plan.halved:
+            return plan
         # What the model awaits for free in step() may be late. Forward is the place to wait.
         return dealt(_deferred(plan) if plan.overlaps else plan, lanes)
 
-    def halved_buckets(self, share: int) -> Schedule:
-        groups = dealt(self.plain_buckets(share), self.lanes or 2)
-        return in_halves(groups, self.workload, self.network)
+    def halved_buckets(self) -> Schedule:
+        return in_halves(self.plain_buckets(12), self.workload, self.network, self.most)
 
     def plain_buckets(self, share: int) -> Schedule:
         sizes = [(gradient.name, gradient.bytes) for gradient in self.workload.gradients]

@@ -216,7 +216,7 @@ class Updater(Extension):
     def _units_of(self, buffers: Buffers) -> list[Unit]:
         guards = self._uses.guards if self._uses else None
         if buffers not in self._units or self._units[buffers][0] is not guards:
-            self._units[buffers] = guards, list(_units(buffers, guards or {}))
+            self._units[buffers] = guards, _joined(list(_units(buffers, guards or {})), buffers)
         return self._units[buffers][1]
 
 
@@ -234,3 +234,15 @@ def _units(buffers: Buffers, guards: dict[int, list[nn.Module]]) -> Iterator[Uni
         if waits and all(id(parameter) in guards for parameter in parameters):
             modules = list(dict.fromkeys(m for p in parameters for m in guards[id(p)]))
         yield Unit(indices, parameters, transfers, modules)
+
+
+def _joined(units: list[Unit], buffers: Buffers) -> list[Unit]:
+    """Beside halves, whole groups are there by the step. One call of the optimizer serves them."""
+    halves = {group.number for group in buffers.groups if group.is_scattered}
+    whole = [unit for unit in units if halves.isdisjoint(unit.transfers)]
+    if buffers.sharded or not (halves and whole):
+        return units
+    indices = [index for unit in whole for index in unit.indices]
+    transfers = [number for unit in whole for number in unit.transfers]
+    first = Unit(indices, [buffers.entries[index].parameter for index in indices], transfers, None)
+    return [first, *(unit for unit in units if not halves.isdisjoint(unit.transfers))]

@@ -84,7 +84,7 @@ def _solve(
     else:
         bound = cycle_lower_bound(workload, network)
     if workload.reads == "norm" and not shard:
-        best = solve_halves(workload, network, lanes or min(max_lanes, 2), limit)
+        best = solve_halves(workload, network, lanes or min(max_lanes, 3), limit)
     else:
         model = Model(Grid(workload, limit, overlap), network, shard, group_seconds, bound)
         best = _schedule(model, search(model, lanes, max_lanes), overlap)

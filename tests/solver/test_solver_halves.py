@@ -16,7 +16,7 @@ from ascwfbp.solver import (
     solve,
     solve_cycle,
 )
-from ascwfbp.solver.halves import in_halves
+from ascwfbp.solver.halves import _hedged, in_halves
 from ascwfbp.solver.shortlist import sharded
 
 # Forward takes 0.1 s, backward 0.2 s, and the wire as long as both.
@@ -38,6 +38,7 @@ def test_a_mix_beats_both_whole_groups_and_halves_alone():
     assert (whole, halves) == pytest.approx((0.4 + 1 / 150, 0.3 + 0.005 + 0.15 - 29 / 300))
     found = solve_cycle(JOB, LINK)
     assert {t.collective for t in found.transfers} == {"all_reduce", "halves"}
+    assert all((t.lane == 2) == (t.collective == "halves") for t in found.transfers)
     assert 0.3 < found.step_seconds < 0.34 < halves
 
 
@@ -59,8 +60,9 @@ def test_halves_are_saved_and_can_be_sharded_but_not_mixed_with_shards():
 def test_the_choice_is_near_brute_force_and_above_the_bound(seed):
     job, network = cycle_case(seed, 6)
     job = replace(job, reads="norm")
-    groups = solve(job, network, "wfbp", 2)
-    choices = product(("all_reduce", "halves"), repeat=6)
-    best = min(simulate(marked(groups, kinds), job, network).step_seconds for kinds in choices)
-    assert cycle_lower_bound(job, network) <= best * (1 + 1e-9)
-    assert simulate(in_halves(groups, job, network), job, network).step_seconds <= best * 1.01
+    groups = solve(job, network, "wfbp", 1)
+    plans = [marked(groups, kinds) for kinds in product(("all_reduce", "halves"), repeat=6)]
+    least = min(simulate(plan, job, network).step_seconds for plan in plans)
+    assert cycle_lower_bound(job, network) <= least * (1 + 1e-9)
+    best = min(_hedged(plan, job, network) for plan in plans)
+    assert _hedged(in_halves(groups, job, network, 1), job, network) <= best * 1.01
