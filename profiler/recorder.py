@@ -51,7 +51,11 @@ class Recorder:
         self._reads_norm = False
 
     def reduction_ended(self) -> None:
-        self._steps.append(_Step(self.clock.now()))
+        """All that the thread has done since backward counts as compute, such as the vote."""
+        now = self.clock.now()
+        if self._steps:
+            self._steps[-1].computed = now
+        self._steps.append(_Step(now))
 
     def update_ended(self) -> None:
         if self._steps:
@@ -76,10 +80,6 @@ class Recorder:
             needed, now = self._steps[-1].needed, self.clock.now()
             for name in names:
                 needed.setdefault(name, now)
-
-    def backward_ended(self) -> None:
-        if self._steps:
-            self._steps[-1].computed = self.clock.now()
 
     def norm_read(self) -> None:
         self._reads_norm = True

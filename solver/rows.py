@@ -48,7 +48,8 @@ def chosen_tables(workload: Workload, network: Network) -> list[Gradient]:
     def pays(table: Gradient) -> bool:
         size, saved = _sent_bytes(table, network), network.link(table.bytes) - network.link(0)
         if table.early_seconds is not None:
-            saved = min(saved, table.ready_seconds - table.early_seconds)
+            has_room = 2 * (table.touched_bytes or 0) <= table.bytes  # For at most half its rows.
+            saved = min(saved, table.ready_seconds - table.early_seconds) * has_room
         passes = workload.pack_seconds_per_byte * (table.bytes + 2 * size)
         return network.alone(size) + passes < saved
 

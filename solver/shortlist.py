@@ -92,6 +92,7 @@ class _Makers:
 
     def overlapped(self) -> list[Schedule]:
         """None at all if the model sees no gain in it."""
+        makers: list[Callable[[_Makers], Schedule]]
         makers = [partial(_Makers.cycle, lanes=count) for count in self.counts(2, 1)]
         if self.workload.reads == "norm":
             makers = [partial(_Makers.cycle, lanes=self.most), _Makers.halved_buckets]

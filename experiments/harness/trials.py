@@ -103,7 +103,8 @@ class Outcome:
     state_bytes: int | None = None
     setup_seconds: float | None = None  # Wrapping the optimizer, and the steps of the warm-up.
     setup_steps: int | None = None
-    predicted_seconds: float | None = None
+    predicted_seconds: float | None = None  # For the planner's favourite, before any race.
+    favourite_won: bool | None = None
     transfers: int | None = None
     lanes: int | None = None
     strategy: str | None = None

@@ -52,8 +52,10 @@ def speedups(cells: Cells, peer: str) -> str:
     rows: list[Row] = []
     for cell in cells:
         forecast = cell.median(peer, "predicted_seconds") / cell.median(peer)
+        wins = cell.values(peer, "favourite_won") if "favourite_won" in cell.rows else []
         own = {
             "Forecast / step": number(forecast, "{:.3f}"),
+            "Favourite won": "/".join(sorted({"yes" if won else "no" for won in wins})),
             "Tuning, s": number(cell.tuning_seconds(peer), "{:.1f}"),
         }
         rows.append({**label(cell), **ratios([cell]), **own})

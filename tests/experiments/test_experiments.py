@@ -100,8 +100,9 @@ def test_the_wire_limit_and_the_bounds():
     assert links.bound(cell, WORKLOAD, settings, PEERS["ours-shard"]) == pytest.approx(0.09)
     loopback = Cell("cnn", "loopback", 2, 1, 0)
     assert links.bound(loopback, WORKLOAD, settings, PEERS["ours"]) == pytest.approx(0.05)
-    balanced = links.balance(cell, WORKLOAD, settings)
-    assert links.network_of(balanced, settings).link(WORKLOAD.bytes) == pytest.approx(0.03)
+    for link, seconds in (("half", 0.015), ("balanced", 0.03), ("twice", 0.06)):
+        shaped = links.balance(Cell("cnn", link, 2, 2, 10**9), WORKLOAD, settings)
+        assert links.network_of(shaped, settings).link(WORKLOAD.bytes) == pytest.approx(seconds)
 
 
 def test_the_simulator_has_the_papers_network():

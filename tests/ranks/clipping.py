@@ -137,6 +137,18 @@ grad_scaler_fused = scaled(fused=True, clips=False)
 grad_scaler_fused_and_clipping = scaled(fused=True, clips=True)
 
 
+@alike
+def the_method_leaves_the_mean_in_grad_under_sync_step(job):
+    job.mode = job.mode.replace("shard", "")
+    (model, optimizer), seen = fresh(job, sync="step"), []
+    for step in range(4):
+        optimizer.zero_grad()
+        job.backward(lambda rank: loss(model, rank, step))
+        seen += [optimizer.clip_grad_norm_(0.05), model[0][0].weight.grad.clone()]
+        optimizer.step()
+    return seen
+
+
 @case
 def a_norm_that_must_be_finite_raises_on_all_ranks(job):
     model, optimizer = fresh(job)

@@ -461,13 +461,21 @@ def closing_gives_torch_its_attribute_back(job):
     assert "grad" not in vars(nn.Parameter)
 
 
-def random_loop(job, seed, steps, dtype):
+def skipping(model, rank, step, part):
+    return loss(model[(rank + step) % 2 :], rank, 3 * step + part)
+
+
+def planned(job, dtype):
+    model = Mixed(layers(3).to(dtype))
+    plain = sgd(model.parameters(), lr=0.02, momentum=0.5)
+    return model, plain, job.wrap(plain, model, schedule="optimal")
+
+
+def random_loop(job, seed, steps, dtype, build=planned, loss_of=skipping):
     """Every rank draws the same habits. A rank's passes may differ, and one rank may log."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    model = Mixed(layers(3).to(dtype))
-    plain = sgd(model.parameters(), lr=0.02, momentum=0.5)
-    optimizer = job.wrap(plain, model, schedule="optimal")
+    model, plain, optimizer = build(job, dtype)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 20, 0.8)
     for step in range(steps):
         rng.choice([optimizer, model, plain]).zero_grad(set_to_none=rng.random() < 0.7)
@@ -481,16 +489,14 @@ def random_loop(job, seed, steps, dtype):
         for part in range(max(counts)):
             factor = lambda r: math.nan if r == bad else 1  # noqa: E731
             job.backward(
-                lambda r: (
-                    loss(model[(r + step) % 2 :], r, 3 * step + part) * factor(r)
-                    if part < counts[r]
-                    else None
-                )
+                lambda r: loss_of(model, r, step, part) * factor(r) if part < counts[r] else None
             )
             if reader == job.rank and part == read_after and bad is None:
                 norm(model)
         if bad is not None and not all(grad.isfinite().all() for grad in grads(model)):
             continue
+        if rng.random() < 0.4:
+            clip(model)
         if rng.random() < 0.5:
             rng.choice([edit for edit in EDITS if edit not in (replace, mask_rows)])(model)
         optimizer.step()

@@ -151,7 +151,7 @@ def rows_stop_the_host_no_more_often(job):
 
 @like_one_process
 def rows_that_outgrow_their_room(job):
-    return train(job, *with_table(job), lambda *at: looked_up(*at, 3 ** at[2]), range(10))
+    return train(job, *with_table(job), lambda *at: looked_up(*at, 2 * 3 ** at[2]), range(10))
 
 
 @like_one_process

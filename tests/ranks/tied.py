@@ -13,9 +13,9 @@ from torch import nn
 from ascwfbp.lanes import Lanes
 from ascwfbp.profiler import network
 from ascwfbp.solver import Schedule, Slice, Transfer
-from ranks.habits import norm
+from ranks.habits import norm, random_loop
 from ranks.jobs import OneProcess, batch, case, layers, like_one_process, one_by_one, sgd, train
-from ranks.tables import ROW_BYTES, ROWS, SLOW, looked_up, tokens
+from ranks.tables import ROW_BYTES, ROWS, SLOW, looked_up, tokens, with_table
 
 BYTES = ROWS * 64
 
@@ -91,6 +91,28 @@ def a_pass_that_is_dropped_or_cleaned_leaves_no_trace(job):
             job.backward(lambda rank: headed(model, rank, step))
         optimizer.step()
     return model
+
+
+def with_random_habits(make, loss_of):
+    def build(job, dtype):
+        model, optimizer = make(job)
+        plain = optimizer if isinstance(job, OneProcess) else optimizer._ascwfbp.original
+        return model, plain, optimizer
+
+    def varying(model, rank, step, part):
+        return loss_of(
+            model, rank, 3 * step + part, [6, 6, 9, 40, 6, 6, 1500][(step * (rank + 1)) % 7]
+        )
+
+    return like_one_process(
+        lambda job: nn.ModuleList(
+            random_loop(job, seed, 50, None, build, varying) for seed in (3, 4)
+        )
+    )
+
+
+random_habits_with_a_tied_table = with_random_habits(tied, headed)
+random_habits_with_an_untied_table = with_random_habits(with_table, looked_up)
 
 
 @case

@@ -107,7 +107,7 @@ ROWS = Schedule([Transfer([HEAD], collective="rows", sent_bytes=50), Transfer([S
 @pytest.mark.parametrize(
     ("value", "version", "newest"),
     [
-        (JOB, 1, 1),
+        (JOB, 1, 2),
         (NETWORK, 1, 1),
         (Schedule([forward(HEAD)]), 2, 3),
         (sharded("step"), 2, 3),

@@ -39,7 +39,7 @@ def test_a_mix_beats_both_whole_groups_and_halves_alone():
     found = solve_cycle(JOB, LINK)
     assert {t.collective for t in found.transfers} == {"all_reduce", "halves"}
     assert all((t.lane == 2) == (t.collective == "halves") for t in found.transfers)
-    assert 0.3 < found.step_seconds < 0.34 < halves
+    assert 0.3 < found.step_seconds < 0.345 < halves
 
 
 def test_nothing_is_split_on_a_fast_link_or_for_a_script_that_reads_values():

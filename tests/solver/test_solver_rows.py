@@ -44,7 +44,7 @@ def test_rows_pay_for_few_ranks_and_small_batches(plan):
 def test_a_tied_table_leaves_early_and_its_rows_last(plan):
     table = Gradient("table", 4 * 10**6, 0.15, 0, 10**5, early_seconds=0.05)
     found = plan(replace(JOB, gradients=[*LAYERS, table], reads="norm"), link(2))
-    assert found.tied == ["table"] and "table" in found.transfers[0].tensors
+    assert found.tied == ["table"] and found.transfers[-1].collective == "tied_rows"
     assert found.tensor_bytes["table"] == table.bytes
     assert found.step_seconds < 0.18  # At the end, the table would take 0.03 s more.
     with pytest.raises(ValueError, match="must follow its all-reduces"):

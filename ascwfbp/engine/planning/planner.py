@@ -13,7 +13,7 @@ import torch
 
 from ascwfbp.base import log
 from ascwfbp.base.race import Times, race
-from ascwfbp.compat.devices import is_gpu
+from ascwfbp.compat.devices import is_gpu, paused
 from ascwfbp.compat.torch_private import grad_of
 from ascwfbp.engine.config import Config
 from ascwfbp.engine.planning import drift, messages
@@ -29,7 +29,7 @@ from ascwfbp.solver.shortlist import sharded
 
 UNTIMED_ROUNDS = 2  # They allocate memory, and compare the weights.
 DEFAULT_LANES = 2
-TIED_AMONG_LAST = 8  # A table that lookups read is among the last gradients to be ready.
+TIED_AMONG_LAST = 8  # A tied table is taken to be the largest of the last gradients.
 
 
 class Tuner(Protocol):
@@ -99,8 +99,9 @@ class Planner:
     def gradients_packed(self) -> None:
         """`.grad` is still this rank's own."""
         if self.recorder is not None:
-            for name, entry in self._layout.items():
-                self.recorder.gradient_packed(name, grad_of(entry.parameter))
+            with paused([self.recorder.clock]):
+                for name, entry in self._layout.items():
+                    self.recorder.gradient_packed(name, grad_of(entry.parameter))
 
     def end_round(self, step: int, pack_seconds: float) -> bool:
         """Returns whether the schedule has other transfers from now on."""
@@ -163,8 +164,10 @@ class Planner:
         """Profile the next rounds, and solve. Returns the reason if there is no plan."""
         chooses = strategy == "optimal" and not self.config.shard
         tables = {name: e.template for name, e in self._layout.items() if chooses and e.is_table}
-        last = list(self._plan.tensor_bytes)[-TIED_AMONG_LAST:] * (self.config.compression is None)
-        recorder = self.recorder = Recorder(self.device, tables, [n for n in last if n in tables])
+        last = [name for name in list(self._plan.tensor_bytes)[-TIED_AMONG_LAST:] if name in tables]
+        largest = sorted(last, key=self._sizes.__getitem__)[-1:]
+        may_be_tied = largest if self.config.compression is None else []
+        recorder = self.recorder = Recorder(self.device, tables, may_be_tied)
         self.lanes.clocks["profile"] = recorder.clock
         recorder.reduction_ended()
         yield from _rounds(PROFILE_ROUNDS)

@@ -139,8 +139,6 @@ class Settler:
         sender, standing = self.sender, self.standing
         lanes.check()
         sender.arrivals.mend_hooks()
-        if sender.recorder is not None and intent is not Intent.DEPUTY:
-            sender.recorder.backward_ended()
         in_hook = torch_private.backward_id() != -1  # It may run before the arrival is noted.
         if intent in WANT_SUMS and intent is not Intent.LOOK and (in_hook or not standing.rounded):
             standing.require_round()

@@ -33,7 +33,10 @@ _standing_in: weakref.WeakSet[Norms] = weakref.WeakSet()
 class Norms:
     def __init__(self, engine: Engine, reduce: Reduce) -> None:
         self._engine, self._reduce, self._pid = engine, reduce, os.getpid()
-        if engine.config.sync == "use":
+        config = engine.config
+        # Only a watched `.grad` can become the mean later. A shard's never was.
+        self._in_parts = config.shard or (config.overlap and config.sync == "use")
+        if config.sync == "use":
             _standing_in.add(self)
             _help_torch()
 
@@ -44,7 +47,7 @@ class Norms:
         """Whether GradScaler can have got its verdict from the parts."""
         standing = self._engine.standing
         unseen = standing.has_unseen_sums() and not standing.has_news()
-        return unseen and self in _standing_in and self._engine.config.splits_update
+        return unseen and self._in_parts and self in _standing_in
 
     def is_final(self) -> bool:
         return self._engine.standing.is_final()
@@ -68,7 +71,7 @@ class Norms:
 
     def unscale(self, factor: torch.Tensor) -> bool | None:
         """A collective. Whether the mean is finite, or None if torch must find out."""
-        if not self._engine.config.splits_update:
+        if not self._in_parts:
             return None
         if (found := self._measure(Intent.LOOK, math.inf, [UNSCALE, float(factor), 0])) is None:
             return None
@@ -94,7 +97,9 @@ class Norms:
         standing = self._engine.standing
         if (recorder := self._engine.sender.recorder) is not None:
             recorder.norm_read()
-        self._reduce(intent, not self._engine.config.splits_update)
+            if (sync := self._engine.config.sync) != "use":
+                recorder.values_read(f"clipping with sync={sync!r}")
+        self._reduce(intent, not self._in_parts)
         if (sent := standing.round) is None or not standing.has_unseen_sums():
             return None
         # Only a turn of all ranks, each of them here, leaves the sums unseen.

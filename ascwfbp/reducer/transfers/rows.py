@@ -44,7 +44,7 @@ class Rows(AllReduce):
     @torch.no_grad()
     def pack(self, grads: Grads) -> bool:
         fits, table = super().pack(grads), self.packer.buffers.views[self.index]
-        self._whole = self._costs_as_much_as_all(self.capacity)
+        self._whole = self.capacity * self.entry.row_bytes * self.lanes.size >= 2 * table.nbytes
         self._parcels = Parcels(self.entry, self.lanes.size, 0 if self._whole else self.capacity)
         self._pick(table)
         return fits
@@ -77,9 +77,6 @@ class Rows(AllReduce):
         wanted = max(HEADROOM * self._most, DECAY * self.group.capacity)
         self.group.capacity = min(int(wanted), self.entry.row_count)
         del self._parcels, self._counts
-
-    def _costs_as_much_as_all(self, rows: int) -> bool:
-        return rows * self.entry.row_bytes * self.lanes.size >= 2 * self.entry.template.nbytes
 
     def _pick(self, table: torch.Tensor) -> None:
         """Rows of zeros fill the room that is left, so the host need not know the count."""

@@ -19,6 +19,11 @@ class TiedRows(Rows):
 
     _replaced = False
 
+    @property
+    def capacity(self) -> int:
+        """Never all, so a share that `.grad` has nothing to do with is replaced, not cancelled."""
+        return min(self.group.capacity, self.entry.row_count // 2)
+
     @torch.no_grad()
     def pack(self, grads: Grads) -> bool:
         (grad,), share = grads, self.packer.shares.pop(self.index, None)
@@ -46,7 +51,7 @@ class TiedRows(Rows):
         if not self._replaced:
             self.packer.buffers.streams.use()
             self._add_parcels()
-        self._most = 0 if self._costs_as_much_as_all(self._most) else self._most
+        self._most = 0 if 2 * self._most > self.entry.row_count else self._most
         super().commit()
 
     def deliver(self, grads: Grads, used: list[bool], may_lend: bool) -> None:

@@ -34,6 +34,7 @@ class Job:
     threads: Threads = field(default_factory=Threads)
     optimizer: Any = None  # A peer sets this, and may replace the model.
     on_horovod: bool = False
+    favourite: Any = None  # The planner's, with its forecast from before the race.
 
     def forward(self) -> torch.Tensor:
         self.optimizer.zero_grad()
@@ -65,7 +66,7 @@ def clock() -> float:
 
 
 def _keep_freed_memory() -> None:
-    """As a GPU's allocator does. Otherwise luck decides which peer pays for new pages in each step."""
+    """As a GPU's allocator does. Otherwise luck decides which peer pays for new pages."""
     trim_threshold, mmap_threshold = -1, -3
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(trim_threshold, 2**30)

@@ -91,6 +91,8 @@ def _begin(job: Job, trial: Trial, settings: Settings, barrier: Barrier) -> Outc
         if job.steps == MOST_TUNING_STEPS:
             raise RuntimeError(f"{trial.peer} has not settled after {job.steps} steps")
         job.step()
+        if job.favourite is None and job.optimizer.schedule.step_seconds:
+            job.favourite = job.optimizer.schedule
     for _ in range(WARMUP_STEPS):
         job.step()
     _finish(job, trial)
@@ -138,7 +140,8 @@ def _time(job: Job, trial: Trial, barrier: Barrier) -> Outcome:
         return outcome
     return replace(
         outcome,
-        predicted_seconds=schedule.step_seconds,
+        predicted_seconds=job.favourite and job.favourite.step_seconds,
+        favourite_won=job.favourite and job.favourite.transfers == schedule.transfers,
         transfers=len(schedule.transfers),
         lanes=schedule.lanes,
         strategy=schedule.strategy,
