@@ -440,7 +440,7 @@ def gradients_travel_once(job):
             assert job.mode or sent.call_count == 8
             (clip, replace)[step % 2](model)
             optimizer.step(lambda: None)
-        assert sent.call_count == (0 if "shard" in job.mode else 8)
+        assert sent.call_count == (0 if "shard" in job.mode else 2 if "halves" in job.mode else 8)
 
 
 @case
