@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import statistics
-from collections.abc import Container
+from collections.abc import Callable, Container
 from dataclasses import replace
 
 from ascwfbp.solver.extrapolate import with_batch
@@ -45,7 +45,7 @@ def solve_halves(workload: Workload, network: Network, lanes: int, limit: int) -
         groups = split_large(Schedule(transfers), max(min(limit, 2 * cap), 1), lanes)
         found.append(in_halves(groups, workload, network, lanes))
         halved = {n for t in found[-1].transfers if t.collective == "halves" for n in t.tensors}
-    return min(found, key=lambda plan: _hedged(plan, workload, network))
+    return min(found, key=_hedged(workload, network))
 
 
 def in_halves(groups: Schedule, workload: Workload, network: Network, lanes: int) -> Schedule:
@@ -66,11 +66,11 @@ def in_halves(groups: Schedule, workload: Workload, network: Network, lanes: int
         )
         return Schedule(transfers, "halves")
 
+    seconds = _hedged(workload, network)
+
     @functools.cache
     def cost(chosen: frozenset[int]) -> float:
-        return _hedged(split(chosen) if chosen else groups, workload, network) * (
-            1 + LEAST_GAIN * len(chosen)
-        )
+        return seconds(split(chosen) if chosen else groups) * (1 + LEAST_GAIN * len(chosen))
 
     needed = {gradient.name: gradient.needed_seconds for gradient in workload.gradients}
     numbers = range(len(groups.transfers))
@@ -86,7 +86,7 @@ def in_halves(groups: Schedule, workload: Workload, network: Network, lanes: int
     return split(best) if best else groups
 
 
-def _hedged(plan: Schedule, workload: Workload, network: Network) -> float:
+def _hedged(workload: Workload, network: Network) -> Callable[[Schedule], float]:
     """Halves that just keep the link fed leave it idle when compute is a little slower."""
-    steps = (simulate(plan, each, network) for each in (workload, with_batch(workload, SLOWER)))
-    return statistics.fmean(timeline.step_seconds for timeline in steps)
+    both = workload, with_batch(workload, SLOWER)
+    return lambda plan: statistics.fmean(simulate(plan, w, network).step_seconds for w in both)

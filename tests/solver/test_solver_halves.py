@@ -64,5 +64,6 @@ def test_the_choice_is_near_brute_force_and_above_the_bound(seed):
     plans = [marked(groups, kinds) for kinds in product(("all_reduce", "halves"), repeat=6)]
     least = min(simulate(plan, job, network).step_seconds for plan in plans)
     assert cycle_lower_bound(job, network) <= least * (1 + 1e-9)
-    best = min(_hedged(plan, job, network) for plan in plans)
-    assert _hedged(in_halves(groups, job, network, 1), job, network) <= best * 1.01
+    seconds = _hedged(job, network)
+    best = min(map(seconds, plans))
+    assert seconds(in_halves(groups, job, network, 1)) <= best * 1.01
