@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -66,7 +66,15 @@ def _even_out(sizes: np.ndarray, seconds: np.ndarray) -> np.ndarray:
     return np.maximum.accumulate(np.where(full, np.median(per_byte[full]) * sizes, seconds))
 
 
-def fit(samples: list[Sample], ranks: int) -> Network:
+def fit(
+    samples: list[Sample], ranks: int, by_hosts: Sequence[Sample] = (), hosts: int = 0
+) -> Network:
+    """`by_hosts` were timed with a reduction inside each of the `hosts` first."""
+    network = _fit(samples, ranks)
+    return network.with_hosts(hosts, _fit(by_hosts, ranks)) if by_hosts else network
+
+
+def _fit(samples: Sequence[Sample], ranks: int) -> Network:
     """Medians against outliers, isotonic regression against noise, Theil-Sen for the last slope."""
     from scipy import optimize  # It takes a second to load, and only one rank needs it.
 

@@ -11,7 +11,7 @@ from ascwfbp.solver.workload import Workload
 
 def lower_bound(workload: Workload, network: Network) -> float:
     """A step time that no schedule beats, whatever its slices, order and number of lanes."""
-    workload = at_least(workload, network)
+    workload, network = at_least(workload, network), network.at_best()
     finish = workload.compute_seconds
     gradients = [gradient for gradient in workload.gradients if gradient.bytes]
     if gradients:

@@ -80,7 +80,9 @@ def build(kind: type[T], fields: object, where: str) -> T:
         if name not in fields and field.default is dataclasses.MISSING:
             raise ValueError(f"{where} lacks the field {name!r}")
     for name, part in getattr(kind, "PARTS", {}).items():
-        value = fields[name]
+        value = fields.get(name)
+        if value is None and known[name].metadata == OPTIONAL:
+            continue
         if isinstance(value, list):
             fields[name] = [build(part, v, f"{where}.{name}[{i}]") for i, v in enumerate(value)]
         else:

@@ -36,8 +36,11 @@ def with_per_byte(network: Network, seconds_per_byte: float) -> Network:
         seconds = (first + (curve(size) - first) * factor + share * extra * size for size in sizes)
         return Curve(tuple(sizes), tuple(seconds))
 
-    share = network.link.last_slope / old if old else 1.0
-    return replace(network, alone=scale(network.alone, 1.0), link=scale(network.link, share))
+    def change(way: Network) -> Network:
+        alone, link = (scale(c, c.last_slope / old if old else 1.0) for c in (way.alone, way.link))
+        return replace(way, alone=alone, link=link)
+
+    return network.changed(change)
 
 
 def with_batch(workload: Workload, factor: float) -> Workload:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, ClassVar, overload
 
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ascwfbp.base import checks
-from ascwfbp.solver.document import Document
+from ascwfbp.solver.document import OPTIONAL, Document
 from ascwfbp.solver.schedule import Transfer
 
 Floats = NDArray[np.float64]
@@ -60,10 +61,31 @@ class Curve:
             return 0.0
         return (self.seconds[-1] - self.seconds[-2]) / (self.bytes[-1] - self.bytes[-2])
 
+    @property
+    def bytes_per_second(self) -> float:
+        """Of the largest message, which must take some time."""
+        return self.bytes[-1] / self.seconds[-1]
+
     def points_up_to(self, size: float) -> tuple[Floats, Floats]:
         """The corners of the curve from 0 to `size` bytes, both ends included."""
         sizes = np.array(sorted({0, size, *(m for m in self.bytes if m < size)}), dtype=np.float64)
         return sizes, self(sizes)
+
+
+@dataclass(frozen=True)
+class HostCosts:
+    """As `Network`, for all-reduces that are reduced inside each of the `hosts` first."""
+
+    PARTS: ClassVar[dict[str, type]] = {"alone": Curve, "link": Curve}
+
+    hosts: int
+    latency_seconds: float
+    alone: Curve
+    link: Curve
+
+    def __post_init__(self) -> None:
+        _check_costs(self)
+        checks.store(self, hosts=checks.whole(self.hosts, "hosts", low=2))
 
 
 @dataclass(frozen=True)
@@ -75,21 +97,50 @@ class Network(Document):
     """
 
     KIND: ClassVar[str] = "network"
-    PARTS: ClassVar[dict[str, type]] = {"alone": Curve, "link": Curve}
+    NEWEST_VERSION: ClassVar[int] = 2
+    PARTS: ClassVar[dict[str, type]] = {"alone": Curve, "link": Curve, "by_hosts": HostCosts}
 
     latency_seconds: float
     alone: Curve
     link: Curve
     ranks: int | None = None
+    by_hosts: HostCosts | None = field(default=None, metadata=OPTIONAL)
 
     def __post_init__(self) -> None:
-        checks.instance(self.alone, Curve, "alone")
-        checks.instance(self.link, Curve, "link")
-        checks.store(
-            self,
-            latency_seconds=checks.amount(self.latency_seconds, "latency_seconds"),
-            ranks=None if self.ranks is None else checks.whole(self.ranks, "ranks", low=1),
+        _check_costs(self)
+        if self.ranks is not None:
+            checks.store(self, ranks=checks.whole(self.ranks, "ranks", low=1))
+        if self.by_hosts is not None:
+            checks.instance(self.by_hosts, HostCosts, "by_hosts")
+
+    @property
+    def format_version(self) -> int:
+        return 1 if self.by_hosts is None else 2
+
+    def with_hosts(self, hosts: int, costs: Network) -> Network:
+        by_hosts = HostCosts(hosts, costs.latency_seconds, costs.alone, costs.link)
+        return replace(self, by_hosts=by_hosts)
+
+    def for_algorithm(self, algorithm: str) -> Network:
+        """The costs of one way alone. Where there are no hosts to reduce by, both are alike."""
+        way = self.by_hosts if algorithm == "hosts" and self.by_hosts else self
+        return Network(way.latency_seconds, way.alone, way.link, self.ranks)
+
+    def at_best(self) -> Network:
+        """With one way, which at each size costs no more than either."""
+        if (way := self.by_hosts) is None:
+            return self
+        latency = min(self.latency_seconds, way.latency_seconds)
+        return Network(
+            latency, _lower(self.alone, way.alone), _lower(self.link, way.link), self.ranks
         )
+
+    def changed(self, change: Callable[[Network], Network]) -> Network:
+        """With a change made to each way."""
+        plain = change(self.for_algorithm("auto"))
+        if self.by_hosts is None:
+            return plain
+        return plain.with_hosts(self.by_hosts.hosts, change(self.for_algorithm("hosts")))
 
     @property
     def shards(self) -> int:
@@ -114,6 +165,20 @@ class Network(Document):
             alone=Curve((0, size), (latency, latency + per_byte * size)),
             link=Curve((0, size), (0.0, share * per_byte * size)),
         )
+
+
+def _check_costs(costs: Network | HostCosts) -> None:
+    checks.instance(costs.alone, Curve, "alone")
+    checks.instance(costs.link, Curve, "link")
+    checks.store(costs, latency_seconds=checks.amount(costs.latency_seconds, "latency_seconds"))
+
+
+def _lower(one: Curve, other: Curve) -> Curve:
+    """Under both: where they cross between two corners, it takes the straight way."""
+    sizes = np.array(sorted({*one.bytes, *other.bytes}))
+    seconds = np.maximum.accumulate(np.minimum(one(sizes), other(sizes)))
+    beyond = seconds[-1] + min(one.last_slope, other.last_slope) * (sizes[-1] + 1)
+    return Curve((*sizes.tolist(), 2 * int(sizes[-1]) + 1), (*seconds.tolist(), float(beyond)))
 
 
 def scaled_curve(curve: Curve, start_up: float, rest: float) -> Curve:

@@ -6,6 +6,7 @@ import statistics
 import time
 from dataclasses import replace
 
+from ascwfbp.solver.hosts import with_hosts
 from ascwfbp.solver.network import Network, scaled_curve
 from ascwfbp.solver.rows import with_rows
 from ascwfbp.solver.schedule import Schedule
@@ -41,11 +42,15 @@ def solve_robustly(
     begun after `budget_seconds`.
     """
     deadline = time.monotonic() + budget_seconds
-    return with_rows(
-        lambda sent: _sturdiest(sent, network, lanes, max_lanes, group_seconds, deadline),
-        workload,
-        network,
-    )
+
+    def plan(way: Network) -> Schedule:
+        return with_rows(
+            lambda sent: _sturdiest(sent, way, lanes, max_lanes, group_seconds, deadline),
+            workload,
+            way,
+        )
+
+    return with_hosts(plan, workload, network)
 
 
 def _sturdiest(

@@ -16,7 +16,7 @@ CUT_BYTES = 16  # The solver cuts a tensor only at multiples of this, which suit
 
 _CHOICES = {
     "collective": ("all_reduce", "reduce_scatter", "rows", "tied_rows", "halves"),
-    "algorithm": ("auto",),
+    "algorithm": ("auto", "hosts"),
     "needed_at": ("step", "forward"),
 }
 
@@ -47,6 +47,7 @@ class Transfer:
     "rows" carries the touched rows of one table, for which a rank usually sends `sent_bytes`.
     "tied_rows" carries what a table gets after earlier all-reduces took its head's share.
     "halves" is an all-reduce whose all-gather waits until `step()`.
+    The algorithm "hosts" reduces inside each host first, where hosts have several ranks.
     """
 
     PARTS: ClassVar[dict[str, type]] = {"slices": Slice}
@@ -134,8 +135,7 @@ class Schedule(Document):
 
     @property
     def format_version(self) -> int:
-        kinds = {transfer.collective for transfer in self.transfers}
-        if kinds & {"rows", "halves"} or len(kinds) > 1:
+        if self._is_mixed or self.by_hosts:
             return 3
         return 2 if self.overlaps or self.sharded else 1
 
@@ -159,6 +159,16 @@ class Schedule(Document):
         return any(transfer.collective == "halves" for transfer in self.transfers)
 
     @property
+    def by_hosts(self) -> int:
+        """How many transfers are reduced inside each host first."""
+        return sum(transfer.algorithm == "hosts" for transfer in self.transfers)
+
+    @property
+    def _is_mixed(self) -> bool:
+        kinds = {transfer.collective for transfer in self.transfers}
+        return not (kinds <= {"all_reduce"} or kinds == {"reduce_scatter"})
+
+    @property
     def tied(self) -> list[str]:
         """The tables that travel in two shares."""
         return [t.tensors[0] for t in self.transfers if t.collective == "tied_rows"]
@@ -169,8 +179,8 @@ class Schedule(Document):
         kinds = Counter(transfer.collective for transfer in self.transfers)
         words = [f"{count_text(len(self.transfers), 'group')} on {count_text(self.lanes, 'lane')}"]
         words += ["overlapped"] * self.overlaps + ["sharded"] * self.sharded
-        if self.format_version == 3:
-            words += [f"{count} as {kind}" for kind, count in kinds.items()]
+        words += [f"{count} as {kind}" for kind, count in kinds.items() if self._is_mixed]
+        words += [f"{self.by_hosts} by hosts"] * bool(self.by_hosts)
         return ", ".join(words)
 
     @property

@@ -11,6 +11,7 @@ from ascwfbp.solver.bounds import lower_bound
 from ascwfbp.solver.cycle.bounds import cycle_lower_bound
 from ascwfbp.solver.cycle.solve import solve_cycle
 from ascwfbp.solver.halves import in_halves
+from ascwfbp.solver.hosts import by_cheaper_way
 from ascwfbp.solver.network import Network
 from ascwfbp.solver.robust import scaled, solve_robustly
 from ascwfbp.solver.rows import chosen_tables, with_rows
@@ -37,15 +38,15 @@ def shortlist(
     """At most four, with the cost model's favourite first and plain buckets last.
 
     They differ where the model is least sure: in how many groups there are, in how much of the
-    traffic waits for the next forward, and in whether rows pay, which the last does without. A
-    strategy other than "optimal" has no rivals.
+    traffic waits for the next forward, and in whether rows and reducing by hosts pay, which the
+    last does without. A strategy other than "optimal" has no rivals.
     """
     if strategy != "optimal":
         named = solve(workload, network, strategy, lanes)
         if not shard:
             return [named]
         return [_timed(sharded(named, overlap), workload, network, None)]
-    makers = _Makers(workload, network, lanes, max_lanes, budget_seconds)
+    makers = _Makers(workload, network.at_best(), lanes, max_lanes, budget_seconds)
     if shard:
         plans = [makers.cycle(count, shard, overlap) for count in makers.counts(2, makers.most)]
         bound = plans[0].lower_bound_seconds
@@ -54,8 +55,9 @@ def shortlist(
         plans = makers.overlapped() if overlap else []
         bound = (cycle_lower_bound if plans else lower_bound)(workload, network)
         plans = plans or makers.same_step()
-        if chosen_tables(workload, network):
+        if chosen_tables(workload, makers.network):
             plans[-1] = makers.plain_buckets(12)
+    plans[:-1] = [by_cheaper_way(plan, workload, network) for plan in plans[:-1]]
     distinct = {plan.transfers: plan for plan in reversed(plans)}
     return [
         _timed(plan, workload, network, bound) for plan in plans if distinct[plan.transfers] is plan

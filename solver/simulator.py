@@ -70,12 +70,17 @@ class _Link:
 
     def send(self, transfers: Sequence[Transfer], ready_seconds: Sequence[float]) -> list[Span]:
         sizes = np.array(list(map(self.network.equivalent_bytes, transfers)), dtype=np.float64)
-        costs = self.network.alone(sizes).tolist(), self.network.link(sizes).tolist()
+        ways = {name: self.network.for_algorithm(name) for name in {t.algorithm for t in transfers}}
+        costs = {
+            name: (way.latency_seconds, way.alone(sizes).tolist(), way.link(sizes).tolist())
+            for name, way in ways.items()
+        }
         spans = []
-        for transfer, ready, alone, link in zip(transfers, ready_seconds, *costs, strict=True):
+        for at, (transfer, ready) in enumerate(zip(transfers, ready_seconds, strict=True)):
+            latency, alone, link = costs[transfer.algorithm]
             self.start = max(ready, self.free[transfer.lane], self.start)
-            self.link_free = max(self.link_free, self.start + self.network.latency_seconds) + link
-            self.free[transfer.lane] = max(self.link_free, self.start + alone)
+            self.link_free = max(self.link_free, self.start + latency) + link[at]
+            self.free[transfer.lane] = max(self.link_free, self.start + alone[at])
             spans.append(Span(ready, self.start, self.free[transfer.lane]))
         return spans
 

@@ -5,10 +5,12 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 from fractions import Fraction
+from functools import partial
 
 from ascwfbp.base import checks
 from ascwfbp.solver import baselines
 from ascwfbp.solver.bounds import lower_bound
+from ascwfbp.solver.hosts import with_hosts
 from ascwfbp.solver.network import Network
 from ascwfbp.solver.problem import Problem
 from ascwfbp.solver.rows import with_rows
@@ -39,7 +41,7 @@ def solve(
     `optimal` uses at most `lanes` lanes. Without `lanes` it takes the fewest, up to `max_lanes`,
     that come within 0.1% of the best. Its groups hold at most `max_group_bytes`, or one tensor.
     The other strategies deal their groups to `lanes` lanes in turn: by default one, and two
-    for `asc-wfbp`. Only `optimal` sends a table as rows.
+    for `asc-wfbp`. Only `optimal` sends a table as rows, or reduces by hosts.
     """
     check_strategy(strategy)
     max_lanes = checks.whole(max_lanes, "max_lanes", low=1, high=MAX_LANES)
@@ -48,10 +50,12 @@ def solve(
     if max_group_bytes is not None:
         max_group_bytes = checks.whole(max_group_bytes, "max_group_bytes", low=1)
 
-    def plan(sent: Workload) -> Schedule:
-        return _solve(sent, network, strategy, lanes, max_lanes, max_group_bytes)
+    def plan(way: Network, sent: Workload) -> Schedule:
+        return _solve(sent, way, strategy, lanes, max_lanes, max_group_bytes)
 
-    return with_rows(plan, workload, network) if strategy == "optimal" else plan(workload)
+    if strategy != "optimal":
+        return plan(network, workload)
+    return with_hosts(lambda way: with_rows(partial(plan, way), workload, way), workload, network)
 
 
 def _solve(

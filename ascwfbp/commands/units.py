@@ -24,8 +24,13 @@ def parse_seconds(text: str, option: str) -> float:
     return float(match[1]) / _PER_SECOND[unit]
 
 
-def parse_bandwidth(text: str, option: str) -> float:
-    """The bytes per second of `10Gbit`, `10Gb/s`, `10Gbps` or `1.25GB/s`."""
+def parse_bandwidth(
+    text: str,
+    option: str,
+    least: tuple[str, float] = ("1kbit", 1e3),
+    most: tuple[str, float] = ("1000Tbit", 1e15),
+) -> float:
+    """The bytes per second of `10Gbit`, `10Gb/s`, `10Gbps` or `1.25GB/s`. Limits are in bits."""
     match = _QUANTITY.fullmatch(text[:100])
     unit = _RATE.fullmatch(match[2]) if match else None
     if not match or not unit:
@@ -36,6 +41,6 @@ def parse_bandwidth(text: str, option: str) -> float:
     prefix = (unit[1] or " ").lower()
     scale = (1024.0 if prefix[1:] else 1000.0) ** " kmgt".index(prefix[0])
     rate: float = float(match[1]) * scale / (8 if unit[2] else 1)
-    if not 125 <= rate <= 125e12:
-        raise ValueError(f"{option} must be from 1kbit to 1000Tbit, not {show(text)}")
+    if not least[1] <= 8 * rate <= most[1]:
+        raise ValueError(f"{option} must be from {least[0]} to {most[0]}, not {show(text)}")
     return rate

@@ -132,7 +132,7 @@ class Fusing(Extension):
             return None
         from ascwfbp.compiler.choosing import choose  # It loads torch's compiler.
 
-        link = Link(survey.network, lanes, share)
+        link = Link(survey.network.at_best(), lanes, share)
         try:
             fusion = choose(models, survey.workload, link, self._lanes.timeout / 2)
         except Exception as error:  # The other ranks are waiting for an answer.

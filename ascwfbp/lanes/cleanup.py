@@ -20,7 +20,7 @@ from typing import Protocol
 
 from ascwfbp.base.deadlines import poll
 from ascwfbp.compat import horovod_support
-from ascwfbp.lanes.lane import Lane
+from ascwfbp.lanes.lane import Collectives
 
 SHUTDOWN_SECONDS = 5
 TEARDOWN_SECONDS = 30  # Unloading torch alone takes seconds on a busy host.
@@ -31,7 +31,7 @@ class Closable(Protocol):
 
 
 _open: weakref.WeakSet[Closable] = weakref.WeakSet()
-_busy: list[Lane] = []
+_busy: list[Collectives] = []
 _lingering: list[object] = []
 _endings: dict[futures.Future[None], float] = {}
 _shutdowns: dict[Callable[[], object], None] = {}
@@ -58,7 +58,7 @@ def set_failed(failed: bool) -> None:
     _failed = failed
 
 
-def retire(lanes: list[Lane], seconds: float = 0) -> None:
+def retire(lanes: list[Collectives], seconds: float = 0) -> None:
     """Free these lanes, and earlier ones whose operations have ended since."""
     _busy.extend(lanes)
 

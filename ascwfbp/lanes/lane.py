@@ -19,6 +19,11 @@ def part_range(length: int, rank: int, size: int) -> range:
     return range(rank * each, length if rank == size - 1 else (rank + 1) * each)
 
 
+def part_of(buffer: torch.Tensor, rank: int, size: int) -> torch.Tensor:
+    part = part_range(len(buffer), rank, size)
+    return buffer[part.start : part.stop]
+
+
 class Runs(NamedTuple):
     """An all-to-all: two flat buffers, and the length of each rank's run in them."""
 
@@ -70,7 +75,7 @@ class AllOf:
         return all(work.is_done() for work in self._works)
 
 
-class Lane(Protocol):
+class Collectives(Protocol):
     """A communicator whose operations run one after another, beside those of other lanes."""
 
     def all_reduce(self, buffer: torch.Tensor, awaited: bool = False) -> Work:
@@ -88,11 +93,15 @@ class Lane(Protocol):
     def all_gather(self, buffer: torch.Tensor) -> Work:
         """Start filling the other ranks' parts of the buffer with what they hold there."""
 
+    def release(self) -> bool:
+        """Free the lane without blocking. False if an operation still needs it: try again."""
+
+
+class Lane(Collectives, Protocol):
+    """One that joins each rank to every other."""
+
     def exchange(self, runs: Runs, run_bytes: int) -> Work:
         """Start sending each rank a run of one flat buffer, and filling another with theirs.
 
         `run_bytes` is a typical run's size if data goes both ways, and the same on all ranks.
         """
-
-    def release(self) -> bool:
-        """Free the lane without blocking. False if an operation still needs it: try again."""

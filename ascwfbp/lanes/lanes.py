@@ -22,12 +22,14 @@ from ascwfbp.compat import horovod_support, torch_private
 from ascwfbp.compat.devices import Clock, paused
 from ascwfbp.lanes import cleanup, nccl_settings
 from ascwfbp.lanes.gloo import GlooLane
-from ascwfbp.lanes.lane import AllOf, Lane, Runs, Work, part_range
+from ascwfbp.lanes.hosts import ByHosts, HostsLane, Teams, teams_of
+from ascwfbp.lanes.interface import host_identity
+from ascwfbp.lanes.lane import AllOf, Collectives, Lane, Runs, Work, part_of
 from ascwfbp.lanes.meeting import SAME_ORDER, MeetingError, meet
 from ascwfbp.lanes.nccl import NcclWork
 from ascwfbp.lanes.roll_call import BEAT_SECONDS, RollCall
 from ascwfbp.lanes.tracer import Tracer
-from ascwfbp.lanes.transports import TRANSPORTS, choose_transport
+from ascwfbp.lanes.transports import TRANSPORTS, Transport, choose_transport
 from ascwfbp.lanes.watch import Watch
 from ascwfbp.lanes.world import World
 
@@ -44,7 +46,6 @@ class Lanes:
 
     def __init__(self, world: World, timeout: float, interface: str | None = None) -> None:
         self.rank, self.size = world.rank, world.size
-        self.transports: dict[str, str] = {}
         self.concurrent = True  # Whether the open lanes may safely run at once.
         self.gpu_waits = 0  # How often the host has stopped for transfers on a GPU.
         self.clocks: dict[str, Clock] = {}  # They stand still during waits.
@@ -55,7 +56,9 @@ class Lanes:
         self._failure = ""
         self._pid = os.getpid()
         self._lanes: dict[str, list[Lane]] = {}
-        self._owned: list[Lane] = []
+        self._chosen: dict[str, Transport] = {}
+        self._by_hosts: dict[str, list[HostsLane]] = {}
+        self._owned: list[Collectives] = []
         self._store: Any = None
         self._parent: Lanes | None = world.parent
         self._children: weakref.WeakSet[Lanes] = weakref.WeakSet()
@@ -89,6 +92,16 @@ class Lanes:
         """Whether this is the whole job's rank 0, which alone prints news and writes reports."""
         return self._watch.rank == 0
 
+    @property
+    def transports(self) -> dict[str, str]:
+        """The name of the library that each type of device uses."""
+        return {kind: chosen.name for kind, chosen in self._chosen.items()}
+
+    @functools.cached_property
+    def teams(self) -> Teams:
+        """The ranks that can reduce by hosts. The first use is a collective."""
+        return teams_of(self.pool(host_identity(), "Finding the hosts"))
+
     def open(
         self,
         devices: list[torch.device],
@@ -109,7 +122,7 @@ class Lanes:
         chosen = choose_transport(
             transport, devices, self._address, self.rank, self._watch, self.pool
         )
-        self.transports[kind] = chosen.name
+        self._chosen[kind] = chosen
         self.concurrent &= chosen.concurrent
         while len(lanes) < count:
             store = self.store_for(f"{kind}/{len(lanes)}")
@@ -121,6 +134,19 @@ class Lanes:
                 store = self.store_for(f"{kind}/{number}/down")
                 second = self._connect_all(functools.partial(chosen.connect, store, True))
                 cast(GlooLane, lane).downward = cast(GlooLane, second)
+
+    def open_by_hosts(self, kind: str, count: int) -> bool:
+        """After `open`: make sure of the first lanes' twins. False if the job can have none."""
+        if (among := self._chosen[kind].among) is None or not self.teams:
+            return False
+        lanes = self._by_hosts.setdefault(kind, [])
+        while len(lanes) < count:
+            connect = functools.partial(among, self.store_for(f"{kind}/{len(lanes)}/hosts"))
+            lanes.append(
+                self._connect_all(functools.partial(HostsLane, self.teams, self.rank, connect))
+            )
+            self._owned.append(lanes[-1])
+        return True
 
     def open_up_to(
         self, device: torch.device, most: int, transport: str | None, two_way: bool = False
@@ -172,16 +198,16 @@ class Lanes:
         self.check()
         return dist.PrefixStore(name, self._store)
 
-    def all_reduce(self, lane: int, buffer: torch.Tensor, awaited: bool = False) -> Work:
+    def all_reduce(self, lane: int | ByHosts, buffer: torch.Tensor, awaited: bool = False) -> Work:
         """See `Lane`, for the next three as well. All ranks must give a lane the same sequence."""
         return self._lane(lane, buffer).all_reduce(buffer, awaited)
 
     def reduce_scatter(
-        self, lane: int, buffer: torch.Tensor, scratch: torch.Tensor | None = None
+        self, lane: int | ByHosts, buffer: torch.Tensor, scratch: torch.Tensor | None = None
     ) -> Work:
         return self._lane(lane, buffer).reduce_scatter(buffer, scratch)
 
-    def all_gather(self, lane: int, buffer: torch.Tensor) -> Work:
+    def all_gather(self, lane: int | ByHosts, buffer: torch.Tensor) -> Work:
         return self._lane(lane, buffer).all_gather(buffer)
 
     def exchange(
@@ -195,15 +221,15 @@ class Lanes:
     ) -> Work:
         """The lengths are in the ranks' order, and may be zero: a send is an exchange too."""
         runs = Runs(outgoing, list(send_lengths), incoming, list(receive_lengths))
-        return self._lane(lane, incoming).exchange(runs, run_bytes)
+        self.check()
+        return self._lanes[incoming.device.type][lane].exchange(runs, run_bytes)
 
     def own_part(self, buffer: torch.Tensor) -> torch.Tensor:
-        mine = part_range(len(buffer), self.rank, self.size)
-        return buffer[mine.start : mine.stop]
+        return part_of(buffer, self.rank, self.size)
 
     def scratch_bytes(self, buffer: torch.Tensor) -> int:
         """What a reduce-scatter of this buffer takes until it has been waited for."""
-        on_gloo = self.transports[buffer.device.type] == "gloo"
+        on_gloo = self._chosen[buffer.device.type].name == "gloo"
         return self.size * self.own_part(buffer).nbytes if on_gloo else 0
 
     def sum_now(self, values: torch.Tensor) -> Work:
@@ -333,11 +359,15 @@ class Lanes:
             if self.rank == 0 and broken:
                 cleanup.linger(store, 3 * BEAT_SECONDS)  # Until the others have read why.
         owned, self._owned, self._lanes, self._subsets = self._owned, [], {}, {}
+        self._by_hosts = {}
         cleanup.retire(owned, seconds=0 if broken else 1)
 
-    def _lane(self, lane: int, buffer: torch.Tensor) -> Lane:
+    def _lane(self, lane: int | ByHosts, buffer: torch.Tensor) -> Collectives:
         self.check()
-        return self._lanes[buffer.device.type][lane]
+        kind = buffer.device.type
+        if isinstance(lane, ByHosts):
+            return (self._by_hosts.get(kind) or self._lanes[kind])[lane.lane]
+        return self._lanes[kind][lane]
 
     def _adopt(self, child: Lanes, members: tuple[int, ...]) -> dist.Store:
         """A part of the store where the same ranks have not met before."""

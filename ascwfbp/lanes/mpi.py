@@ -1,18 +1,15 @@
-"""A lane on an MPI communicator, driven by a thread that sleeps while the lane is idle."""
+"""A lane on an MPI communicator."""
 
 from __future__ import annotations
 
-import queue
-import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from mpi4py import MPI
 
-from ascwfbp.compat.devices import Handover
-from ascwfbp.lanes.lane import Runs, Work, part_range
+from ascwfbp.lanes.lane import Runs, Work, part_of
+from ascwfbp.lanes.threaded import LaneThread
 
 SCRATCH_BYTES = 4 << 20
 MESSAGE_BYTES = 1 << 30  # MPI counts in 32 bits.
@@ -28,23 +25,6 @@ def world_rank() -> int:
     return int(MPI.COMM_WORLD.rank) if usable else -1
 
 
-class MpiWork:
-    def __init__(self, collective: Callable[[torch.Tensor], None], buffer: torch.Tensor) -> None:
-        self.collective, self.buffer = collective, buffer
-        self.packed = Handover(buffer.device) if buffer.is_cuda else None
-        self.finished = threading.Event()
-        self.error: Exception | None = None
-
-    def wait(self, seconds: float) -> bool:
-        finished = self.finished.wait(seconds)
-        if self.error is not None:
-            raise RuntimeError(f"MPI failed: {self.error}") from self.error
-        return finished
-
-    def is_done(self) -> bool:
-        return self.finished.is_set()
-
-
 class MpiLane:
     def __init__(self, world_ranks: list[int]) -> None:
         everyone = MPI.COMM_WORLD.Get_group()
@@ -54,19 +34,16 @@ class MpiLane:
         everyone.Free()
         self._scratch = torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device="cpu")
         self._requests: list[Any] = []
-        self._stopping = False
-        self._queue: queue.SimpleQueue[MpiWork | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="ascwfbp-mpi", daemon=True)
-        self._thread.start()
+        self._thread = LaneThread("ascwfbp-mpi")
 
     def all_reduce(self, buffer: torch.Tensor, awaited: bool = False) -> Work:
-        return self._start(MpiWork(self._sum, buffer))
+        return self._thread.start(self._sum, buffer)
 
     def reduce_scatter(self, buffer: torch.Tensor, scratch: torch.Tensor | None = None) -> Work:
-        return self._start(MpiWork(self._scatter, buffer))
+        return self._thread.start(self._scatter, buffer)
 
     def all_gather(self, buffer: torch.Tensor) -> Work:
-        return self._start(MpiWork(self._gather, buffer))
+        return self._thread.start(self._gather, buffer)
 
     def exchange(self, runs: Runs, run_bytes: int) -> Work:
         outgoing, sent, incoming, received = runs
@@ -84,42 +61,14 @@ class MpiLane:
             ]
             self._finish(*requests)
 
-        return self._start(MpiWork(swap, incoming))
+        return self._thread.start(swap, incoming)
 
     def release(self) -> bool:
-        self._stopping = True
-        self._queue.put(None)
-        self._thread.join(1)
-        if self._thread.is_alive() or any(self._requests):
+        if not self._thread.stop() or any(self._requests):
             return False  # MPI cannot cancel a request, and may yet write to its buffer.
         if self._comm and not MPI.Is_finalized():
             self._comm.Free()
         return True
-
-    def _start(self, work: MpiWork) -> Work:
-        self._queue.put(work)
-        return work
-
-    def _serve(self) -> None:
-        failure = None
-        while (work := self._queue.get()) is not None:
-            try:
-                if failure is None:
-                    self._run(work)
-            except Exception as error:
-                failure = error
-            work.error = failure
-            work.finished.set()
-            del work  # An idle lane must not keep a buffer alive.
-
-    def _run(self, work: MpiWork) -> None:
-        if work.packed is None:
-            work.collective(work.buffer)
-            return
-        with work.packed.taken():  # MPI may not know CUDA.
-            staged = work.buffer.cpu()
-            work.collective(staged)
-            work.buffer.copy_(staged)
 
     def _sum(self, data: torch.Tensor) -> None:
         if data.nbytes <= LIBRARY_BYTES and data.dtype in LIBRARY_TYPES:
@@ -148,8 +97,7 @@ class MpiLane:
                 self._pass_on(chunks[(rank - turn) % size], chunks[(rank - turn - 1) % size])
 
     def _parts(self, data: torch.Tensor) -> list[torch.Tensor]:
-        ranges = (part_range(len(data), rank, self._comm.size) for rank in range(self._comm.size))
-        return [data[part.start : part.stop] for part in ranges]
+        return [part_of(data, rank, self._comm.size) for rank in range(self._comm.size)]
 
     def _pass_on(self, outgoing: torch.Tensor, incoming: torch.Tensor) -> None:
         rank, size = self._comm.rank, self._comm.size
@@ -163,7 +111,6 @@ class MpiLane:
         self._requests = list(requests)
         began = time.monotonic()
         while not MPI.Request.Testall(self._requests):
-            if self._stopping:
-                raise RuntimeError("the lane was closed")
+            self._thread.check()
             time.sleep(min((time.monotonic() - began) / 20, 0.002))
         self._requests = []

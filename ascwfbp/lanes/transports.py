@@ -23,11 +23,16 @@ Pool = Callable[[Any, str], list[Any]]
 
 
 class Transport(NamedTuple):
-    """`connect(store, exchanges)` makes one lane through a fresh store."""
+    """`connect(store, exchanges)` makes one lane through a fresh store.
+
+    `among(store, ranks, two_way)` makes one among some ranks. NCCL has none, as it finds the
+    hosts by itself.
+    """
 
     name: str
     connect: Callable[[dist.Store, bool], Lane]
     concurrent: bool = True  # Whether it is safe to run several lanes at once.
+    among: Callable[[dist.Store, list[int], bool], Lane] | None = None
 
 
 def choose_transport(
@@ -42,7 +47,11 @@ def choose_transport(
         world_ranks = _mpi_ranks(pool)
         from ascwfbp.lanes.mpi import MpiLane
 
-        return Transport("mpi", lambda store, _: MpiLane(world_ranks))
+        return Transport(
+            "mpi",
+            lambda store, _: MpiLane(world_ranks),
+            among=lambda store, ranks, _: MpiLane([world_ranks[member] for member in ranks]),
+        )
     may_be_nccl = wanted != "gloo" and devices.is_gpu(used[0])
     offers = pool(_offer(used) if may_be_nccl else None, "Choosing a transport")
     size = len(offers)
@@ -62,7 +71,17 @@ def choose_transport(
                 RuntimeWarning,
                 stacklevel=2,
             )
-    return Transport("gloo", lambda store, _: GlooLane(store, rank, size, address))
+
+    def among(store: dist.Store, ranks: list[int], two_way: bool) -> Lane:
+        def connect(name: str) -> GlooLane:
+            own = dist.PrefixStore(f"{ranks[0]}/{ranks[1]}/{name}", store)
+            return GlooLane(own, ranks.index(rank), len(ranks), address)
+
+        lane = connect("up")
+        lane.downward = connect("down") if two_way else None
+        return lane
+
+    return Transport("gloo", lambda store, _: GlooLane(store, rank, size, address), among=among)
 
 
 class _Offer(NamedTuple):

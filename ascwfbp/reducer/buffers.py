@@ -10,7 +10,7 @@ import torch
 
 from ascwfbp.compat import torch_private
 from ascwfbp.compat.devices import Streams
-from ascwfbp.lanes import Lanes, part_range
+from ascwfbp.lanes import ByHosts, Lanes, part_range
 from ascwfbp.reducer.entries import Entry
 from ascwfbp.solver import Schedule, Slice
 
@@ -57,8 +57,8 @@ class Group:
     number: int
     label: str
     collective: str
-    lane: int
-    second_lane: int  # For what comes back, such as new weights.
+    lane: int | ByHosts
+    second_lane: int | ByHosts  # For what comes back, such as new weights.
     deferred: bool
     awaited: bool  # Whether a wait for it follows soon after its start.
     is_sparse: bool
@@ -159,12 +159,13 @@ class Buffers:
         count, packed = len(schedule.transfers), 0
         for number, transfer in enumerate(schedule.transfers):
             first = index[transfer.tensors[0]]
+            way = ByHosts if transfer.algorithm == "hosts" else int
             group = Group(
                 number,
                 label=f"group {number + 1} of {count} (from {transfer.tensors[0]!r})",
                 collective=transfer.collective,
-                lane=2 * transfer.lane if self.sharded else transfer.lane,
-                second_lane=2 * transfer.lane + 1,
+                lane=way(2 * transfer.lane if self.sharded else transfer.lane),
+                second_lane=way(2 * transfer.lane + 1),
                 deferred=transfer.needed_at == "forward",
                 awaited=self.splits_update or number == count - 1,
                 is_sparse=entries[first].gathered,

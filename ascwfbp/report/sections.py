@@ -112,11 +112,17 @@ def _network(observation: Observation) -> Section:
         f"Latency: a small all-reduce takes {milliseconds(network.alone.seconds[0])}.",
     ]
     if network.link.seconds[-1]:
-        rate = network.link.bytes[-1] / network.link.seconds[-1]
+        rate = network.link.bytes_per_second
         wire = rate * 8 * 2 * (ranks - 1) / ranks
         sentences.append(
             f"Bandwidth: large ones move {rate / 1e6:.1f} MB/s of gradients, for which a ring "
             f"has each rank send {wire / 1e9:.2f} Gbit/s."
+        )
+    if (way := network.by_hosts) is not None and way.link.seconds[-1]:
+        sentences.append(
+            f"By hosts: reduced inside each host first, large ones move "
+            f"{way.link.bytes_per_second / 1e6:.1f} MB/s and a small one takes "
+            f"{milliseconds(way.alone.seconds[0])}."
         )
     return Section("The network (measured)", (*sentences,))
 

@@ -95,16 +95,19 @@ class Job:
         def stretch(curve: Curve) -> Curve:
             return Curve(tuple(size * factor for size in curve.bytes), curve.seconds)
 
-        was = self.network
-        return replace(self, network=replace(was, alone=stretch(was.alone), link=stretch(was.link)))
+        def change(was: Network) -> Network:
+            return replace(was, alone=stretch(was.alone), link=stretch(was.link))
+
+        return replace(self, network=self.network.changed(change))
 
     def with_half_the_latency(self) -> Job:
         def lower(curve: Curve) -> Curve:
             return Curve(curve.bytes, tuple(s - curve.seconds[0] / 2 for s in curve.seconds))
 
-        was = self.network
-        network = Network(was.latency_seconds / 2, lower(was.alone), lower(was.link), was.ranks)
-        return replace(self, network=network)
+        def change(was: Network) -> Network:
+            return Network(was.latency_seconds / 2, lower(was.alone), lower(was.link), was.ranks)
+
+        return replace(self, network=self.network.changed(change))
 
     def with_fewer_bytes(self, factor: int) -> Job:
         """Compressed gradients. The cast is charged as one more pass like packing."""

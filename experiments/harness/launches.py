@@ -14,6 +14,7 @@ import psutil
 from ascwfbp.commands.testbed.command import search_path
 from ascwfbp.commands.testbed.network import LOOPBACK
 from experiments.harness.cluster import Launch
+from experiments.harness.links import conditions
 from experiments.harness.trials import Cell
 
 MAX_RANKS = 512  # The driver selects on a socket for each, under two launchers.
@@ -22,14 +23,17 @@ _HOST = re.compile(r"([A-Za-z0-9][A-Za-z0-9._-]*)(?:\s+slots=([1-9]\d{0,3}))?")
 _PLAIN_WORD = re.compile(r"[\w./@+-]+")
 
 
-def testbed_command(hosts: int, rate: str, launcher: str = "gloo") -> list[str]:
-    options = ["--hosts", str(hosts), "--rate", rate, "--launcher", launcher]
+def testbed_command(hosts: int, rate: str, launcher: str = "gloo", *more: str) -> list[str]:
+    options = ["--hosts", str(hosts), "--rate", rate, "--launcher", launcher, *more]
     return [sys.executable, "-m", "ascwfbp", "testbed", *options, "--"]
 
 
 def on_testbed(cell: Cell, launcher: str) -> Launch:
     rate = f"{cell.bits_per_second}bit" if cell.bits_per_second else LOOPBACK
-    return Launch(testbed_command(cell.ranks, rate, launcher), cell.ranks)
+    values = (cell.ranks // cell.hosts, *conditions(cell.link))
+    options = zip(("--ranks-per-host", "--flow-rate", "--delay"), values, strict=True)
+    more = [f"{name}={value}" for name, value in options if value]
+    return Launch(testbed_command(cell.hosts, rate, launcher, *more), cell.ranks)
 
 
 def read_hostfile(path: Path) -> dict[str, int]:

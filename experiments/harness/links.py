@@ -20,6 +20,17 @@ PAPER_RANKS, PAPER_BITS_PER_SECOND = 32, 10**10
 PAPER_LATENCY_SECONDS, PAPER_SECONDS_PER_BYTE, PAPER_CONTENTION = 1.369e-3, 1.657e-9, 1.5
 
 
+def conditions(link: str) -> tuple[str | None, str | None]:
+    """The cap on a flow and the delay, in a link such as `1gbit+250mbit+2ms`, if it has them."""
+    extras = link.split("+")[1:]
+    caps, delays = ([e for e in extras if e.endswith("bit") == is_cap] for is_cap in (True, False))
+    if len(caps) > 1 or len(delays) > 1:
+        raise ValueError(
+            f"a link has a rate, a flow's cap and a delay, as in 1gbit+250mbit+2ms, not {link}"
+        )
+    return next(iter(caps), None), next(iter(delays), None)
+
+
 def network_of(cell: Cell, settings: Settings) -> Network:
     """The wire limit of a real link. The simulator's is the paper's network, scaled as a ring."""
     if not cell.bits_per_second:

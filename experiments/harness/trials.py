@@ -77,7 +77,7 @@ class Cell:
     """One model on one network: a row of a table."""
 
     model: str
-    link: str  # A rate, "loopback" or "balanced".
+    link: str  # "loopback", a share of compute, or a rate with its `conditions`.
     ranks: int
     hosts: int
     bits_per_second: int  # Zero on a loopback.
@@ -93,6 +93,7 @@ class Trial:
     bucket_mib: float | None = None  # DDP's bucket, or Horovod's fusion threshold.
     batched_copy: bool = False
     cycle_ms: float | None = None
+    connections: int = 1  # Between two of DDP's ranks.
 
 
 @dataclass(frozen=True)

@@ -40,8 +40,9 @@ class Comparison:
 
     @property
     def link(self) -> str:
-        rate = self.cell.bits_per_second
-        return f"{rate / 1e9:.3g} Gb/s" if rate else "loopback"
+        rate, (cap, delay) = self.cell.bits_per_second, links.conditions(self.cell.link)
+        words = f"{rate / 1e9:.3g} Gb/s" if rate else "loopback"
+        return words + f", {cap} a flow" * bool(cap) + f", {delay} away" * bool(delay)
 
     @property
     def peers(self) -> list[str]:

@@ -87,6 +87,8 @@ def choices(cells: Cells) -> str:
             title = PEERS[peer].title
             if peer == "best-ddp":
                 row[title] = f"{last.bucket_mib:g} MiB" + ", batched copy" * bool(last.batched_copy)
+                if (count := last.get("connections", 1)) > 1:
+                    row[title] = f"{row[title]}, {count:g} connections"
             elif peer == "best-horovod":
                 row[title] = f"{last.bucket_mib:g} MiB, {last.cycle_ms:g} ms"
             elif PEERS[peer].library == "ascwfbp":

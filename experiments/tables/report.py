@@ -47,6 +47,7 @@ def _section(results: Results, name: str) -> str:
     tabulate, draw = {
         "contention": (studies.contention, plots.contention),
         "paper": (studies.paper, plots.paper),
+        "networks": (studies.networks, plots.steps),
         "ablations": (studies.ablations, plots.steps),
         "scaling": (studies.scaling, plots.scaling),
         "memory": (studies.memory, plots.memory),

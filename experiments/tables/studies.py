@@ -57,6 +57,16 @@ def paper(cells: Cells) -> list[str]:
     ]
 
 
+def networks(cells: Cells) -> list[str]:
+    pairs = [("ours-asc", "ours-mg"), ("ours", "ours-mg"), ("ours", "best-ddp")]
+    rows = [
+        label(cell)
+        | {f"{PEERS[a].title} over {PEERS[b].title}": speedup([cell], a, [b]) for a, b in pairs}
+        for cell in cells
+    ]
+    return [times(cells), f"Speed-ups:\n\n{table(rows)}", choices(cells)]
+
+
 def ablations(cells: Cells) -> list[str]:
     def gains(some: Cells) -> Row:
         others = [peer for peer in some[0].peers if peer != "ours"]

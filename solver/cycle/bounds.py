@@ -22,7 +22,7 @@ def cycle_lower_bound(workload: Workload, network: Network) -> float:
     """A cycle that no unsharded schedule beats, whatever its slices, order and lanes."""
     same_step = lower_bound(workload, network)
     update_per_byte = workload.update_seconds / max(workload.bytes, 1)
-    workload = at_least(workload, network)
+    workload, network = at_least(workload, network), network.at_best()
     sizes, ready, needed, backward_end = _sent(workload)
     bound = backward_end + network.alone(0) + workload.update_seconds
     if len(sizes):
@@ -41,6 +41,7 @@ def cycle_lower_bound(workload: Workload, network: Network) -> float:
 
 def sharded_lower_bound(workload: Workload, network: Network, overlap: bool) -> float:
     """The same for reduce-scatters, whose gathers only begin when all of them have ended."""
+    network = network.at_best()
     sizes, ready, needed, backward_end = _sent(workload)
     scattered = backward_end + network.alone(0)
     rest = workload.update_seconds / network.shards

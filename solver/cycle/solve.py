@@ -13,6 +13,7 @@ from ascwfbp.solver.cycle.grid import Grid
 from ascwfbp.solver.cycle.model import Layouts, Model
 from ascwfbp.solver.cycle.search import Found, search
 from ascwfbp.solver.halves import solve_halves
+from ascwfbp.solver.hosts import with_hosts
 from ascwfbp.solver.network import Network
 from ascwfbp.solver.rows import with_rows
 from ascwfbp.solver.schedule import MAX_LANES, Schedule, Transfer
@@ -48,10 +49,14 @@ def solve_cycle(
     if lanes is not None:
         lanes = checks.whole(lanes, "lanes", low=1, high=MAX_LANES)
     group_seconds = checks.amount(group_seconds, "group_seconds")
-    plan = partial(
-        _solve, network, lanes, max_lanes, shard, overlap, max_group_bytes, group_seconds
-    )
-    return plan(workload) if shard else with_rows(plan, workload, network)
+
+    def plan(way: Network) -> Schedule:
+        on_way = partial(
+            _solve, way, lanes, max_lanes, shard, overlap, max_group_bytes, group_seconds
+        )
+        return on_way(workload) if shard else with_rows(on_way, workload, way)
+
+    return with_hosts(plan, workload, network)
 
 
 def _solve(

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -121,6 +122,85 @@ def test_horovod_and_ddp_run_over_the_shaped_links(launch, launcher, tmp_path):
     for library in ["horovod", "ddp"]:
         seconds = max(report[library][1] for report in reports)
         assert seconds >= (2**21 - 2 * MIN_BURST_BYTES) * 8 / 50e6
+
+
+@pytest.mark.horovod
+def test_a_flow_is_capped_and_delayed(launch, tmp_path):
+    """Shaping only ever slows, so a busy machine cannot fail these bounds."""
+    if not os.access("/dev/net/tun", os.W_OK):
+        pytest.skip("--delay needs /dev/net/tun")
+    script = """
+        import json, os, pathlib, socket, subprocess, time
+
+        socket.setdefaulttimeout(60)
+        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+        if socket.gethostname() == "host0":
+            server = socket.create_server(address)
+            pathlib.Path("listening").touch()
+            seconds = []
+            for _ in range(6):
+                with server.accept()[0] as peer:
+                    start = time.monotonic()
+                    peer.sendall(b"!")
+                    first = peer.recv(1)
+                    answered = time.monotonic()
+                    assert first + peer.makefile("rb").read() == bytes(range(256)) * 2**11
+                    seconds.append([answered - start, time.monotonic() - start])
+            pathlib.Path("seconds").write_text(json.dumps(seconds))
+        else:
+            deadline = time.monotonic() + 60
+            while not os.path.exists("listening") and time.monotonic() < deadline:
+                time.sleep(0.05)
+            for _ in range(6):
+                with socket.create_connection(address) as peer:
+                    peer.recv(1)
+                    peer.sendall(bytes(range(256)) * 2**11)
+            with open("classes", "w") as file:
+                subprocess.run("tc -s class show dev eth0".split(), stdout=file, check=True)
+    """
+    finish(launch("--flow-rate 10mbit --delay 5ms", script))
+    round_trips, transfers = zip(*json.loads((tmp_path / "seconds").read_text()), strict=True)
+    assert min(round_trips) >= 0.01
+    assert min(transfers) >= (2**19 - 1.5 * MIN_BURST_BYTES) * 8 / 10e6
+    sent = re.findall(r"class htb .*\n Sent (\d+)", (tmp_path / "classes").read_text())
+    assert sum(int(size) > 2**19 for size in sent) > 1  # Each flow has a cap of its own.
+
+
+@pytest.mark.horovod
+@pytest.mark.parametrize("launcher", ["gloo", pytest.param("mpi", marks=[MPI, pytest.mark.slow])])
+def test_by_hosts_a_byte_crosses_the_link_once(launch, launcher, tmp_path):
+    script = """
+        import json, socket, sys
+        import psutil, torch
+        import ascwfbp
+        from ascwfbp.lanes import ByHosts, Lanes
+        from ascwfbp.lanes.world import find_world
+
+        def sent():
+            lanes.gather(b"", "Pausing")
+            count = psutil.net_io_counters(pernic=True)["eth0"].bytes_sent
+            lanes.gather(b"", "Pausing")
+            return count
+
+        lanes = Lanes(find_world(), 60)
+        lanes.open([torch.device("cpu")], 1, sys.argv[1])
+        lanes.open_by_hosts("cpu", 1)
+        values, shares = torch.ones(2**21), []
+        for lane in (0, ByHosts(0)):
+            for start in (lanes.all_reduce, lanes.reduce_scatter, lanes.all_gather):
+                before = sent()
+                lanes.wait(start(lane, values), "Sending")
+                shares.append((sent() - before) / values.nbytes)
+        with open(f"rank{lanes.rank}.json", "w") as file:
+            json.dump([socket.gethostname(), ascwfbp.local_rank(), lanes.teams, shares], file)
+        lanes.close()
+    """
+    finish(launch(f"--ranks-per-host 2 --launcher {launcher}", script, launcher))
+    for rank in range(4):
+        *place, shares = json.loads((tmp_path / f"rank{rank}.json").read_text())
+        assert place == [f"host{rank // 2}", rank % 2, [[0, 1], [2, 3]]]
+        half = 1.0 if launcher == "gloo" else 0.75  # Straight to every rank, or round a ring.
+        assert shares == pytest.approx([1.5, half, half, 1.0, 0.5, 0.5], rel=0.15)
 
 
 @pytest.mark.horovod
@@ -251,6 +331,13 @@ def test_rates(text, bits_per_second):
         ("--rate 1gb -- true", "as in 10Gbit"),
         ("--rate 1000 -- true", "as in 10Gbit"),
         ("--rate 10kbit -- true", "from 100kbit to 100gbit"),
+        ("--rate 0mbit -- true", "from 100kbit to 100gbit"),
+        ("--flow-rate 1kbit -- true", "--flow-rate must be from 100kbit"),
+        ("--ranks-per-host 33 -- true", "--ranks-per-host must be from 1 to 32, not 33"),
+        ("--ranks-per-host 0 -- true", "--ranks-per-host must be from 1 to 32, not 0"),
+        ("--delay 2 -- true", "--delay must be at most 200ms, not 2"),
+        ("--delay soon -- true", "as in 1.4ms"),
+        ("--rate loopback --delay 1ms -- true", "give a --rate"),
         ("--hosts 2 --", "give a command"),
     ],
 )

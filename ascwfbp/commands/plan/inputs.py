@@ -107,6 +107,8 @@ def what_if(given: Inputs, args: argparse.Namespace) -> Inputs:
     if args.ranks not in (None, measured):
         if measured is None:
             raise ValueError("--ranks needs the ranks that were measured: add --measured-ranks N")
+        if asked.network.by_hosts is not None:
+            asked.notes.append("reducing by hosts is left out for other rank counts")
         asked.network = extrapolate.with_ranks(asked.network, measured, args.ranks)
         asked.changes.append(f"{count_text(args.ranks, 'rank')} instead of {measured}")
         asked.notes.append("other rank counts are taken to form a ring on the same kind of link")

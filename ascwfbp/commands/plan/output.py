@@ -52,6 +52,7 @@ def as_json(answer: Answer) -> dict[str, object]:
                 "lane": transfer.lane,
                 "bytes": transfer.bytes,
                 "collective": transfer.collective,
+                "algorithm": transfer.algorithm,
                 "sent_bytes": transfer.sent_bytes,
                 "start_seconds": span.start_seconds,
                 "end_seconds": span.end_seconds,
@@ -78,6 +79,8 @@ def network_text(inputs: Inputs) -> str:
             parts[-1] += (
                 f" ({ring_traffic(network.ranks) * 8e-9 / per_byte:.4g} Gbit/s bus bandwidth)"
             )
+    if (way := network.by_hosts) is not None:
+        parts.append(f"{way.alone.last_slope * 1e9:.4g} ns/B by {way.hosts} hosts")
     return ", ".join(parts)
 
 
@@ -116,6 +119,8 @@ def _groups(answer: Answer) -> list[str]:
             held += f", as {size_text(transfer.sent_bytes)} of rows"
         if transfer.collective == "halves":
             held += ", in halves"
+        if transfer.algorithm == "hosts":
+            held += ", by hosts"
         if transfer.needed_at == "forward":
             held += " *"
         rows.append(

@@ -87,17 +87,23 @@ def _network(args: argparse.Namespace, device: torch.device | None) -> Network |
             devices.select(device)
             count = lanes.open_up_to(device, args.lanes, args.transport)
             samples = measure_network(lanes, device, count, network.LARGEST_BYTES)
+            by_hosts = measure_network(lanes, device, count, network.LARGEST_BYTES, True)
             horovod_support.let_rest(lanes, False)
     except RuntimeError as error:
         raise CommandError(str(error)) from None
     if ranks.rank != 0:
         return None
-    found = network.fit(samples, ranks.size)
+    found = network.fit(samples, ranks.size, by_hosts, len(lanes.teams) if by_hosts else 0)
     print(
         f"{ranks.size} ranks on {lanes.route(device)} over {lanes.transports[device.type]}: a "
         f"small all-reduce takes {milliseconds(found.alone.seconds[0])}, and large ones move "
-        f"{size_text(round(found.link.bytes[-1] / found.link.seconds[-1]))}/s"
+        f"{size_text(round(found.link.bytes_per_second))}/s"
     )
+    if (way := found.by_hosts) is not None:
+        print(
+            f"By {way.hosts} hosts: {milliseconds(way.alone.seconds[0])}, "
+            f"and {size_text(round(way.link.bytes_per_second))}/s"
+        )
     return found
 
 

@@ -79,6 +79,10 @@ def _network(network: Network | Timings) -> Description:
         points, notes = network.points, network.notes
     else:
         points, notes = tuple(zip(network.alone.bytes, network.alone.seconds, strict=True)), ()
+        if (way := network.by_hosts) is not None:
+            notes = (
+                f"by {way.hosts} hosts, large ones take {way.alone.last_slope * 1e9:.4g} ns/B",
+            )
     ranks = count_text(network.ranks, "rank") if network.ranks else "an unstated number of ranks"
     rows = [
         f"{size:14} {seconds * 1e6:14.2f} {size * 8e-9 / seconds if seconds else 0:12.3f}"

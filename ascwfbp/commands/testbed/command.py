@@ -9,20 +9,23 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from dataclasses import asdict
 from pathlib import Path
 
 from ascwfbp.commands.processes import CommandError, end_tree
 from ascwfbp.commands.testbed.init import GRACE_SECONDS
-from ascwfbp.commands.testbed.network import LOOPBACK, MAX_HOSTS
+from ascwfbp.commands.testbed.network import LOOPBACK, MAX_HOSTS, Shape
 from ascwfbp.commands.testbed.testbed_host import shell_status
-from ascwfbp.commands.units import parse_bandwidth
+from ascwfbp.commands.units import parse_bandwidth, parse_seconds
 
+MAX_DELAY_SECONDS = 0.2
 _NAMESPACES = ["--mount", "--net", "--uts", "--pid", "--fork", "--kill-child", "--mount-proc"]
 _FIXES = {
     "unshare": "install util-linux",
@@ -35,12 +38,23 @@ _FIXES = {
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--hosts N] [--rate RATE] [--launcher {gloo,mpi}] -- COMMAND ..."
-    parser.add_argument("--hosts", type=int, default=2, help="hosts, one rank each (default: 2)")
+    parser.usage = "%(prog)s [OPTIONS] -- COMMAND ..."
+    parser.add_argument("--hosts", type=int, default=2, help="how many hosts (default: 2)")
+    parser.add_argument(
+        "--ranks-per-host", type=int, default=1, metavar="N", help="on each host (default: 1)"
+    )
     parser.add_argument(
         "--rate",
         default="1gbit",
         help="each host's link in each direction, or loopback for one host (default: 1gbit)",
+    )
+    parser.add_argument(
+        "--flow-rate",
+        metavar="RATE",
+        help="a cap on each connection, as clouds have (default: none)",
+    )
+    parser.add_argument(
+        "--delay", metavar="TIME", help="from one host to another, as in 2ms (default: none)"
     )
     parser.add_argument(
         "--launcher",
@@ -55,9 +69,7 @@ def run(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
         raise ValueError("give a command, as in `ascwfbp testbed --hosts 4 -- python train.py`")
-    if not 1 <= args.hosts <= MAX_HOSTS:
-        raise ValueError(f"--hosts must be from 1 to {MAX_HOSTS}, not {args.hosts}")
-    rate = LOOPBACK if args.rate == LOOPBACK else str(parse_rate(args.rate))
+    shape = _shape(args)
     path = search_path()
     for tool, fix in _FIXES.items():
         if (tool != "mpirun" or args.launcher == "mpi") and not shutil.which(tool, path=path):
@@ -66,16 +78,37 @@ def run(args: argparse.Namespace) -> int:
         raise CommandError(f"{command[0]} was not found, or is not executable")
 
     init = [sys.executable, "-m", "ascwfbp.commands.testbed.init"]
-    settings = [str(args.hosts), rate, args.launcher]
+    settings = [json.dumps(asdict(shape)), args.launcher]
     return _supervise([*unshare_command(), *init, *settings, *command], path)
 
 
-def parse_rate(text: str) -> int:
+def _shape(args: argparse.Namespace) -> Shape:
+    hosts, each = args.hosts, args.ranks_per_host
+    if not 1 <= hosts <= MAX_HOSTS:
+        raise ValueError(f"--hosts must be from 1 to {MAX_HOSTS}, not {hosts}")
+    most = MAX_HOSTS // hosts
+    if not 1 <= each <= most:
+        raise ValueError(
+            f"with --hosts {hosts}, --ranks-per-host must be from 1 to {most}, not {each}"
+        )
+    if args.rate == LOOPBACK:
+        if args.flow_rate is not None or args.delay is not None:
+            raise ValueError("--flow-rate and --delay shape links: give a --rate, such as 1gbit")
+        return Shape(hosts, each)
+    flow = 0 if args.flow_rate is None else parse_rate(args.flow_rate, "--flow-rate")
+    delay = 0.0 if args.delay is None else parse_delay(args.delay)
+    return Shape(hosts, each, parse_rate(args.rate), flow, delay)
+
+
+def parse_rate(text: str, option: str = "--rate") -> int:
     """Bits per second of a rate such as `100mbit` or `2.5gbit`."""
-    bits_per_second = 8 * parse_bandwidth(text, "--rate")
-    if not 10**5 <= bits_per_second <= 10**11:
-        raise ValueError(f"--rate must be from 100kbit to 100gbit, not {text}")
-    return round(bits_per_second)
+    return round(8 * parse_bandwidth(text, option, ("100kbit", 1e5), ("100gbit", 1e11)))
+
+
+def parse_delay(text: str) -> float:
+    if (seconds := parse_seconds(text, "--delay")) > MAX_DELAY_SECONDS:
+        raise ValueError(f"--delay must be at most {MAX_DELAY_SECONDS * 1e3:g}ms, not {text}")
+    return seconds
 
 
 def search_path() -> str:

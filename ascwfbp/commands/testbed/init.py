@@ -1,12 +1,13 @@
 """Process 1 of a testbed: builds the network, runs horovodrun, and takes everything down with it.
 
-Arguments: HOSTS BITS_PER_SECOND|loopback LAUNCHER COMMAND... Standard input is a pipe from
+Arguments: SHAPE as JSON, LAUNCHER, COMMAND... Standard input is a pipe from
 `ascwfbp testbed`: a byte on it is a signal for the job, and its end means that nobody is waiting.
 """
 
 from __future__ import annotations
 
 import contextlib
+import json
 import math
 import os
 import select
@@ -38,23 +39,28 @@ _MPI_SETTINGS = {
 def main(arguments: list[str]) -> int:
     if os.getpid() != 1:
         raise CommandError("this module is started by `ascwfbp testbed`, in private namespaces")
-    hosts, rate, launcher, *command = arguments
+    shape, launcher, command = (
+        network.Shape(**json.loads(arguments[0])),
+        arguments[1],
+        arguments[2:],
+    )
     network.mount_private("/run")
     network.mount_private("/dev/shm")  # A killed launcher leaves its semaphores there.
     (_FOLDER / "bin").mkdir(parents=True)
     socket.sethostname("switch")
-    if rate == network.LOOPBACK:
-        network.build_loopback(_FOLDER)
+    if shape.bits_per_second:
+        network.build(shape, _FOLDER)
     else:
-        network.build(int(hosts), int(rate), _FOLDER)
-    return _watch(_start_horovodrun(int(hosts), rate == network.LOOPBACK, launcher, command))
+        network.build_loopback(_FOLDER)
+    return _watch(_start_horovodrun(shape, launcher, command))
 
 
 def _start_horovodrun(
-    hosts: int, loopback: bool, launcher: str, command: list[str]
+    shape: network.Shape, launcher: str, command: list[str]
 ) -> subprocess.Popen[bytes]:
+    loopback, ranks = not shape.bits_per_second, shape.hosts * shape.ranks_per_host
     interface = "lo" if loopback else network.INTERFACE
-    slots = ",".join(f"{network.host_name(index)}:1" for index in range(hosts))
+    slots = ",".join(f"{network.host_name(i)}:{shape.ranks_per_host}" for i in range(shape.hosts))
     # Both launchers reach other hosts through ssh, so ours is all that they need to be told.
     ssh = _FOLDER / "bin" / "ssh"
     ssh.write_text(f'#!/bin/sh\nexec unshare --uts {shlex.join(_ON_HOST)} ssh "$@"\n')
@@ -72,8 +78,8 @@ def _start_horovodrun(
     }
     return subprocess.Popen(
         [
-            *("horovodrun", f"--{launcher}", "--disable-cache", "-np", str(hosts)),
-            *("-H", f"localhost:{hosts}" if loopback else slots, "--network-interface", interface),
+            *("horovodrun", f"--{launcher}", "--disable-cache", "-np", str(ranks)),
+            *("-H", f"localhost:{ranks}" if loopback else slots, "--network-interface", interface),
             *(*_ON_HOST, "rank", str(_FAILURES), os.environ["PATH"], *command),
         ],
         env=environment,

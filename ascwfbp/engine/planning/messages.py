@@ -9,11 +9,12 @@ from ascwfbp.solver import Network, Schedule
 
 
 def of_network(interface: str, transport: str, network: Network) -> str:
+    way = network.by_hosts
     return (
         f"{network.ranks} ranks on {interface} over {transport}: an all-reduce "
         f"starts in {network.alone.seconds[0] * 1e3:.2f} ms and moves "
-        f"{network.link.bytes[-1] / network.link.seconds[-1] / 1e6:.0f} MB/s"
-    )
+        f"{network.link.bytes_per_second / 1e6:.0f} MB/s"
+    ) + (f", or {way.link.bytes_per_second / 1e6:.0f} MB/s by {way.hosts} hosts" if way else "")
 
 
 def of_plan(step: int, schedule: Schedule, sizes: dict[str, int]) -> Iterator[str]:

@@ -282,6 +282,8 @@ class Planner:
         self._plan, self.schedule = plan, with_sparse(plan, self._layout)
         gathers = any(transfer.collective != "all_reduce" for transfer in self.schedule.transfers)
         self._open_lanes(lanes_needed(self.schedule), gathers)
+        for kind in sorted(self.lanes.transports) if self.schedule.by_hosts else ():
+            self.lanes.open_by_hosts(kind, lanes_needed(self.schedule))
 
     def _mean_over_ranks(self, seconds: list[float]) -> list[float]:
         values = torch.tensor(seconds, dtype=torch.float64, device="cpu") / self.lanes.size

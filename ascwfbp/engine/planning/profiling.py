@@ -63,12 +63,14 @@ def take_survey(
     )
     count, largest = config.lanes or MOST_LANES, sum(sizes.values())
     samples = [] if known else measure_network(lanes, device, count, largest)
+    by_hosts = [] if known else measure_network(lanes, device, count, largest, True)
+    teams = len(lanes.teams) if by_hosts else 0
 
     def plan() -> list[str]:
         if not np.isfinite(times).all():
             raise RuntimeError("a rank could not time its steps")
         workload = replace(summarise(times, sizes, tables), reads=reads)
-        found = known or network.fit(samples, lanes.size)
+        found = known or network.fit(samples, lanes.size, by_hosts, teams)
         if config.shard:  # The solver takes the time of the whole update, and a rank did a part.
             workload = replace(workload, update_seconds=workload.update_seconds * lanes.size)
         candidates = shortlist(

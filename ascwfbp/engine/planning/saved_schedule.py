@@ -93,4 +93,4 @@ def _fit_rows(transfer: Transfer, entry: Entry | None, shard: bool) -> list[Tran
     whole = (Slice(entry.name, 0, entry.template.nbytes),)
     if entry.gathered or (entry.is_table and not shard):
         return [replace(transfer, slices=whole)]
-    return [Transfer(whole, transfer.lane)]
+    return [Transfer(whole, transfer.lane, algorithm=transfer.algorithm)]

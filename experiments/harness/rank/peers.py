@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
+import os
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch.distributed as dist
 from torch import nn
@@ -62,6 +65,8 @@ def _ddp_options(trial: Trial, settings: Settings) -> dict[str, Any]:
     """Of the options that an older torch lacks, it goes without."""
     scale = settings.scale_of(trial.model)
     options: dict[str, Any] = {"init_sync": False}  # The ranks' weights are equal already.
+    if trial.connections > 1:
+        options["process_group"] = _group_with(int(trial.connections))
     if trial.bucket_mib is not None:
         options |= {"bucket_cap_mb": trial.bucket_mib, "gradient_as_bucket_view": True}
         options["batched_grad_copy"] = trial.batched_copy
@@ -72,6 +77,14 @@ def _ddp_options(trial: Trial, settings: Settings) -> dict[str, Any]:
     elif scale != 1:
         options["bucket_cap_mb"] = DDP_BUCKET_MIB * scale
     return {name: value for name, value in options.items() if name in _DDP_ARGUMENTS}
+
+
+@functools.cache
+def _group_with(connections: int) -> Any:
+    """Gloo connects the ranks once for each time that an interface is named."""
+    names = ",".join([os.environ["GLOO_SOCKET_IFNAME"]] * connections)
+    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=names):
+        return dist.new_group()
 
 
 def _shard_fully(model: nn.Module, device: str) -> None:

@@ -66,9 +66,9 @@ class Worker:
         self._trainer = Trainer(self._settings)
         gc.freeze()  # These are imported modules, which take long to scan.
 
-    def shape(self, bits_per_second: int) -> None:
+    def shape(self, hosts: int, bits_per_second: int) -> None:
         if self.rank == 0:
-            set_rate(self._size, bits_per_second)
+            set_rate(hosts, bits_per_second)
 
     def workload(self, model: str) -> str:
         return measure_workload(build_job(model, self.rank, self._settings)).to_json()

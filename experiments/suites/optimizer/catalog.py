@@ -22,6 +22,7 @@ class Experiment:
     links: tuple[str, ...] = ("1gbit",)  # On the testbed.
     simulated_links: tuple[str, ...] = ("10gbit",)  # None at all if it cannot be simulated.
     ranks: tuple[int, ...] = ()  # By default, the model's.
+    hosts: int | None = None  # By default, one for each rank.
     timed: bool = True
 
 
@@ -31,6 +32,22 @@ EXPERIMENTS = {
     "contention": Experiment("All-reduces that run at once", (), (), ranks=(4,)),
     "paper": Experiment(
         "The paper's comparison", _PAPER, ("ours-wfbp", "ours-mg", "ours-mg2", "ours-asc", "ours")
+    ),
+    "networks": Experiment(
+        "Simultaneous all-reduces under caps and delay",
+        ("resnet152", "inceptionv4"),
+        ("best-ddp", "ours-mg", "ours-asc", "ours"),
+        links=("1gbit", "1gbit+500mbit", "1gbit+250mbit", "1gbit+1ms", "1gbit+5ms"),
+        simulated_links=(),
+    ),
+    "hosts": Experiment(
+        "Several ranks on each of two hosts",
+        ("resnet152", "bert-base"),
+        ("horovod-gloo", "best-ddp", "ours-buckets", "ours", "ours-overlap"),
+        links=("500mbit",),
+        simulated_links=(),
+        ranks=(4,),
+        hosts=2,
     ),
     "peers": Experiment(
         "Against Horovod and DDP",

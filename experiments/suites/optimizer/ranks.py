@@ -11,6 +11,7 @@ from typing import Any
 from ascwfbp.solver import Network, Workload
 from experiments.harness.cluster import Cluster, Launch
 from experiments.harness.driver import progress
+from experiments.harness.links import conditions
 from experiments.harness.trials import PEERS, Cell, Outcome, Trial, TrialError
 from experiments.suites.optimizer.results import Results
 
@@ -57,7 +58,7 @@ class Ranks:
             self._clusters.popitem()[1].close()
 
     def _on(self, cell: Cell, launcher: str = "gloo") -> Cluster:
-        if any((c.ranks, c.hosts) != (cell.ranks, cell.hosts) for c in self._cells.values()):
+        if any(_testbed(other) != _testbed(cell) for other in self._cells.values()):
             self.close()
         if launcher not in self._clusters:
             progress(f"starting {cell.ranks} ranks under horovodrun --{launcher}")
@@ -65,6 +66,13 @@ class Ranks:
             self._clusters[launcher] = cluster
             self._results.note_hosts(cluster.machines)
         elif self._cells[launcher].bits_per_second != cell.bits_per_second:
-            self._clusters[launcher].ask("shape", "shaping", bits_per_second=cell.bits_per_second)
+            self._clusters[launcher].ask(
+                "shape", "shaping", hosts=cell.hosts, bits_per_second=cell.bits_per_second
+            )
         self._cells[launcher] = cell
         return self._clusters[launcher]
+
+
+def _testbed(cell: Cell) -> tuple[object, ...]:
+    """What cannot change while the ranks are up."""
+    return cell.ranks, cell.hosts, conditions(cell.link)

@@ -116,7 +116,7 @@ class Results:
             for name in set(columns) & set(_NAMES):
                 if unknown := set(frame[name]) - set(_NAMES[name]):
                     raise ValueError(f"unknown {name} {unknown.pop()}")
-            if not frame["link"].astype(str).str.fullmatch(r"[a-z0-9.]+").all():
+            if not frame["link"].astype(str).str.fullmatch(r"[a-z0-9.+]+").all():
                 raise ValueError("unknown link")
             versions = set(frame["version"])
         except (ValueError, KeyError) as error:

@@ -37,7 +37,7 @@ class Runner:
         """Returns what failed. A failure costs only the rest of its cell."""
         failures = []
         # Cells with the same hosts share a launch.
-        ordered = sorted(cells, key=lambda cell: (cell.hosts == 1, -cell.ranks))
+        ordered = sorted(cells, key=lambda cell: (cell.hosts == 1, -cell.ranks, -cell.hosts))
         for index, cell in enumerate(ordered, start=1):
             where = f"{cell.model or 'contention'}, {cell.link}, {cell.ranks} ranks"
             self._where, began = f"[{index}/{len(cells)}] {where}", time.monotonic()
@@ -132,7 +132,9 @@ class Runner:
         """The settings that the cell's earlier rounds had, or else the winner of a sweep."""
         earlier = self._results.select("trials", **asdict(cell), peer=start.peer)
         for row in earlier[earlier["round"] > 0].to_dict("records"):
-            return Trial(**{f.name: row[f.name] for f in fields(Trial) if pd.notna(row[f.name])})
+            return Trial(
+                **{f.name: row[f.name] for f in fields(Trial) if pd.notna(row.get(f.name))}
+            )
         rows = []
 
         def measure(trial: Trial) -> float:
@@ -140,9 +142,10 @@ class Runner:
             rows.append(_row(trial, self._measure(cell, trial, "sweep")))
             return float(rows[-1]["step_seconds"])
 
-        best = (sweeps.tune_ddp if start.peer == "best-ddp" else sweeps.tune_horovod)(
-            start, measure
-        )
+        if start.peer == "best-ddp":
+            best = sweeps.tune_ddp(start, measure, any(links.conditions(cell.link)))
+        else:
+            best = sweeps.tune_horovod(start, measure)
         key = {"experiment": next(iter(wanted)), **asdict(cell), "round": 0, "peer": start.peer}
         self._results.put("trials", rows, **key)
         return best

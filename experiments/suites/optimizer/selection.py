@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 import itertools
 
-from ascwfbp.commands.testbed.command import parse_rate
+from ascwfbp.commands.testbed.command import parse_delay, parse_rate
 from ascwfbp.commands.testbed.network import LOOPBACK, MAX_HOSTS
 from experiments.harness.launches import Hosts
-from experiments.harness.links import PAPER_RANKS, WIRE_SHARES
+from experiments.harness.links import PAPER_RANKS, WIRE_SHARES, conditions
 from experiments.harness.trials import Cell
 from experiments.suites.optimizer import simulator
 from experiments.suites.optimizer.catalog import EXPERIMENTS, Experiment
@@ -29,7 +29,7 @@ def select_cells(args: argparse.Namespace, hosts: Hosts | None) -> dict[Cell, di
         peers = _usable(args, "peers", experiment.peers) if experiment.models else []
         for link, model in itertools.product(_links(args, experiment, hosts), models):
             for ranks in _ranks(args, experiment, model, hosts):
-                count = len(hosts.slots) if hosts else 1 if link == LOOPBACK else ranks
+                count = len(hosts.slots) if hosts else _hosts(experiment, link, ranks)
                 cell = Cell(model, link, ranks, count, _bits_per_second(link))
                 cells.setdefault(cell, {})[name] = peers
     return cells
@@ -47,6 +47,8 @@ def _usable(args: argparse.Namespace, option: str, usual: tuple[str, ...]) -> li
 
 def _links(args: argparse.Namespace, experiment: Experiment, hosts: Hosts | None) -> list[str]:
     rates = [rate.lower() for rate in args.rates or []]
+    if (hosts or args.simulate) and any("+" in rate for rate in rates):
+        raise ValueError("only the testbed has caps and delay. Give plain --rates, as in 10gbit")
     if hosts is None:
         return rates or list(experiment.simulated_links if args.simulate else experiment.links)
     if len(rates) > 1 or {LOOPBACK, *WIRE_SHARES} & set(rates):
@@ -69,6 +71,19 @@ def _ranks(
     return args.ranks or list(experiment.ranks) or [MODELS[model].hosts]
 
 
+def _hosts(experiment: Experiment, link: str, ranks: int) -> int:
+    if link == LOOPBACK:
+        return 1
+    if ranks % (count := experiment.hosts or ranks):
+        raise ValueError(f"--ranks must be a multiple of the {count} hosts, not {ranks}")
+    return count
+
+
 def _bits_per_second(link: str) -> int:
     """A share of compute starts at any rate, and is set once the compute time is known."""
-    return 0 if link == LOOPBACK else parse_rate("1gbit" if link in WIRE_SHARES else link)
+    if link == LOOPBACK:
+        return 0
+    cap, delay = conditions(link)
+    parse_rate(cap or "1gbit", "a flow's cap")  # Mistakes are refused before anything runs.
+    parse_delay(delay or "0")
+    return parse_rate("1gbit" if link in WIRE_SHARES else link.partition("+")[0])

@@ -36,9 +36,11 @@ class _Sweep:
                     self.attempt(setting, middle * step ** (power + 1))
 
 
-def tune_ddp(start: Trial, measure: Measure) -> Trial:
-    """The bucket size, then the way of copying at that size."""
+def tune_ddp(start: Trial, measure: Measure, flows_are_slow: bool = False) -> Trial:
+    """Gloo's connections if one may not fill the link, the bucket size, then the way of copying."""
     sweep = _Sweep(start, measure, repeats=2)
+    if flows_are_slow:
+        sweep.attempt("connections", 1, 2, 4, 8)
     sweep.climb("bucket_mib", 2)
     sweep.attempt("batched_copy", not start.batched_copy)
     return sweep.best
