@@ -15,6 +15,9 @@ REPEATS = 3
 TRIAL_SECONDS = 0.03
 BUDGET_SECONDS = 3.0
 NOISE = 0.1
+SEEN_BANDWIDTH = 3.0  # Times the smallest message's time. Below it, latency hides the bandwidth.
+USUAL_GROUPS, USUAL_BYTES = 12, 1 << 20
+APART = 0.6  # Of the speed that lanes would have if they shared nothing.
 
 Trial = Callable[[int, int, int], float]
 """`trial(bytes, lanes, count)` sends `count` all-reduces down each of `lanes` lanes at once.
@@ -36,7 +39,8 @@ def measure(trial: Trial, lanes: int, largest_bytes: int) -> list[Sample]:
     """Time sizes that grow fourfold, up to `largest_bytes` or until the budget is spent.
 
     Messages go back to back, as in training. One message after a pause would be flattered by
-    the burst that a rate limiter allows.
+    the burst that a rate limiter allows. Where latency is all that shows, it skips sizes, and
+    goes on past the budget.
     """
     samples: list[Sample] = []
     size, spent = SMALLEST_BYTES, 0.0
@@ -52,11 +56,29 @@ def measure(trial: Trial, lanes: int, largest_bytes: int) -> list[Sample]:
         samples.append(Sample(size, tuple(alone), tuple(together)))
         cost = first + sum(alone) * count + sum(together) * each * lanes
         spent += cost
+        over_latency = float(np.median(alone) / np.median(samples[0].alone))
         growth = 4 if count == 1 else 1  # Until then, larger messages are only sent fewer times.
-        enough = size >= min(largest_bytes, LARGEST_BYTES) or spent + growth * cost > BUDGET_SECONDS
-        if enough and len(samples) >= 2:
+        is_spent = spent + growth * cost > BUDGET_SECONDS and over_latency > SEEN_BANDWIDTH
+        largest = min(largest_bytes, LARGEST_BYTES)
+        if (size >= largest or is_spent) and len(samples) >= 2:
             return samples
-        size *= 4
+        is_far = count == 1 and len(samples) >= 2 and over_latency < 1 + NOISE
+        size *= 16 if is_far and 4 * size < largest else 4
+
+
+def needs_more_lanes(
+    samples: Sequence[Sample], lanes: int, total_bytes: int, seconds: float
+) -> bool:
+    """Whether usual groups hardly slowed each other, yet are too slow to hide in `seconds`.
+
+    Then one connection cannot fill the link, because it is capped or the ranks are far apart.
+    """
+    usual = [s for s in samples if s.bytes <= max(total_bytes // USUAL_GROUPS, USUAL_BYTES)]
+    if not usual or total_bytes < USUAL_BYTES:
+        return False
+    alone, together = np.median(usual[-1].alone), np.median(usual[-1].together)
+    is_slow = together * total_bytes / usual[-1].bytes > seconds
+    return bool(is_slow and alone / together > APART * lanes)
 
 
 def _even_out(sizes: np.ndarray, seconds: np.ndarray) -> np.ndarray:

@@ -22,6 +22,7 @@ from ascwfbp.solver.strategies import solve
 from ascwfbp.solver.workload import Workload
 
 LEAST_CAP_BYTES = 1 << 20
+MOST_GROUP_SECONDS = 0.002
 
 
 def shortlist(
@@ -48,7 +49,9 @@ def shortlist(
         return [_timed(sharded(named, overlap), workload, network, None)]
     makers = _Makers(workload, network.at_best(), lanes, max_lanes, budget_seconds)
     if shard:
-        plans = [makers.cycle(count, shard, overlap) for count in makers.counts(2, makers.most)]
+        plans = [
+            makers.cycle(count, shard, overlap) for count in makers.counts(makers.few, makers.most)
+        ]
         bound = plans[0].lower_bound_seconds
         plans.append(sharded(makers.plain_buckets(12), overlap))
     else:
@@ -78,8 +81,12 @@ class _Makers:
 
     @property
     def group_seconds(self) -> float:
-        """A small all-reduce beside others is all processor time, which backward then lacks."""
-        return self.network.link.seconds[0]
+        """A small all-reduce beside others is processor time, which backward lacks, or distance."""
+        return min(self.network.link.seconds[0], MOST_GROUP_SECONDS)
+
+    @property
+    def few(self) -> int:
+        return max(2 * self.max_lanes // 3, 2)
 
     def counts(self, *usual: int) -> tuple[int, ...]:
         return (self.lanes,) if self.lanes else usual
@@ -95,7 +102,9 @@ class _Makers:
     def overlapped(self) -> list[Schedule]:
         """None at all if the model sees no gain in it."""
         makers: list[Callable[[_Makers], Schedule]]
-        makers = [partial(_Makers.cycle, lanes=count) for count in self.counts(2, 1)]
+        makers = [
+            partial(_Makers.cycle, lanes=count) for count in self.counts(self.few, self.few // 2)
+        ]
         if self.workload.reads == "norm":
             makers = [partial(_Makers.cycle, lanes=self.most), _Makers.halved_buckets]
         plans = self._with_rows(*makers)

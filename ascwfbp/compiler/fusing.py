@@ -15,10 +15,9 @@ from ascwfbp.compiler.choice import Fusion
 from ascwfbp.compiler.interference import busy_share
 from ascwfbp.engine import Extension
 from ascwfbp.engine.planning.planner import Planner
-from ascwfbp.engine.planning.profiling import MOST_LANES, Survey
+from ascwfbp.engine.planning.profiling import Survey
 from ascwfbp.lanes import Lanes
 from ascwfbp.reducer import Entry
-from ascwfbp.solver import Network
 from ascwfbp.solver.fusion import Link
 
 if TYPE_CHECKING:
@@ -55,7 +54,7 @@ class Fusing(Extension):
         failed = self.tunes and any(model.backend.failure for model in models)
         return failed or not set(models) <= set(self._models)
 
-    def tune(self, planner: Planner) -> Generator[None, None, Network | None]:
+    def tune(self, planner: Planner) -> Generator[None, None, Survey | None]:
         """Profile the compiled graphs whole, cut them, and see whether that pays."""
         self.result = None
         for model in self._own():
@@ -65,14 +64,14 @@ class Fusing(Extension):
         if isinstance(survey, str):
             return None
         began = time.perf_counter()
-        self.result = self._choose(survey, planner.config.lanes or MOST_LANES, planner.device)
+        self.result = self._choose(survey, planner.device)
         planner.count_pause(began)
         if (fusion := self.result) is not None:
             planner.say(_in_words(fusion))
             if isinstance(planner.config.schedule, str):
                 planner.use_buckets(fusion.reorder([g.name for g in survey.workload.gradients]))
             yield from self._try_out(planner, fusion)
-        return survey.network
+        return survey
 
     def plan_dropped(self) -> None:
         self._stop_timing()
@@ -80,10 +79,10 @@ class Fusing(Extension):
             model.claims.pop(self, None)
         self.result, self._models, self._parameters = None, [], []
 
-    def _choose(self, survey: Survey, lanes: int, device: torch.device) -> Fusion | None:
+    def _choose(self, survey: Survey, device: torch.device) -> Fusion | None:
         """Rank 0 searches, and all compile its choice."""
         share = busy_share(self._lanes, survey.network, device, survey.workload.bytes)
-        answer = self._search(survey, lanes, share) if self._lanes.rank == 0 else None
+        answer = self._search(survey, share) if self._lanes.rank == 0 else None
         if isinstance(answer := self._lanes.share(answer, "Sharing the regions"), str):
             warnings.warn(
                 f"ascwfbp could not search for regions ({answer}). Each graph stays whole.",
@@ -127,12 +126,12 @@ class Fusing(Extension):
         live = [model for model in self._models if self in model.claims and not model.eager]
         return [model for model in live if max(model.claims, key=model.claims.__getitem__) is self]
 
-    def _search(self, survey: Survey, lanes: int, share: float) -> dict[str, Any] | str | None:
+    def _search(self, survey: Survey, share: float) -> dict[str, Any] | str | None:
         if not (models := self._own()):
             return None
         from ascwfbp.compiler.choosing import choose  # It loads torch's compiler.
 
-        link = Link(survey.network.at_best(), lanes, share)
+        link = Link(survey.network.at_best(), survey.most_lanes, share)
         try:
             fusion = choose(models, survey.workload, link, self._lanes.timeout / 2)
         except Exception as error:  # The other ranks are waiting for an answer.

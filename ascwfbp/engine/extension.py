@@ -7,9 +7,9 @@ from collections.abc import Generator, Mapping
 import torch
 
 from ascwfbp.engine.planning.planner import Planner
+from ascwfbp.engine.planning.profiling import Survey
 from ascwfbp.lanes import Lanes
 from ascwfbp.reducer import Buffers, Entry
-from ascwfbp.solver import Network
 
 
 class Extension:
@@ -23,8 +23,8 @@ class Extension:
     def laid_out(self, lanes: Lanes, layout: dict[str, Entry]) -> None:
         """A collective. The ranks have agreed on which gradients travel."""
 
-    def tune(self, planner: Planner) -> Generator[None, None, Network | None]:
-        """Ahead of each profile. It yields for a round, and returns the network if it measured."""
+    def tune(self, planner: Planner) -> Generator[None, None, Survey | None]:
+        """Ahead of each profile. It yields for a round, and returns any survey that it took."""
         yield from ()
         return None
 

@@ -37,4 +37,5 @@ def measure_network(
             lanes.wait(work, what)
         return lanes.slowest(time.perf_counter() - began, what)
 
-    return network.measure(trial, count, min(largest_bytes, 4 * network.LARGEST_BYTES // count))
+    fitting = network.LARGEST_BYTES // (1 if count <= 4 else 4)  # Each lane has a message.
+    return network.measure(trial, count, min(largest_bytes, fitting))

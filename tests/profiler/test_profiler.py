@@ -28,6 +28,36 @@ def test_the_fit_ignores_outliers_and_keeps_to_its_budget(seed, latency, per_byt
     assert sum(spent) < 1.2 * network.BUDGET_SECONDS
 
 
+def shaped(latency, flow_per_byte, per_byte):
+    def trial(size, lanes, count):
+        return count * (latency + size * max(flow_per_byte, lanes * per_byte))
+
+    return trial
+
+
+@pytest.mark.parametrize("latency", [0.015, 0.075, 0.4])
+def test_a_long_delay_does_not_hide_the_bandwidth(latency):
+    found = network.fit(network.measure(shaped(latency, 0, 1.2e-8), 3, 1 << 30), 4)
+    assert found.link(1 << 28) == pytest.approx(1.2e-8 * (1 << 28), rel=0.25)
+    assert found.alone(4096) == pytest.approx(latency, rel=0.01)
+
+
+@pytest.mark.parametrize(
+    ("link", "lanes", "backward", "wanted"),
+    [
+        ((0.001, 0, 1e-8), 3, 0.1, False),  # One flow fills the link.
+        ((0.001, 1.5e-8, 1e-8), 3, 0.1, False),  # Two do.
+        ((0.001, 4e-8, 1e-8), 3, 0.1, True),
+        ((0.001, 3e-8, 1e-8), 6, 0.1, False),
+        ((0.001, 4e-8, 1e-8), 3, 1.0, False),  # Backward hides it anyway.
+        ((0.075, 0, 1e-8), 3, 0.1, True),
+    ],
+)
+def test_more_lanes_are_tried_only_where_they_could_help(link, lanes, backward, wanted):
+    samples = network.measure(shaped(*link), lanes, 24 << 20)
+    assert network.needs_more_lanes(samples, lanes, 24 << 20, backward) == wanted
+
+
 def test_the_workload_is_the_median_step_in_order_of_arrival():
     #         update, backward's end, packing, a, b, never used
     times = np.array([[1, 9, 0.6, 8, 4, 0], [1, 9, 0.6, 8, 0, 0], [50, 90, 9, 80, 4, 0]])

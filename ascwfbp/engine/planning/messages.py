@@ -1,7 +1,8 @@
-"""The lines with which rank 0 tells of its plans."""
+"""What the planner tells of its plans."""
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator, Sequence
 
 from ascwfbp.base.text import count_text, size_text
@@ -37,3 +38,11 @@ def of_race(
         yield f"candidate {number} took {time * 1e3:.1f} ms: {plan.strategy}, {plan.outline}"
     tie = ", as none was clearly faster" if seconds[winner] > min(seconds) else ""
     yield f"tuning is finished: from step {step}, candidate {winner + 1}{tie}"
+
+
+def warn_of_no_overlap(candidates: Sequence[Schedule]) -> None:
+    if not any(plan.overlaps for plan in candidates):
+        warnings.warn(
+            "overlap= has no effect, since on this link the planner finds nothing to gain by it.",
+            stacklevel=2,
+        )

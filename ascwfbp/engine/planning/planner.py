@@ -17,14 +17,14 @@ from ascwfbp.compat.devices import is_gpu, paused
 from ascwfbp.compat.torch_private import grad_of
 from ascwfbp.engine.config import Config
 from ascwfbp.engine.planning import drift, messages
-from ascwfbp.engine.planning.profiling import MOST_LANES, PROFILE_ROUNDS, Survey, take_survey
+from ascwfbp.engine.planning.profiling import PROFILE_ROUNDS, Survey, take_survey
 from ascwfbp.engine.planning.saved_schedule import fit, with_sparse
 from ascwfbp.engine.planning.step_timer import StepTimer
 from ascwfbp.lanes import Lanes
 from ascwfbp.profiler.observation import Observation
 from ascwfbp.profiler.recorder import Recorder
 from ascwfbp.reducer import Entry, lanes_needed
-from ascwfbp.solver import Network, Schedule, buckets
+from ascwfbp.solver import Schedule, buckets
 from ascwfbp.solver.shortlist import sharded
 
 UNTIMED_ROUNDS = 2  # They allocate memory, and compare the weights.
@@ -37,7 +37,7 @@ class Tuner(Protocol):
 
     tunes: bool
 
-    def tune(self, planner: Planner) -> Generator[None, None, Network | None]: ...
+    def tune(self, planner: Planner) -> Generator[None, None, Survey | None]: ...
 
 
 class Planner:
@@ -159,7 +159,7 @@ class Planner:
     # What a tuner may ask. Each is a collective.
 
     def survey(
-        self, strategy: str, network: Network | None = None
+        self, strategy: str, known: Survey | None = None
     ) -> Generator[None, None, Survey | str]:
         """Profile the next rounds, and solve. Returns the reason if there is no plan."""
         chooses = strategy == "optimal" and not self.config.shard
@@ -173,9 +173,10 @@ class Planner:
         yield from _rounds(PROFILE_ROUNDS)
         began, self.recorder = time.perf_counter(), None
         del self.lanes.clocks["profile"]
-        self._open_lanes(self.config.lanes or MOST_LANES)
         config = replace(self.config, schedule=strategy)
-        found = take_survey(self.lanes, config, recorder, self._sizes, self.device, network)
+        found = take_survey(
+            self.lanes, config, recorder, self._sizes, self.device, self._open_lanes, known
+        )
         self.count_pause(began)
         return found
 
@@ -216,13 +217,13 @@ class Planner:
         warm_up, plans, strategy = self._plan, 0, str(self.config.schedule)
         yield from _rounds(UNTIMED_ROUNDS - 1)
         while True:
-            self._cost_seconds, network = 0.0, None
+            self._cost_seconds, known = 0.0, None
             for tuner in self._tuners:
-                network = (yield from tuner.tune(self)) if tuner.tunes else network
+                known = (yield from tuner.tune(self)) if tuner.tunes else known
             if not solves:
                 self.tuning = False
                 return
-            if (survey := (yield from self._profile(strategy, network))) is None:
+            if (survey := (yield from self._profile(strategy, known))) is None:
                 self._use(replace(warm_up, strategy="fallback"))
                 self.tuning = False
                 return
@@ -240,18 +241,18 @@ class Planner:
             self._use(warm_up)
             yield
 
-    def _profile(
-        self, strategy: str, network: Network | None
-    ) -> Generator[None, None, Survey | None]:
+    def _profile(self, strategy: str, known: Survey | None) -> Generator[None, None, Survey | None]:
         """Plan from the next rounds, and take up the favourite."""
-        survey = yield from self.survey(strategy, network)
+        survey = yield from self.survey(strategy, known)
         if isinstance(survey, str):
             warnings.warn(
                 f"ascwfbp could not plan ({survey}). Training goes on with plain buckets.",
                 stacklevel=2,
             )
             return None
-        self._survey, self._trials = survey, []
+        is_first, self._survey, self._trials = self._survey is None, survey, []
+        if is_first and strategy == "optimal" and self.config.overlap and not survey.reader:
+            messages.warn_of_no_overlap(survey.candidates)
         self._use(survey.candidates[0])
         self._timer.trace_next(self._plan)
         route = self.lanes.route(self.device)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -19,7 +20,8 @@ from ascwfbp.solver import Network, Schedule, Workload
 from ascwfbp.solver.shortlist import shortlist
 
 PROFILE_ROUNDS = 6
-MOST_LANES = 3
+USUAL_LANES, MOST_LANES = 3, 12
+BACKWARD_SHARE = 0.5  # At least, of compute.
 SOLVE_SECONDS = 30.0
 CANDIDATE_SECONDS = 2.0
 
@@ -34,6 +36,7 @@ class Survey:
     hosts: tuple[str, ...]
     rank_compute_seconds: tuple[float, ...]
     reader: str
+    most_lanes: int
 
 
 def take_survey(
@@ -42,11 +45,12 @@ def take_survey(
     recorder: Recorder,
     sizes: dict[str, int],
     device: torch.device,
-    known: Network | None = None,
+    open_lanes: Callable[[int], None],
+    known: Survey | None = None,
 ) -> Survey | str:
     """A collective on idle lanes. Returns the reason if there is no plan.
 
-    The network is measured unless it is `known`.
+    The network is measured unless it is `known` from an earlier survey.
     """
     times = np.zeros((PROFILE_ROUNDS, 3 + 2 * len(sizes)))
     try:
@@ -61,16 +65,28 @@ def take_survey(
     tables = recorder.tables(
         lambda rows: lanes.combine(rows, "Sharing the profile", dist.ReduceOp.MAX)
     )
-    count, largest = config.lanes or MOST_LANES, sum(sizes.values())
-    samples = [] if known else measure_network(lanes, device, count, largest)
-    by_hosts = [] if known else measure_network(lanes, device, count, largest, True)
+    largest, samples, by_hosts = sum(sizes.values()), [], []
+    count = known.most_lanes if known else config.lanes or USUAL_LANES
+    if not known:
+        open_lanes(count)
+        samples = measure_network(lanes, device, count, largest)
+        may_add = config.lanes is None and lanes.transports[device.type] != "nccl"
+        backward = BACKWARD_SHARE * max(compute)
+        while (
+            may_add
+            and count < MOST_LANES
+            and network.needs_more_lanes(samples, count, largest, backward)
+        ):
+            open_lanes(count := 2 * count)
+            samples = measure_network(lanes, device, count, largest)
+        by_hosts = measure_network(lanes, device, count, largest, True)
     teams = len(lanes.teams) if by_hosts else 0
 
     def plan() -> list[str]:
         if not np.isfinite(times).all():
             raise RuntimeError("a rank could not time its steps")
         workload = replace(summarise(times, sizes, tables), reads=reads)
-        found = known or network.fit(samples, lanes.size, by_hosts, teams)
+        found = known.network if known else network.fit(samples, lanes.size, by_hosts, teams)
         if config.shard:  # The solver takes the time of the whole update, and a rank did a part.
             workload = replace(workload, update_seconds=workload.update_seconds * lanes.size)
         candidates = shortlist(
@@ -78,7 +94,7 @@ def take_survey(
             found,
             str(config.schedule),
             config.lanes,
-            max_lanes=MOST_LANES,
+            max_lanes=count,
             overlap=config.overlap,
             shard=config.shard,
             budget_seconds=CANDIDATE_SECONDS,
@@ -96,4 +112,4 @@ def take_survey(
         return answer
     candidates = tuple(map(Schedule.from_json, answer[2:]))
     workload, found = Workload.from_json(answer[0]), Network.from_json(answer[1])
-    return Survey(workload, found, candidates, hosts, compute, reader)
+    return Survey(workload, found, candidates, hosts, compute, reader, count)

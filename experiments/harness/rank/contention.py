@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ascwfbp.engine.planning.profiling import MOST_LANES
+from ascwfbp.engine.planning.profiling import USUAL_LANES
 from ascwfbp.lanes import Lanes
 from ascwfbp.lanes.probe import measure_network
 from ascwfbp.lanes.world import find_world
@@ -25,7 +25,7 @@ def measure(device: str, rounds: int) -> dict[str, Any]:
     """The network as a job's profiler fits it, and separate measurements to hold against it."""
     lanes = Lanes(find_world(), TIMEOUT_SECONDS)
     place = torch.empty(0, device=device).device
-    lanes.open([place], max(*AT_ONCE, MOST_LANES), None)
+    lanes.open([place], max(*AT_ONCE, USUAL_LANES), None)
 
     def send(size: int, used: int, repeats: int) -> float:
         buffers = torch.zeros((used, size // 4), device=device)
@@ -37,7 +37,7 @@ def measure(device: str, rounds: int) -> dict[str, Any]:
         seconds = torch.tensor([(clock() - began) / repeats])
         return float(lanes.combine(seconds, WHAT, dist.ReduceOp.MAX))
 
-    fitted = fit(measure_network(lanes, place, MOST_LANES, max(MESSAGE_BYTES)), lanes.size)
+    fitted = fit(measure_network(lanes, place, USUAL_LANES, max(MESSAGE_BYTES)), lanes.size)
     # Back to back, or a rate limiter's burst would flatter each message.
     repeats = {
         (size, used): max(2, round(POINT_SECONDS / send(size, used, 2)))

@@ -35,7 +35,7 @@ EXPERIMENTS = {
     ),
     "networks": Experiment(
         "Simultaneous all-reduces under caps and delay",
-        ("resnet152", "inceptionv4"),
+        ("resnet152",),
         ("best-ddp", "ours-mg", "ours-asc", "ours"),
         links=("1gbit", "1gbit+500mbit", "1gbit+250mbit", "1gbit+1ms", "1gbit+5ms"),
         simulated_links=(),
