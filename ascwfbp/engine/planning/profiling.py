@@ -65,21 +65,10 @@ def take_survey(
     tables = recorder.tables(
         lambda rows: lanes.combine(rows, "Sharing the profile", dist.ReduceOp.MAX)
     )
-    largest, samples, by_hosts = sum(sizes.values()), [], []
-    count = known.most_lanes if known else config.lanes or USUAL_LANES
+    size, count, samples, by_hosts = sum(sizes.values()), known.most_lanes if known else 0, [], []
     if not known:
-        open_lanes(count)
-        samples = measure_network(lanes, device, count, largest)
-        may_add = config.lanes is None and lanes.transports[device.type] != "nccl"
-        backward = BACKWARD_SHARE * max(compute)
-        while (
-            may_add
-            and count < MOST_LANES
-            and network.needs_more_lanes(samples, count, largest, backward)
-        ):
-            open_lanes(count := 2 * count)
-            samples = measure_network(lanes, device, count, largest)
-        by_hosts = measure_network(lanes, device, count, largest, True)
+        count, samples = _measure(lanes, config, device, open_lanes, size, max(compute))
+        by_hosts = measure_network(lanes, device, count, size, True)
     teams = len(lanes.teams) if by_hosts else 0
 
     def plan() -> list[str]:
@@ -113,3 +102,26 @@ def take_survey(
     candidates = tuple(map(Schedule.from_json, answer[2:]))
     workload, found = Workload.from_json(answer[0]), Network.from_json(answer[1])
     return Survey(workload, found, candidates, hosts, compute, reader, count)
+
+
+def _measure(
+    lanes: Lanes,
+    config: Config,
+    device: torch.device,
+    open_lanes: Callable[[int], None],
+    size: int,
+    compute_seconds: float,
+) -> tuple[int, list[network.Sample]]:
+    """On twice the lanes, for as long as those leave the link idle. Returns their number too.
+
+    NCCL's lanes are costly, and it has settings of its own for more connections.
+    """
+    count = config.lanes or USUAL_LANES
+    while True:
+        open_lanes(count)
+        samples = measure_network(lanes, device, count, size)
+        is_fixed = config.lanes or count >= MOST_LANES or lanes.transports[device.type] == "nccl"
+        backward = BACKWARD_SHARE * compute_seconds
+        if is_fixed or not network.needs_more_lanes(samples, count, size, backward):
+            return count, samples
+        count *= 2
