@@ -15,7 +15,7 @@ from experiments.harness import links
 from experiments.harness.cluster import Launch
 from experiments.harness.driver import collect, write
 from experiments.harness.environment import ROOT
-from experiments.harness.launches import read_hostfile
+from experiments.harness.launches import on_testbed, read_hostfile
 from experiments.harness.rounds import interleave, rotated
 from experiments.harness.trials import PEERS, Cell, Outcome, Settings, Trial, TrialError
 from experiments.suites.optimizer import sweeps
@@ -52,6 +52,28 @@ def asked(monkeypatch, unplotted):
 
     monkeypatch.setattr(Simulator, "run", spy)
     return trials
+
+
+@pytest.mark.parametrize(
+    ("link", "options"),
+    [
+        ("1gbit", []),
+        ("1gbit+2ms", ["--delay=2ms"]),
+        ("1gbit+2ms+250mbit", ["--flow-rate=250mbit", "--delay=2ms"]),
+    ],
+)
+def test_a_links_conditions_reach_the_testbed(link, options):
+    launch = on_testbed(Cell("resnet152", link, 4, 2, 10**9), "gloo")
+    assert launch.command[5] == "2"
+    assert launch.command[10:] == ["--ranks-per-host=2", *options, "--"]
+
+
+def test_under_a_cap_the_sweep_gives_ddp_more_connections():
+    def measure(trial):
+        return abs(trial.connections - 4) + abs(trial.bucket_mib - 2)
+
+    start = Trial("resnet152", "best-ddp", 1, bucket_mib=2)
+    assert [sweeps.tune_ddp(start, measure, slow).connections for slow in (False, True)] == [1, 4]
 
 
 def test_rounds_rotate_the_peers():
@@ -249,6 +271,10 @@ def test_bad_options(option, capsys):
     ("arguments", "message"),
     [
         ("peers --rates 1gb", "as in 10Gbit"),
+        ("peers --rates 1gbit+1ms+2ms", "as in 1gbit+250mbit+2ms"),
+        ("peers --rates 1gbit+fast", "as in 1.4ms"),
+        ("peers --simulate --rates 1gbit+1ms", "only the testbed has caps"),
+        ("hosts --ranks 3", "a multiple of the 2 hosts"),
         ("peers --ranks 1", "--ranks must be from 2 to 64"),
         ("peers --simulate --peers horovod-mpi", "horovod-mpi cannot be simulated"),
         ("peers --simulate --models cnn", "cnn cannot be simulated"),

@@ -108,7 +108,7 @@ ROWS = Schedule([Transfer([HEAD], collective="rows", sent_bytes=50), Transfer([S
     ("value", "version", "newest"),
     [
         (JOB, 1, 2),
-        (NETWORK, 1, 1),
+        (NETWORK, 1, 2),
         (Schedule([forward(HEAD)]), 2, 3),
         (sharded("step"), 2, 3),
         (MIXED, 3, 3),
