@@ -14,7 +14,18 @@ def ring_traffic(ranks: int) -> float:
 
 
 def with_ranks(network: Network, measured: int, ranks: int) -> Network:
-    """A ring on the same links: its start-up grows with its hops, and the rest with its traffic."""
+    """More or fewer hosts of the same size. If the ranks do not fill several, only a ring."""
+    ring = _longer_ring(network.for_algorithm("auto"), measured, ranks)
+    if (way := network.by_hosts) is None:
+        return ring
+    hosts, rest = divmod(ranks, measured // way.hosts)
+    if rest or hosts < 2:
+        return ring
+    return ring.with_hosts(hosts, _longer_ring(network.for_algorithm("hosts"), way.hosts, hosts))
+
+
+def _longer_ring(network: Network, measured: int, ranks: int) -> Network:
+    """On the same links: its start-up grows with its hops, and the rest with its traffic."""
     hops, traffic = (ranks - 1) / (measured - 1), ring_traffic(ranks) / ring_traffic(measured)
     alone, link = (scaled_curve(curve, hops, traffic) for curve in (network.alone, network.link))
     return Network(network.latency_seconds * hops, alone, link, ranks)

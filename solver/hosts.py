@@ -27,8 +27,13 @@ def by_cheaper_way(schedule: Schedule, workload: Workload, network: Network) -> 
 
     def choose(transfer: Transfer) -> Transfer:
         size = network.equivalent_bytes(transfer)
-        costs = {name: way.alone(size) + way.link(size) for name, way in ways.items()}
+        costs = {name: _cost(way, size) for name, way in ways.items()}
         return replace(transfer, algorithm=min(costs, key=costs.__getitem__))
 
     chosen = replace(schedule, transfers=tuple(map(choose, schedule.transfers)))
     return replace(chosen, step_seconds=simulate(chosen, workload, network).step_seconds)
+
+
+def _cost(way: Network, size: float) -> float:
+    """The time until a transfer ends on an idle link, and that for which it holds up others."""
+    return max(way.alone(size), way.latency_seconds + way.link(size)) + way.link(size)

@@ -112,6 +112,12 @@ class Network(Document):
             checks.store(self, ranks=checks.whole(self.ranks, "ranks", low=1))
         if self.by_hosts is not None:
             checks.instance(self.by_hosts, HostCosts, "by_hosts")
+            hosts, ranks = self.by_hosts.hosts, self.ranks
+            if ranks is None or ranks % hosts or ranks == hosts:
+                raise ValueError(
+                    f"by_hosts has {hosts} hosts, so ranks must be {2 * hosts} or a larger "
+                    f"multiple of {hosts}, not {ranks}"
+                )
 
     @property
     def format_version(self) -> int:

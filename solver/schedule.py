@@ -180,7 +180,7 @@ class Schedule(Document):
         words = [f"{count_text(len(self.transfers), 'group')} on {count_text(self.lanes, 'lane')}"]
         words += ["overlapped"] * self.overlaps + ["sharded"] * self.sharded
         words += [f"{count} as {kind}" for kind, count in kinds.items() if self._is_mixed]
-        words += [f"{self.by_hosts} by hosts"] * bool(self.by_hosts)
+        words += [f"with {self.by_hosts} by hosts"] * bool(self.by_hosts)
         return ", ".join(words)
 
     @property

@@ -60,7 +60,7 @@ def _ideas(observation: Observation, job: Job, diagnosis: Diagnosis) -> Iterator
         2 * gain(job.with_compute(2, 1)),
         "Double each rank's batch, if memory and convergence allow.",
     )
-    if observation.element_bytes > 2:
+    if observation.element_bytes > 2 and not observation.shard:  # Sharding refuses compression.
         yield Advice(
             "fp16",
             gain(job.with_fewer_bytes(observation.element_bytes // 2)),

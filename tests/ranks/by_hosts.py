@@ -148,6 +148,27 @@ def the_planner_times_both_ways_and_takes_the_cheaper(job):
     return train(job, model, optimizer, loss, range(9, 14))
 
 
+def with_lanes(lanes, asked):
+    @like_one_process
+    def run(job):
+        model, counts = layers(), []
+
+        def idle(samples, count, *_):
+            counts.append(count)
+            return True
+
+        with placed(job), mock.patch.object(network, "needs_more_lanes", idle):
+            optimizer = job.wrap(sgd(model.parameters()), model, schedule="optimal", lanes=lanes)
+            train(job, model, optimizer)
+        assert isinstance(job, OneProcess) or counts == asked
+        return model
+
+    return run
+
+
+idle_lanes_double_up_to_twelve, given_lanes_stay = with_lanes(None, [3, 6]), with_lanes(2, [])
+
+
 @case
 def a_rank_that_stays_away_is_named_on_every_host(job):
     if job.transport == "mpi":  # It cannot end with a request unanswered.

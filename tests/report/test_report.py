@@ -127,6 +127,10 @@ def test_what_is_done_already_is_not_advised():
     assert set(gains(Report(seen))) == {"bandwidth", "batch"}
 
 
+def test_a_sharded_job_is_not_advised_what_it_would_refuse():
+    assert "fp16" not in gains(Report(replace(observe(GIGABIT), shard=True)))
+
+
 def test_a_poor_chosen_strategy_is_pointed_out():
     seen = replace(observe(GIGABIT, strategy="single"), trials=())
     assert gains(Report(seen))["schedule"] == pytest.approx(0.633 / 0.538, rel=0.01)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from ascwfbp.commands.cli import main
 from ascwfbp.solver import (
     Curve,
     Gradient,
@@ -19,7 +20,7 @@ from ascwfbp.solver import (
     solve_cycle,
     solve_robustly,
 )
-from ascwfbp.solver.extrapolate import with_per_byte
+from ascwfbp.solver.extrapolate import with_per_byte, with_ranks
 from ascwfbp.solver.shortlist import shortlist
 
 RING = replace(Network.linear(0.001, 3e-8, 2), ranks=4)
@@ -58,6 +59,8 @@ def test_large_groups_go_by_hosts_and_small_ones_do_not(plan):
 
 def test_hosts_that_do_not_pay_and_named_strategies_keep_the_ring():
     assert not solve(WORKLOAD, RING.with_hosts(2, Network.linear(0.003, 4e-8, 2))).by_hosts
+    late = replace(NETWORK.for_algorithm("hosts"), latency_seconds=1)
+    assert not solve(WORKLOAD, RING.with_hosts(2, late)).by_hosts
     assert not solve(WORKLOAD, NETWORK, "mg-wfbp").by_hosts
 
 
@@ -96,8 +99,35 @@ def test_only_files_with_hosts_need_the_newer_versions():
         assert json.loads(document.to_json())["version"] == version
         assert type(document).from_json(document.to_json()) == document
     assert "by_hosts" not in RING.to_json()
-    with pytest.raises(ValueError, match=r"by_hosts.*hosts"):
-        Network.from_json(NETWORK.to_json().replace('"hosts": 2', '"hosts": 1'))
+    for hosts in (1, 3, 4, 99):
+        with pytest.raises(ValueError, match=r"by_hosts.*hosts"):
+            Network.from_json(NETWORK.to_json().replace('"hosts": 2', f'"hosts": {hosts}'))
+
+
+def test_more_ranks_are_more_hosts_of_the_same_size():
+    way = with_ranks(NETWORK, 4, 8).by_hosts
+    assert (way.hosts, way.alone(0), way.link.last_slope) == pytest.approx((4, 0.009, 3e-8))
+    assert with_ranks(NETWORK, 4, 2).by_hosts is with_ranks(NETWORK, 4, 5).by_hosts is None
+
+
+def test_the_commands_show_the_hosts(tmp_path, monkeypatch, capsys):
+    def said(command):
+        assert main(command.split()) == 0
+        return capsys.readouterr().out
+
+    monkeypatch.chdir(tmp_path)
+    NETWORK.save("network.json")
+    WORKLOAD.save("layers.json")
+    assert "inside each of 2 hosts" in said("show network.json")
+    assert json.loads(said("show network.json --json"))["by_hosts"]["points"][0] == [0, 0.003]
+    plan = "plan layers.json --network network.json"
+    assert "large, by hosts" in said(plan)
+    assert [g["algorithm"] for g in json.loads(said(f"{plan} --json"))["groups"]] == [
+        "hosts",
+        "auto",
+    ]
+    assert "8 ranks instead of 4, on 4 hosts" in said(f"{plan} --ranks 8")
+    assert "not by hosts, which have 2 each" in said(f"{plan} --ranks 5")
 
 
 @pytest.mark.parametrize("per_byte", [1.5e-8, 6e-8])

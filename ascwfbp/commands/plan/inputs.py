@@ -107,10 +107,12 @@ def what_if(given: Inputs, args: argparse.Namespace) -> Inputs:
     if args.ranks not in (None, measured):
         if measured is None:
             raise ValueError("--ranks needs the ranks that were measured: add --measured-ranks N")
-        if asked.network.by_hosts is not None:
-            asked.notes.append("reducing by hosts is left out for other rank counts")
         asked.network = extrapolate.with_ranks(asked.network, measured, args.ranks)
         asked.changes.append(f"{count_text(args.ranks, 'rank')} instead of {measured}")
+        if (way := given.network.by_hosts) is not None:
+            each, count = measured // way.hosts, asked.network.by_hosts
+            hosts = f"on {count.hosts} hosts" if count else f"not by hosts, which have {each} each"
+            asked.changes.append(hosts)
         asked.notes.append("other rank counts are taken to form a ring on the same kind of link")
         asked.work *= args.ranks / measured
     if args.bandwidth is not None and (args.network is not None or args.per_byte is not None):

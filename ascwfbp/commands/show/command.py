@@ -10,7 +10,7 @@ from typing import Any
 from ascwfbp.base.text import abridged, count_text, short_name, size_text, visible
 from ascwfbp.profiler.formats.files import read_file
 from ascwfbp.profiler.formats.timings import Timings
-from ascwfbp.solver import Network, Schedule, Workload
+from ascwfbp.solver import Curve, Network, Schedule, Workload
 
 VERSION = 1
 _LARGEST_TENSORS = 5
@@ -76,25 +76,33 @@ def _workload(workload: Workload) -> Description:
 
 def _network(network: Network | Timings) -> Description:
     if isinstance(network, Timings):
-        points, notes = network.points, network.notes
+        points, notes, way = network.points, network.notes, None
     else:
-        points, notes = tuple(zip(network.alone.bytes, network.alone.seconds, strict=True)), ()
-        if (way := network.by_hosts) is not None:
-            notes = (
-                f"by {way.hosts} hosts, large ones take {way.alone.last_slope * 1e9:.4g} ns/B",
-            )
+        points, notes, way = _points(network.alone), (), network.by_hosts
     ranks = count_text(network.ranks, "rank") if network.ranks else "an unstated number of ranks"
+    fields: dict[str, Any] = {"ranks": network.ranks, "points": points, "notes": notes}
+    lines = [f"{count_text(len(points), 'all-reduce time')} on {ranks}", *_times(points)]
+    if way is not None:
+        fields["by_hosts"] = {"hosts": way.hosts, "points": _points(way.alone)}
+        lines += [
+            "",
+            f"Reduced inside each of {way.hosts} hosts first",
+            *_times(_points(way.alone)),
+        ]
+    return fields, lines
+
+
+def _points(curve: Curve) -> tuple[tuple[int, float], ...]:
+    return tuple(zip(curve.bytes, curve.seconds, strict=True))
+
+
+def _times(points: tuple[tuple[int, float], ...]) -> list[str]:
     rows = [
         f"{size:14} {seconds * 1e6:14.2f} {size * 8e-9 / seconds if seconds else 0:12.3f}"
         for size, seconds in points
     ]
-    lines = [
-        f"{count_text(len(points), 'all-reduce time')} on {ranks}",
-        "",
-        "         bytes        time us  Gbit/s of data",
-        *abridged(rows, _SHOWN_POINTS, "points"),
-    ]
-    return {"ranks": network.ranks, "points": points, "notes": notes}, lines
+    header = "         bytes        time us  Gbit/s of data"
+    return ["", header, *abridged(rows, _SHOWN_POINTS, "points")]
 
 
 def _schedule(schedule: Schedule) -> Description:

@@ -107,7 +107,9 @@ def parse_rate(text: str, option: str = "--rate") -> int:
 
 def parse_delay(text: str) -> float:
     if (seconds := parse_seconds(text, "--delay")) > MAX_DELAY_SECONDS:
-        raise ValueError(f"--delay must be at most {MAX_DELAY_SECONDS * 1e3:g}ms, not {text}")
+        raise ValueError(
+            f"--delay must be at most {MAX_DELAY_SECONDS * 1e3:g}ms, not {seconds:g} s"
+        )
     return seconds
 
 

@@ -65,11 +65,13 @@ def take_survey(
     tables = recorder.tables(
         lambda rows: lanes.combine(rows, "Sharing the profile", dist.ReduceOp.MAX)
     )
-    size, count, samples, by_hosts = sum(sizes.values()), known.most_lanes if known else 0, [], []
-    if not known:
+    if known:
+        count = known.most_lanes
+    else:
+        size = sum(sizes.values())
         count, samples = _measure(lanes, config, device, open_lanes, size, max(compute))
         by_hosts = measure_network(lanes, device, count, size, True)
-    teams = len(lanes.teams) if by_hosts else 0
+        teams = len(lanes.teams) if by_hosts else 0
 
     def plan() -> list[str]:
         if not np.isfinite(times).all():
