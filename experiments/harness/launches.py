@@ -29,8 +29,10 @@ def testbed_command(hosts: int, rate: str, launcher: str = "gloo", *more: str) -
 
 
 def on_testbed(cell: Cell, launcher: str) -> Launch:
+    """With no option that the cell can do without, so that an earlier commit's testbed runs it."""
     rate = f"{cell.bits_per_second}bit" if cell.bits_per_second else LOOPBACK
-    values = (cell.ranks // cell.hosts, *conditions(cell.link))
+    each = cell.ranks // cell.hosts
+    values = (each if each > 1 else None, *conditions(cell.link))
     options = zip(("--ranks-per-host", "--flow-rate", "--delay"), values, strict=True)
     more = [f"{name}={value}" for name, value in options if value]
     return Launch(testbed_command(cell.hosts, rate, launcher, *more), cell.ranks)

@@ -66,6 +66,7 @@ def test_a_links_conditions_reach_the_testbed(link, options):
     launch = on_testbed(Cell("resnet152", link, 4, 2, 10**9), "gloo")
     assert launch.command[5] == "2"
     assert launch.command[10:] == ["--ranks-per-host=2", *options, "--"]
+    assert on_testbed(Cell("resnet152", link, 4, 4, 10**9), "gloo").command[10:] == [*options, "--"]
 
 
 def test_under_a_cap_the_sweep_gives_ddp_more_connections():

@@ -39,11 +39,8 @@ _MPI_SETTINGS = {
 def main(arguments: list[str]) -> int:
     if os.getpid() != 1:
         raise CommandError("this module is started by `ascwfbp testbed`, in private namespaces")
-    shape, launcher, command = (
-        network.Shape(**json.loads(arguments[0])),
-        arguments[1],
-        arguments[2:],
-    )
+    fields, launcher, *command = arguments
+    shape = network.Shape(**json.loads(fields))
     network.mount_private("/run")
     network.mount_private("/dev/shm")  # A killed launcher leaves its semaphores there.
     (_FOLDER / "bin").mkdir(parents=True)
