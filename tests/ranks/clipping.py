@@ -170,7 +170,7 @@ def profiled(job, between, overlap=False):
     options = {"schedule": "optimal", "overlap": model if overlap else None}
     optimizer = job.wrap(sgd(model.parameters(), lr=0.01), model, **options)
     with (
-        mock.patch.object(network, "fit", lambda _, ranks: replace(link, ranks=ranks)),
+        mock.patch.object(network, "fit", lambda _, ranks, *hosts: replace(link, ranks=ranks)),
         mock.patch("ascwfbp.solver.shortlist.LEAST_CAP_BYTES", 1),
     ):
         for step in range(9):

@@ -147,7 +147,7 @@ def the_room_follows_the_batches(job):
 def planned(job, loss_of):
     model = nn.ModuleList([nn.Embedding(ROWS, 8), layers(2)])
     optimizer = job.wrap(sgd(model.parameters()), model, schedule="optimal")
-    with mock.patch.object(network, "fit", lambda _, ranks: replace(SLOW, ranks=ranks)):
+    with mock.patch.object(network, "fit", lambda _, ranks, *hosts: replace(SLOW, ranks=ranks)):
         train(job, model, optimizer, loss_of, range(9))
     if isinstance(job, OneProcess):
         return train(job, model, optimizer, loss_of, range(9, 32)), None

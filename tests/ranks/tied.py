@@ -136,7 +136,7 @@ def the_planner_finds_the_tie(job):
     model = nn.ModuleList([nn.Embedding(ROWS, 8), layers(2)])
     model[1][0][0].bias.register_hook(lambda _: time.sleep(0.02))
     optimizer = job.wrap(sgd(model.parameters()), model, schedule="optimal")
-    with mock.patch.object(network, "fit", lambda _, ranks: replace(SLOW, ranks=ranks)):
+    with mock.patch.object(network, "fit", lambda _, ranks, *hosts: replace(SLOW, ranks=ranks)):
         train(job, model, optimizer, headed, range(9))
     if not isinstance(job, OneProcess) and "shard" not in job.mode:
         assert optimizer.schedule.tied == ["0.weight"]
