@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 
@@ -62,3 +63,13 @@ def test_caps_reproduce_any_grouping(sizes, limit):
     workload = Workload(tuple(Gradient(str(i), size, 0) for i, size in enumerate(sizes)), 0, 0)
     plan = buckets([(g.name, g.bytes) for g in workload.gradients], limit, 1)
     assert groups(stock_ddp.buckets(workload, stock_ddp.caps_for(plan))) == groups(plan)
+
+
+@seeded
+@given(st.lists(st.integers(10**3, 10**8), min_size=1, max_size=12))
+def test_the_list_is_no_slower_than_one_cap_although_ddp_does_not_reduce_by_hosts(sizes):
+    gradients = tuple(Gradient(str(i), size, 0.05 * i) for i, size in enumerate(sizes))
+    ring = replace(Network.linear(0.05, 3e-8, 2), ranks=4)
+    network = ring.with_hosts(2, Network.linear(1e-4, 1e-9, 2))
+    found = stock_ddp.nearest_settings(Workload(gradients, 0, 0.05 * len(sizes)), network)
+    assert found.with_list.step_seconds <= found.with_cap.step_seconds + 1e-9

@@ -41,8 +41,9 @@ def nearest_settings(workload: Workload, network: Network) -> Settings:
     capped = {cap: timed([cap]) for cap in _SINGLE_CAPS_MB}
     cap = min(capped, key=lambda cap: step(capped[cap]))
     default = timed(DEFAULT_CAPS_MB)
-    # The search stops within 0.1% of the optimum, so a simpler setting may still beat it.
-    caps = caps_for(min(solve(workload, network, "optimal", 1), capped[cap], default, key=step))
+    # Timed as DDP would send them, the plan's groups may lose to a simpler setting.
+    lists = map(caps_for, (solve(workload, network, "optimal", 1), capped[cap], default))
+    caps = min(lists, key=lambda caps: step(timed(caps)))
     better = cap if step(capped[cap]) < step(default) else None
     return Settings(default, better, capped[cap] if better else default, caps, timed(caps))
 
