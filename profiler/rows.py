@@ -35,8 +35,11 @@ class Touches:
 
     @torch.no_grad()
     def count(self, name: str, grad: torch.Tensor | None) -> None:
+        """A gradient that overflowed says nothing of the usual step, and counts as -1."""
         if name in self._tables and grad is not None and is_table(grad):
-            self._counts[name].append(touched(grad.to_dense()).sum())
+            dense = grad.to_dense()
+            is_finite = torch.stack(dense.aminmax()).isfinite().all()
+            self._counts[name].append(touched(dense).sum().where(is_finite, -1))
 
     def sent_bytes(self, most: Callable[[torch.Tensor], object] = lambda _: None) -> dict[str, int]:
         """What a rank would send of each table that rows make smaller, with the headroom.
@@ -48,5 +51,6 @@ class Touches:
         sizes = {
             name: math.ceil(HEADROOM * count) * (INDEX_BYTES + table.nbytes // len(table))
             for (name, table), count in zip(self._tables.items(), rows.tolist(), strict=False)
+            if count >= 0
         }
         return {name: size for name, size in sizes.items() if size < self._tables[name].nbytes}
