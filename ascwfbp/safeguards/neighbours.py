@@ -20,6 +20,9 @@ class Listener(Protocol):
     def ddp_ran(self, ddp: DistributedDataParallel) -> None: ...
 
 
+TABLES = nn.Embedding, nn.EmbeddingBag
+
+_tables: weakref.WeakSet[Any] = weakref.WeakSet()
 _listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
 _ddps: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _batch_norms: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -51,17 +54,22 @@ def refuse_local_batch_norm(parameters: Iterable[torch.Tensor]) -> None:
             )
 
 
-def renormalised(weights: Mapping[str, torch.Tensor]) -> set[str]:
-    """The tables whose rows each rank's forward rescales, as it does under DDP."""
-    tables = instances(nn.Embedding, nn.EmbeddingBag)
-    local = {id(getattr(t, "weight", None)) for t in tables if getattr(t, "max_norm", None)}
-    return {name for name, weight in weights.items() if id(weight) in local}
+def row_limits(weights: Mapping[str, torch.Tensor]) -> dict[str, tuple[float, float]]:
+    """`max_norm` and `norm_type` of each table whose rows a forward rescales."""
+    limited = [t for t in _tables if getattr(t, "max_norm", None) and hasattr(t, "weight")]
+    limits = {id(table.weight): (float(table.max_norm), table.norm_type) for table in limited}
+    return {name: limits[id(weight)] for name, weight in weights.items() if id(weight) in limits}
+
+
+def search() -> None:
+    """Also finds the modules that were copied or unpickled, which no hook tells of."""
+    for module in instances(DistributedDataParallel, nn.SyncBatchNorm, *TABLES):
+        _note(module)
 
 
 @functools.cache
 def _start() -> None:
-    for module in instances(DistributedDataParallel, nn.SyncBatchNorm):
-        _note(module)
+    search()
     nn.modules.module.register_module_module_registration_hook(_registered)
 
 
@@ -73,6 +81,8 @@ def _registered(parent: nn.Module, name: str, child: nn.Module | None) -> None:
 def _note(module: nn.Module | None) -> None:
     if isinstance(module, nn.SyncBatchNorm):
         _batch_norms.add(module)
+    elif isinstance(module, TABLES):
+        _tables.add(module)
     elif isinstance(module, DistributedDataParallel) and module not in _ddps:
         _ddps.add(module)
         module.register_forward_pre_hook(_before_ddp)

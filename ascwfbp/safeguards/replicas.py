@@ -26,6 +26,7 @@ from ascwfbp.engine.voting.settler import Array
 from ascwfbp.lanes import Lanes
 from ascwfbp.safeguards import neighbours
 from ascwfbp.safeguards.masters import Masters, require_copied_alike
+from ascwfbp.safeguards.row_limits import RowLimits
 
 PERIOD = 4  # Steps from one sample to the next, which is taken somewhere else.
 FIRST_STEPS = 8  # Each of these has a sample, since most scripts that part do so at once.
@@ -62,6 +63,7 @@ class Replicas:
     def reset(self) -> None:
         self.suspect = True
         self.freeze_alike = True  # In the last step that all took. A script may mean it otherwise.
+        self._limits = RowLimits()
         self._tensors: list[torch.Tensor] = []
         self._sampled: list[torch.Tensor] = []  # In the last turn.
         self._turn = self._samples = 0
@@ -87,6 +89,9 @@ class Replicas:
             mixed = np.add.reduceat(values * _weights_for(len(values)), starts)
             sample[:, slots] = mixed, mixed**2, np.add.reduceat(values**2, starts)
         return sample.ravel()
+
+    def align(self, lanes: Lanes, joined: bool) -> None:
+        self._limits.align(lanes, joined)
 
     def judge(self, lanes: Lanes, ballots: Sequence[Ballot], sums: Array) -> None:
         if len({ballot.settings for ballot in ballots}) > 1:
@@ -156,19 +161,10 @@ class Replicas:
         rows = lanes.pool(self.masters.are_copied(weights), WHAT)
         require_copied_alike(rows)
         names = sorted(set(weights).intersection(*rows))  # Ranks may name other frozen ones.
-        mine = torch.zeros(len(names), 1 + PHASES, dtype=torch.float64, device="cpu")
-        for row, name in zip(mine, names, strict=True):
-            row.copy_(fingerprint(weights[name]))
-        first = mine.clone()
-        lanes.broadcast_into(first, 0, WHAT)
-        limits = first.norm(dim=1) * first.new_tensor(
-            [_tolerance(weights[name].dtype, step) for name in names]
-        )
-        far = ((mine - first).norm(dim=1) > limits).tolist()
-        apart = [name for name, is_far in zip(names, far, strict=True) if is_far]
-        found = lanes.pool(apart, WHAT)
-        local = neighbours.renormalised(weights) if any(found) else set()
-        found = [[name for name in row if name not in local] for row in found]
+        weights = {name: weights[name] for name in names}
+        if any(found := self._find_apart(lanes, weights, step)):
+            neighbours.search()
+            found = self._find_apart(lanes, weights, step)
         if ranks := [rank for rank, row in enumerate(found) if row]:
             name = found[ranks[0]][0]
             fix = PARTED if any(weights[name] is agreed for agreed in self._tensors) else UNSENT
@@ -176,10 +172,27 @@ class Replicas:
                 f"In step {step} the weights on {name_ranks(ranks)} differ from rank 0's, such as "
                 f"{name!r}, so the ranks would train different models. {fix}"
             )
-        self._tensors = [weights[name] for name in names if name not in local]
+        self._tensors = list(weights.values())
         self._marks = self._now = self._changes = np.zeros(2 * len(self._tensors), np.int64)
         self.digests()
         self._marks, self.suspect = self._now, False
+
+    def _find_apart(
+        self, lanes: Lanes, weights: dict[str, torch.Tensor], step: int
+    ) -> list[list[str]]:
+        """For each rank, the weights that differ from rank 0's."""
+        self._limits.find(lanes, weights)
+        self._limits.align(lanes)
+        mine = torch.zeros(len(weights), 1 + PHASES, dtype=torch.float64, device="cpu")
+        for row, weight in zip(mine, weights.values(), strict=True):
+            row.copy_(fingerprint(weight))
+        first = mine.clone()
+        lanes.broadcast_into(first, 0, WHAT)
+        limits = first.norm(dim=1) * first.new_tensor(
+            [_tolerance(weight.dtype, step) for weight in weights.values()]
+        )
+        far = ((mine - first).norm(dim=1) > limits).tolist()
+        return lanes.pool([name for name, is_far in zip(weights, far, strict=True) if is_far], WHAT)
 
 
 def _tolerance(dtype: torch.dtype, step: int) -> float:

@@ -2,6 +2,7 @@
 
 # ruff: noqa: B023
 
+import copy
 import math
 from dataclasses import replace
 from unittest import mock
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import ascwfbp
 from ascwfbp.engine import frozen
 from ascwfbp.lanes import Lanes
 from ascwfbp.profiler import network
@@ -186,3 +188,36 @@ def frozen_layers_stop_travelling_until_they_thaw(job):
     )
     assert [step for step, travels in enumerate(sent) if not travels] == without
     return model
+
+
+def with_max_norm(build, steps_of_rank_1=20, refused=None):
+    def lookup(model, rank, step):
+        if rank == 1 and step >= steps_of_rank_1:
+            return None
+        rows = torch.randint(40, (2, 3), generator=torch.Generator().manual_seed(9 * step + rank))
+        return (model(rows) - 1).square().mean()
+
+    @like_one_process(refused=refused)
+    def check(job):
+        model = build()
+        optimizer = job.wrap(sgd(model.parameters(), lr=0.5), model)
+        train(job, model, optimizer, lookup, range(steps_of_rank_1 if job.ranks == [1] else 20))
+        if steps_of_rank_1 < 20 and not isinstance(job, OneProcess):
+            ascwfbp.join()
+        optimizer.zero_grad()
+        return model
+
+    return check
+
+
+def table_within_its_limit():
+    model = nn.Sequential(nn.Embedding(40, 8, padding_idx=3, max_norm=0.3))
+    nn.init.normal_(model[0].weight, std=0.01)
+    return model
+
+
+max_norm_that_bites_late = with_max_norm(table_within_its_limit)
+max_norm_while_a_rank_has_joined = with_max_norm(table_within_its_limit, 5, {"shard": "join"})
+max_norm_in_a_copied_bag = with_max_norm(
+    lambda: copy.deepcopy(nn.EmbeddingBag(40, 8, max_norm=2.0, norm_type=1.0))
+)

@@ -40,6 +40,9 @@ class Witness(Protocol):
     def sample(self) -> Array:
         """Numbers for the vote to sum, equally many on all ranks."""
 
+    def align(self, lanes: Lanes, joined: bool) -> None:
+        """A collective before an update, which mends what forwards have changed unlike."""
+
     def judge(self, lanes: Lanes, ballots: Sequence[Ballot], sums: Array) -> None:
         """A collective on a unanimous turn. Raises alike on every rank."""
 
@@ -234,8 +237,11 @@ class Settler:
 
     def _take_turn(self, lanes: Lanes, vote: _Vote, turn: Turn) -> None:
         sender, standing, ballots = self.sender, self.standing, vote.ballots
-        if self._witness and turn.unanimous and all(ballot.checking for ballot in ballots):
-            self._witness.judge(lanes, ballots, vote.samples)  # While sums travel.
+        checking = sum(ballot.checking for ballot in ballots)
+        if self._witness and turn.unanimous and checking >= max(len(vote.active), 1):
+            self._witness.align(lanes, joined=ballots[lanes.rank].intent == Intent.JOIN)
+            if checking == len(ballots):
+                self._witness.judge(lanes, ballots, vote.samples)  # While sums travel.
         if turn.needs_round and sender.reducer is not None:
             stale = any(ballot.stale for ballot in ballots)
             standing.summed(sender.reducer.complete(vote.used, stale), vote.arrived)
