@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from ascwfbp.base.errors import MismatchError
-from ascwfbp.compat.grad_attribute import outside
+from ascwfbp.compat.grad_attribute import outside, watchers_of
 from ascwfbp.safeguards import neighbours
 
 Copied = dict[str, bool | None]  # Whether each weight's source holds its values, if it has one.
@@ -23,7 +23,7 @@ class Masters:
     def __init__(self) -> None:
         # By id, since torch refuses to swap a tensor that has a weak reference.
         self._source_ids: dict[torch.Tensor, int] = {}
-        self._clips = outside.clips
+        self._clips, outside.last_read = outside.clips, 0
 
     def written(self, master: torch.Tensor, by_hand: bool) -> None:
         """The script has set a gradient: `by_hand`, if backward had no part in it."""
@@ -39,7 +39,7 @@ class Masters:
             self._source_ids[master], outside.last_read = outside.last_read, 0
 
     def stepped(self) -> None:
-        self._clips = outside.clips
+        self._clips, outside.last_read = outside.clips, 0
 
     def copies(self) -> dict[torch.Tensor, torch.Tensor]:
         """For each master, its source, if that holds its values now."""
@@ -51,7 +51,9 @@ class Masters:
 
     def _sources(self) -> dict[torch.Tensor, torch.Tensor]:
         found = neighbours.instances(torch.nn.Parameter) if self._source_ids else ()
-        alive = {id(p): p for p in found if type(p) is torch.nn.Parameter and not p.is_meta}
+        # An optimizer's own parameter is no source, though it may have a freed one's id.
+        plain = (p for p in found if type(p) is torch.nn.Parameter and not watchers_of(p))
+        alive = {id(p): p for p in plain if not p.is_meta}
         pairs = ((master, alive.get(number)) for master, number in self._source_ids.items())
         return {master: s for master, s in pairs if s is not None and s.shape == master.shape}
 

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LambdaLR, StepLR
 
 import ascwfbp
+from ascwfbp.compat.grad_attribute import outside
 from ascwfbp.safeguards.replicas import Replicas
 from ranks.contract import count_transfers, fresh
 from ranks.habits import clip, scripts_all_reduce
@@ -97,6 +98,18 @@ def ranks_that_round_unlike_train_on_with_no_further_message(job):
             for parameter in model.parameters():
                 parameter.data.mul_(1 + 1.2e-7 * torch.randint_like(parameter, -1, 2))
     assert whole.call_count <= 3
+
+
+@case
+def a_freed_parameter_whose_id_is_reused_is_no_source_of_a_master(job):
+    model, optimizer = fresh(job)
+    parameters = list(model.parameters())
+    grads = torch.autograd.grad(loss(model, job.rank, 0), parameters)
+    outside.last_read = id(model[job.rank % 2][0].weight)
+    for parameter, grad in zip(parameters, grads, strict=True):
+        parameter.grad = grad
+    optimizer.step()
+    assert not optimizer._ascwfbp.engine.settler._witness.masters.copies()
 
 
 @like_one_process
