@@ -14,7 +14,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from statistics import geometric_mean, median
 
@@ -24,7 +24,7 @@ from experiments.harness.driver import progress
 from experiments.harness.environment import ROOT
 from experiments.harness.launches import on_testbed
 from experiments.harness.rounds import interleave, rotated
-from experiments.harness.trials import Cell, Settings, Trial, TrialError
+from experiments.harness.trials import Cell, Settings, TrialError
 from experiments.suites.optimizer.catalog import EXPERIMENTS
 from experiments.tables.markdown import spread, table
 from experiments.workloads.catalog import MODELS
@@ -53,7 +53,7 @@ def from_folder(launch: Launch, code: Path) -> Launch:
 
 def one_round(sides: Sequence[Cluster], model: str, first: int, turns: int) -> list[float]:
     """Each side's median turn, in seconds a step."""
-    trial = asdict(Trial(model, "ours", TURN_STEPS))
+    trial = {"model": model, "peer": "ours", "steps": TURN_STEPS}  # All that every commit knows.
 
     def turn(side: int) -> float:
         answers = sides[side].ask("trial", model, trial=trial)
