@@ -9,6 +9,7 @@ from concurrent import futures
 from typing import TypeVar
 
 T = TypeVar("T")
+THREAD_NAME = "ascwfbp"  # The names of all our threads begin with it.
 
 
 def in_background(call: Callable[[], T]) -> futures.Future[T]:
@@ -22,10 +23,18 @@ def in_background(call: Callable[[], T]) -> futures.Future[T]:
             future.set_exception(error)
 
     try:
-        threading.Thread(target=run, name="ascwfbp", daemon=True).start()
+        threading.Thread(target=run, name=THREAD_NAME, daemon=True).start()
     except RuntimeError:  # From Python 3.12, no thread starts during exit.
         run()
     return future
+
+
+def join_threads(seconds: float) -> None:
+    """A thread that comes back from torch during the interpreter's exit would abort it."""
+    deadline = time.monotonic() + seconds
+    for thread in threading.enumerate():
+        if thread.name.startswith(THREAD_NAME) and thread.is_alive():
+            thread.join(max(deadline - time.monotonic(), 0))
 
 
 def within(seconds: float, call: Callable[[], T]) -> T:

@@ -18,10 +18,11 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import Protocol
 
-from ascwfbp.base.deadlines import poll
+from ascwfbp.base.deadlines import THREAD_NAME, join_threads, poll
 from ascwfbp.compat import horovod_support
 from ascwfbp.lanes.lane import Collectives
 
+THREAD_SECONDS = 1  # One that asks a frozen rank's store never ends.
 SHUTDOWN_SECONDS = 5
 TEARDOWN_SECONDS = 30  # Unloading torch alone takes seconds on a busy host.
 
@@ -75,13 +76,13 @@ def linger(value: object, seconds: float) -> None:
     """Keep something alive a little longer, even if the process exits meanwhile."""
     _lingering.append(value)
     timer = threading.Timer(seconds, _lingering.remove, [value])
-    timer.daemon = True
+    timer.name, timer.daemon = THREAD_NAME, True
     with contextlib.suppress(RuntimeError):  # From Python 3.12, no thread starts during exit.
         timer.start()
 
 
 def finish_before_exit(ending: futures.Future[None], seconds: float) -> None:
-    """A thread that comes back from torch during the interpreter's exit would abort it."""
+    """For a thread that may need longer than `join_threads` gives it."""
     _endings[ending] = seconds
     ending.add_done_callback(_endings.pop)
 
@@ -102,13 +103,13 @@ class _AfterHandlers:
 
     def __del__(self) -> None:
         if not (_open or _busy or _shutdowns or _endings or _lingering or _failed):
-            return
+            return join_threads(THREAD_SECONDS)
         _limit(TEARDOWN_SECONDS)
         for lanes in list(_open):
             lanes.close()
         retire([])
         poll(lambda: not _endings, max(list(_endings.values()), default=0))
-        poll(lambda: not _lingering, 1)
+        join_threads(THREAD_SECONDS)
         _leak(_busy)
         for shutdown in reversed(_shutdowns):
             _limit(SHUTDOWN_SECONDS)

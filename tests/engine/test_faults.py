@@ -98,6 +98,11 @@ def test_a_rank_that_never_builds_its_optimizer_is_named(tmp_path):
         assert status == 1 and "No word from rank 2. Every rank must build" in output, output
 
 
+def test_no_thread_of_ours_aborts_the_exit(tmp_path):
+    outcome = run(command("torchrun", 2, RANKS / "busy_exit.py"), tmp_path)
+    assert outcome.status == 0, outcome.output
+
+
 @pytest.mark.parametrize(
     "setting",
     [under("horovod-gloo", "raises"), under("torchrun", "ends"), again("mpirun", "raises")],

@@ -13,9 +13,8 @@ import time
 import weakref
 from typing import Protocol
 
-import torch.distributed as dist
-
 from ascwfbp.engine.voting.standing import Standing
+from ascwfbp.lanes import Lanes
 
 PERIOD_SECONDS, ALERT_PERIOD_SECONDS = 0.05, 0.005
 PATIENCE_SECONDS = 2.0
@@ -33,11 +32,12 @@ class Voter(Protocol):
 class Deputy:
     """A rank that is merely slow must not be answered for, as its passes may not be over."""
 
-    def __init__(self, voter: Voter, store: dist.Store) -> None:
+    def __init__(self, voter: Voter, lanes: Lanes) -> None:
         self.voting = False
         self.call: int | None = None  # The vote in which this rank's look is waiting.
         self._script, self._period = threading.get_ident(), PERIOD_SECONDS
-        self._voter, self._store = weakref.ref(voter), store
+        self._voter, self._lanes = weakref.ref(voter), lanes
+        self._store = lanes.store_for("deputy")
         self._stop = threading.Event()
         self._place: object = None
         self._since = 0.0
@@ -55,8 +55,9 @@ class Deputy:
         self._stop.set()
 
     def _serve(self) -> None:
-        with contextlib.suppress(RuntimeError):  # The store has gone, and the job with it.
+        with contextlib.suppress(RuntimeError):  # The lanes or the store have gone.
             while not self._stop.wait(self._period):
+                self._lanes.check()
                 self._look_around()
 
     def _look_around(self) -> None:

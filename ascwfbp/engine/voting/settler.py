@@ -135,7 +135,7 @@ class Settler:
             if self._witness is not None and lanes is not None:
                 self._witness.reset()
             if self.sender.config.has_deputy and lanes is not None:
-                self._deputy = Deputy(self, lanes.store_for("deputy"))
+                self._deputy = Deputy(self, lanes)
         return lanes
 
     def _vote_until_served(self, lanes: Lanes, intent: Intent, whole: bool, check: bool) -> Intent:
