@@ -3,7 +3,7 @@
 The reducer keeps the order. How a group travels is up to its kind, in `transfers/`.
 """
 
-from ascwfbp.reducer.buffers import Buffers, Group, Run, lanes_needed
+from ascwfbp.reducer.buffers import Buffers, Group, Run
 from ascwfbp.reducer.entries import Entry, Wire, agree_on_layout, describe
 from ascwfbp.reducer.reducer import Contents, Reducer
 from ascwfbp.reducer.round import Round
@@ -19,5 +19,4 @@ __all__ = [
     "Wire",
     "agree_on_layout",
     "describe",
-    "lanes_needed",
 ]

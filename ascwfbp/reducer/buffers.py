@@ -58,7 +58,6 @@ class Group:
     label: str
     collective: str
     lane: int | ByHosts
-    second_lane: int | ByHosts  # For what comes back, such as new weights.
     deferred: bool
     awaited: bool  # Whether a wait for it follows soon after its start.
     is_sparse: bool
@@ -88,11 +87,6 @@ class Group:
 
     def own(self, message: torch.Tensor, lanes: Lanes) -> torch.Tensor:
         return lanes.own_part(message) if self.is_scattered else message
-
-
-def lanes_needed(schedule: Schedule) -> int:
-    """New weights have lanes of their own, so a rank that skips an update cannot mix the two up."""
-    return schedule.lanes * (2 if schedule.sharded else 1)
 
 
 class Buffers:
@@ -164,8 +158,7 @@ class Buffers:
                 number,
                 label=f"group {number + 1} of {count} (from {transfer.tensors[0]!r})",
                 collective=transfer.collective,
-                lane=way(2 * transfer.lane if self.sharded else transfer.lane),
-                second_lane=way(2 * transfer.lane + 1),
+                lane=way(transfer.lane),
                 deferred=transfer.needed_at == "forward",
                 awaited=self.splits_update or number == count - 1,
                 is_sparse=entries[first].gathered,

@@ -68,9 +68,10 @@ class Round:
     def commit(self, used: list[bool]) -> None:
         """A collective. Only the sums that a split update takes may go on travelling."""
         self.used = used
-        if not (self.is_whole and self.buffers.splits_update):
+        sharded = self.buffers.sharded  # Then the host stops later, for the new weights.
+        if not (sharded or (self.is_whole and self.buffers.splits_update)):
             self.collect_all()
-        for number in self.buffers.with_tables:
+        for number in range(self.issued) if sharded else self.buffers.with_tables:
             self.collect(number)
         if self.buffers.with_tables:
             self.lanes.confirm()

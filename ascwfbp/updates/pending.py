@@ -58,7 +58,7 @@ class Pending:
         self.failure = ""
         self._lock, self._pid = threading.RLock(), os.getpid()
         self._source, self._step, self._lanes = source, sent.what, sent.lanes
-        self._left = dict(enumerate(units))
+        self._left, self._count = dict(enumerate(units)), len(units)
         self._unconfirmed: dict[int, Unit] = {}
         self._hooks: dict[int, Hook] = {}
         for number, unit in self._left.items():
@@ -121,6 +121,16 @@ class Pending:
             "model is a mix of two steps that cannot be saved or used. Load the last checkpoint "
             f"into the model and the optimizer. The cause was {type(error).__name__}: {error}"
         )
+
+    def spare_weights(self) -> None:
+        """After a failure inside `step()`. If no weight has changed, the model is still whole."""
+        if len(self._left) == self._count:
+            for unit in self._left.values():
+                tripwire.disarm(unit.parameters)
+            self.failure = (
+                f"{self._step} was cut short. The weights are those of the step before, but this "
+                "rank's part of the optimizer's state is not. Load the last checkpoint."
+            )
 
     def _has_arrived(self, number: int) -> bool:
         return all(map(self._source.has_arrived, self._left[number].transfers))

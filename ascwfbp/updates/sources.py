@@ -34,11 +34,15 @@ class GatheredWeights:
         self._works: dict[int, list[Work]] = {}
 
     def issue(self, number: int) -> None:
-        """This rank's part of the group now holds new weights."""
+        """This rank's part of the group now holds new weights.
+
+        They take the lane of their sums, which on NCCL nobody has confirmed yet. If those failed,
+        this fails too, so no rank is given weights that were made from garbage.
+        """
         lanes, group = self._sent.lanes, self._sent.buffers.groups[number]
         works = self._works[number] = []
         for message in group.messages if group.is_scattered else ():
-            works.append(lanes.all_gather(group.second_lane, message))
+            works.append(lanes.all_gather(group.lane, message))
             lanes.note(("gather", number), works[-1])
 
     def has_arrived(self, number: int) -> bool:

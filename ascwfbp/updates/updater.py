@@ -55,10 +55,15 @@ class Updater(Extension):
             else:
                 stepper.step((entry.parameter, entry.parameter) for entry in sent.sparse)
                 source = SummedGradients(sent, stepper)
-                self._pending = Pending(self._units_of(sent.buffers), source, sent)
+                self._pending = Pending(self._units_of(sent), source, sent)
             assert self._pending is not None
             kept = self._kept(optimizer, sent.buffers) if self._uses else set()
-        self._pending.settle_due(kept)
+        try:
+            self._pending.settle_due(kept)
+        except CommunicationError:
+            if sent.buffers.sharded and not (sent.sparse or sent.delivered):
+                self._pending.spare_weights()
+            raise
 
     def watch_state(self, *optimizers: torch.optim.Optimizer) -> None:
         """Give all the first one's state. Loading replaces it, and so may the script."""
@@ -178,7 +183,7 @@ class Updater(Extension):
         used = itertools.compress(buffers.entries, sent.used)
         self._in_pieces |= {entry.parameter: None for entry in used}
         source = GatheredWeights(sent)
-        self._pending = Pending(self._units_of(buffers)[::-1], source, sent)
+        self._pending = Pending(self._units_of(sent)[::-1], source, sent)
         try:
             for number in reversed(range(len(buffers.groups))):  # The order that forward needs.
                 with shard_state.rehousing(state, self._shards.pieces[number]):
@@ -187,7 +192,6 @@ class Updater(Extension):
             stepper.step((parameter, parameter) for parameter in rest)
         except BaseException as error:
             self._pending.fail(error)
-            sent.lanes.close(f"raised {type(error).__name__} in its part of the update")
             raise
 
     def _refuse_resized(self, state: shard_state.State, shards: Shards) -> None:
@@ -213,14 +217,17 @@ class Updater(Extension):
             kept, self._state_was_used = kept | with_state, bool(with_state)
         return kept
 
-    def _units_of(self, buffers: Buffers) -> list[Unit]:
-        guards = self._uses.guards if self._uses else None
+    def _units_of(self, sent: Round) -> list[Unit]:
+        buffers, guards = sent.buffers, self._uses.guards if self._uses else None
         if buffers not in self._units or self._units[buffers][0] is not guards:
-            self._units[buffers] = guards, _joined(list(_units(buffers, guards or {})), buffers)
+            # If any must wait for forward on NCCL, all do, since one in `step()` stops the host.
+            all_wait = sent.lanes.streams_can_wait and any(g.deferred for g in buffers.groups)
+            units = list(_units(buffers, guards or {}, all_wait))
+            self._units[buffers] = guards, units if all_wait else _joined(units, buffers)
         return self._units[buffers][1]
 
 
-def _units(buffers: Buffers, guards: dict[int, list[nn.Module]]) -> Iterator[Unit]:
+def _units(buffers: Buffers, guards: dict[int, list[nn.Module]], all_wait: bool) -> Iterator[Unit]:
     carriers: list[list[int]] = [[] for _ in buffers.entries]
     for number, group in enumerate(buffers.groups):
         for index in group.carries:
@@ -229,7 +236,7 @@ def _units(buffers: Buffers, guards: dict[int, list[nn.Module]]) -> Iterator[Uni
         indices = [index for index in group.carries if carriers[index][-1] == number]
         parameters = [buffers.entries[index].parameter for index in indices]
         transfers = sorted({number}.union(*(carriers[index] for index in indices)))
-        waits = all(buffers.groups[n].deferred for n in transfers)
+        waits = all_wait or all(buffers.groups[n].deferred for n in transfers)
         modules = None
         if waits and all(id(parameter) in guards for parameter in parameters):
             modules = list(dict.fromkeys(m for p in parameters for m in guards[id(p)]))

@@ -90,11 +90,11 @@ try:
     optimizer.step()
     loss(model, job.rank, 5)
 except BaseException as error:
-    if fault == "killed-late":
-        for save in (model.state_dict, optimizer.state_dict):
-            with pytest.raises(RuntimeError, match="Step 5 was cut short"):
-                save()
-    else:
+    saves = [optimizer.state_dict, model.state_dict][: 1 + (mode != ["shard"])]
+    for save in saves if fault == "killed-late" else ():
+        with pytest.raises(RuntimeError, match="Step 5 was cut short"):
+            save()
+    if fault != "killed-late" or mode == ["shard"]:
         assert_same(model, reference, gradients=False)  # Nothing of the step was applied.
     if isinstance(error, ascwfbp.CommunicationError) and not mode:
         with pytest.raises(ascwfbp.CommunicationError):

@@ -19,7 +19,7 @@ from ascwfbp.engine.planning import drift
 from ascwfbp.lanes import Lanes, nccl, nccl_settings
 from ascwfbp.lanes.world import find_world
 from ascwfbp.reducer.packer import Packer
-from ascwfbp.solver import buckets
+from ascwfbp.solver import Schedule, buckets
 from ranks.jobs import (
     OneProcess,
     batch,
@@ -116,7 +116,7 @@ def polling(done, seconds):
 
 @case
 def a_steady_step_stops_the_host(job):
-    """Once, before its first update. A split update stops once more, for what it has deferred."""
+    """Once: before a weight changes, or under `overlap=` at the last that forward needs."""
     torch.manual_seed(0)
     model, streams, counts = layers(), sys.modules["sim_streams"], []
     optimizer = job.wrap(
@@ -133,7 +133,27 @@ def a_steady_step_stops_the_host(job):
             model(inputs).square().mean().backward()
             optimizer.step()
             counts.append(streams.stops[before:])
-    assert counts[-9:] == [["transfers"] * (2 if "shard" in job.mode else 1)] * 9, counts
+    assert counts[-9:] == [["transfers"]] * 9, counts
+
+
+@case
+def a_schedule_that_defers_some_groups_stops_the_host_once(job):
+    torch.manual_seed(0)
+    model, streams, counts = layers(), sys.modules["sim_streams"], []
+    now = one_by_one(sgd(model.parameters()), model)
+    schedule = Schedule([*now.transfers[:4], *deferred(now).transfers[4:]])
+    optimizer = ascwfbp.Optimizer(
+        sgd(model.parameters()), model.named_parameters(), schedule=schedule, overlap=model
+    )
+    job.optimizers.append(optimizer)
+    with mock.patch.object(nccl, "poll", polling):
+        for step in range(8):
+            inputs, before = batch(job.rank, step), len(streams.stops)
+            optimizer.zero_grad()
+            model(inputs).square().mean().backward()
+            optimizer.step()
+            counts.append(streams.stops[before:])
+    assert counts[-3:] == [["transfers"]] * 3, counts
 
 
 @case

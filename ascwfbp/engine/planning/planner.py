@@ -23,7 +23,7 @@ from ascwfbp.engine.planning.step_timer import StepTimer
 from ascwfbp.lanes import Lanes
 from ascwfbp.profiler.observation import Observation
 from ascwfbp.profiler.recorder import Recorder
-from ascwfbp.reducer import Entry, lanes_needed
+from ascwfbp.reducer import Entry
 from ascwfbp.solver import Schedule, buckets
 from ascwfbp.solver.shortlist import sharded
 
@@ -282,9 +282,9 @@ class Planner:
     def _use(self, plan: Schedule) -> None:
         self._plan, self.schedule = plan, with_sparse(plan, self._layout)
         gathers = any(transfer.collective != "all_reduce" for transfer in self.schedule.transfers)
-        self._open_lanes(lanes_needed(self.schedule), gathers)
+        self._open_lanes(self.schedule.lanes, gathers)
         for kind in sorted(self.lanes.transports) if self.schedule.by_hosts else ():
-            self.lanes.open_by_hosts(kind, lanes_needed(self.schedule))
+            self.lanes.open_by_hosts(kind, self.schedule.lanes)
 
     def _mean_over_ranks(self, seconds: list[float]) -> list[float]:
         values = torch.tensor(seconds, dtype=torch.float64, device="cpu") / self.lanes.size

@@ -212,7 +212,12 @@ class Adapter:
             )
         if sent is None:
             return False
-        torch_private.with_step_hooks(lambda optimizer: self.updater.step(optimizer, sent))(wrapper)
+        try:
+            torch_private.with_step_hooks(lambda plain: self.updater.step(plain, sent))(wrapper)
+        except BaseException as error:
+            if sent.buffers.sharded:  # Or the others would take its next gradients for weights.
+                sent.lanes.close(f"raised {type(error).__name__} in its part of the update")
+            raise
         return True
 
     def _evaluate(self, closure: Closure, whole: bool = True) -> Any:

@@ -34,7 +34,7 @@ class Transfer(ABC):
         """During backward, take up a later phase if its time has come. True once none is left.
 
         Transfers advance in the schedule's order, but at moments that differ between the ranks.
-        So a phase that communicates must use `group.second_lane`.
+        So a phase that communicates needs a lane that no first phase uses.
         """
         return True
 
