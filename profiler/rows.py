@@ -18,8 +18,12 @@ def is_table(tensor: torch.Tensor) -> bool:
 
 def touched(table: torch.Tensor) -> torch.Tensor:
     """A flag for each row. A NaN counts."""
+    return _peaks(table) != 0
+
+
+def _peaks(table: torch.Tensor) -> torch.Tensor:
     within = tuple(range(1, table.ndim))
-    return (table.amax(within) != 0) | (table.amin(within) != 0)
+    return torch.maximum(table.amax(within), -table.amin(within))
 
 
 class Touches:
@@ -37,9 +41,8 @@ class Touches:
     def count(self, name: str, grad: torch.Tensor | None) -> None:
         """A gradient that overflowed says nothing of the usual step, and counts as -1."""
         if name in self._tables and grad is not None and is_table(grad):
-            dense = grad.to_dense()
-            is_finite = torch.stack(dense.aminmax()).isfinite().all()
-            self._counts[name].append(touched(dense).sum().where(is_finite, -1))
+            peaks = _peaks(grad.to_dense())
+            self._counts[name].append(peaks.count_nonzero().where(peaks.isfinite().all(), -1))
 
     def sent_bytes(self, most: Callable[[torch.Tensor], object] = lambda _: None) -> dict[str, int]:
         """What a rank would send of each table that rows make smaller, with the headroom.
