@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from threading import get_ident
 from types import FrameType
 from typing import Any, Protocol
@@ -41,6 +41,8 @@ class Outside:
 
     clips: int = 0  # How often torch has clipped one.
     last_read: int = 0  # The id of a parameter.
+    # By a parameter's id: what to call when the script fetches or drops its gradient.
+    followers: dict[int, Callable[[torch.Tensor], None]] = field(default_factory=dict)
 
 
 outside = Outside()
@@ -132,6 +134,8 @@ def _get(parameter: torch.Tensor) -> torch.Tensor | None:
         outside.last_read = id(parameter)
         if caller.f_globals.get("__name__") == CLIPPING and grad_of(parameter) is not None:
             outside.clips += 1
+        elif id(parameter) in outside.followers and caller.f_code.co_name != "zero_grad":
+            outside.followers[id(parameter)](parameter)
     elif caller.f_code.co_name == "zero_grad":
         for watcher in watchers:
             watcher.dropping(parameter)
@@ -155,6 +159,8 @@ def _set(parameter: torch.Tensor, grad: torch.Tensor | None = None) -> None:
     if get_ident() not in _unwatched_threads and (grad is None or grad is not before):
         for watcher in _watchers.get(id(parameter), ()):
             watcher.assigned(parameter, grad, sys._getframe(1).f_code)
+        if grad is None and id(parameter) in outside.followers:
+            outside.followers[id(parameter)](parameter)
 
 
 _GRAD = property(_get, _set, _set)

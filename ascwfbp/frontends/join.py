@@ -5,18 +5,20 @@ from __future__ import annotations
 import functools
 import gc
 import pickle
+import warnings
 import weakref
 from concurrent import futures
 from typing import Any, NamedTuple
 
 import torch
+from torch.optim.swa_utils import AveragedModel
 
 from ascwfbp.base.deadlines import in_background
 from ascwfbp.compat import horovod_support
 from ascwfbp.engine import Engine
 from ascwfbp.frontends.broadcast import send_state
 from ascwfbp.lanes import Lanes
-from ascwfbp.lanes.agreement import require_same
+from ascwfbp.lanes.agreement import require_same, send_tensors
 from ascwfbp.lanes.world import rank
 from ascwfbp.safeguards import neighbours
 from ascwfbp.safeguards.beside_ddp import BesideDDP
@@ -42,8 +44,8 @@ def join() -> int:
     """Call on every rank once its data ends. Returns a rank that was among the last to finish.
 
     Until all have called it, this rank adds zeros to each step, and the divisor stays the number
-    of ranks. Then parameters, optimizer state, LR schedulers and gradient scalers are brought up to
-    date from the last.
+    of ranks. Then parameters, optimizer state, LR schedulers, gradient scalers and torch's weight
+    averages are brought up to date from the last.
     """
     gc.collect()  # A dropped optimizer must be gone on every rank, or on none.
     for member in list(_live.values()):
@@ -97,6 +99,7 @@ def _catch_up(optimizer: Optimizer, member: Member, missed: int, in_all: int) ->
             copy.detach().copy_(master.detach())
         send_state(lanes, optimizer, source)
         _send_companions(lanes, (optimizer, original), source)
+        _send_averages(lanes, source, is_behind=missed > 0)
     return int(rows[source][2])
 
 
@@ -125,6 +128,24 @@ def _send_companions(lanes: Lanes, optimizers: tuple[Optimizer, ...], source: in
     for each, state in zip(found, states, strict=True):
         if state and lanes.rank != source:
             each.load_state_dict(state)
+
+
+def _send_averages(lanes: Lanes, source: int, is_behind: bool) -> None:
+    """torch's weight averages. Nothing tells two of one form apart, so then it only warns."""
+    found = [average.state_dict() for average in neighbours.instances(AveragedModel)]
+    states = [{name: t for name, t in each.items() if torch.is_tensor(t)} for each in found]
+    forms = [str([(name, t.dtype, t.shape) for name, t in each.items()]) for each in states]
+    single = [form for form in forms if forms.count(form) == 1]
+    shared = set(single).intersection(*lanes.pool(single, "Joining"))
+    for form in sorted(shared):
+        send_tensors(lanes, states[forms.index(form)], source)
+    if is_behind and len(shared) < len(forms):
+        warnings.warn(
+            f"Rank {rank()} has an AveragedModel that missed the steps after its data ended, and "
+            "has no single match on every rank. Keep it on all ranks, and call "
+            "broadcast_parameters(average, ascwfbp.join()).",
+            stacklevel=2,
+        )
 
 
 def _settings_of(companion: Any) -> tuple[str, str]:

@@ -46,6 +46,7 @@ class Held:
     def __init__(self, on_use: Callable[[torch.Tensor, Use], None]) -> None:
         self.on_use = on_use
         self.has_aliases = False
+        self.operation: tuple[str, Any] = "", None  # In `on_use`: its name and second argument.
         self._tensors: list[torch.Tensor] = []
 
     def add(self, tensor: torch.Tensor, parameter: torch.Tensor) -> bool:
@@ -90,7 +91,9 @@ class _Gradient(torch.Tensor):
         for tensor, use, (held, parameter) in [(*pair, _owners[id(pair[0])]) for pair in uses]:
             is_part = use is Use.ZERO and tensor.numel() < parameter.numel()
             with unwatched():
+                held.operation = name.strip("_"), args[1] if len(args) > 1 else None
                 held.on_use(parameter, Use.OVERWRITE if is_part else use)
+                held.operation = "", None
         for tensor, _ in uses:  # The other arguments may be of subclasses too.
             tensor.__class__ = torch.Tensor
         try:

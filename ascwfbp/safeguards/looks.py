@@ -16,6 +16,7 @@ from ascwfbp.compat import grad_attribute, torch_private
 from ascwfbp.compat.torch_private import grad_of
 from ascwfbp.engine import Engine, Extension, Intent
 from ascwfbp.safeguards.held import Held, Use
+from ascwfbp.safeguards.last_mean import LastMean
 from ascwfbp.safeguards.masters import Masters
 from ascwfbp.safeguards.readers import note_reader
 
@@ -41,6 +42,7 @@ class Looks(Extension):
         self._parameters: dict[str, torch.Tensor] = {}
         self._all_seen = True
         self._held = Held(self._on_use)
+        self._last = LastMean(engine.sender.free_buffers)
         self._handed: set[torch.Tensor] = set()  # The script may have kept their gradients.
         self._unused: torch.Tensor | None = None  # Its gradient is out, and nothing was done to it.
         self._dropper: CodeType | None = None
@@ -65,6 +67,8 @@ class Looks(Extension):
 
     def close(self) -> None:
         self._held.release()
+        self._last.forget()
+        self._masters.close()
         grad_attribute.unwatch(self._parameters.values(), self)
         self._parameters, self._handed = {}, set()
 
@@ -83,6 +87,7 @@ class Looks(Extension):
         self.stepped_at, self._window = time.monotonic(), 0
         self._masters.stepped()
         self._forget()
+        self._last.stepped(self._standing.round)
 
     def read(self, parameter: torch.Tensor, caller: FrameType) -> torch.Tensor | None:
         standing, grad = self._standing, grad_of(parameter)
@@ -102,8 +107,10 @@ class Looks(Extension):
             self._look()
         elif grad is not None:
             self._unused = parameter if self._made_by_backward() else None
-            if not self._held.add(grad, parameter) and standing.is_local(parameter):
-                self._look()
+            if not self._held.add(grad, parameter):
+                self._need_mean(parameter, self._last.show)
+        elif caller.f_code is not self._dropper:
+            self._last.show(parameter)  # Another rank may have had one.
         grad = grad_of(parameter)
         if grad is not None:
             self._handed.add(parameter)
@@ -115,6 +122,7 @@ class Looks(Extension):
             self._sender.recorder.values_read(reader)
 
     def assigned(self, parameter: torch.Tensor, grad: torch.Tensor | None, caller: Any) -> None:
+        self._last.replaced(parameter)
         if grad is None:
             self._handed.discard(parameter)
             self._held.release()
@@ -126,6 +134,7 @@ class Looks(Extension):
 
     def dropping(self, parameter: torch.Tensor) -> None:
         """To drop a part is to edit the gradient. To drop all is to begin another."""
+        self._last.replaced(parameter)
         if self._standing.begin_drop():
             self._dropped.clear()
         if id(parameter) not in self._dropped:
@@ -143,6 +152,7 @@ class Looks(Extension):
 
     def _start_afresh(self) -> None:
         self._forget()
+        self._last.forget()
         self._zeroed_at, self._window = self._sender.arrivals.total(), 0
 
     def _set_apart(self, grad: torch.Tensor) -> None:
@@ -182,12 +192,14 @@ class Looks(Extension):
         return looks
 
     def _on_use(self, parameter: torch.Tensor, use: Use) -> None:
-        standing, self._unused = self._standing, None
+        self._unused = None
         if use is Use.READ or (use is Use.LINEAR and self._made_by_backward()):
-            if standing.is_local(parameter) and os.getpid() == self._pid:
-                self._look()
+            if os.getpid() == self._pid:
+                self._need_mean(parameter, self._last.require)
             return
         self._new_sites.clear()
+        if use is not Use.ZERO:
+            self._last.show(parameter)
         if (grad := grad_of(parameter)) is not None:
             torch_private.count_change(grad)  # A write through `.data` would not count.
         for watcher in grad_attribute.watchers_of(parameter):
@@ -195,6 +207,12 @@ class Looks(Extension):
                 watcher.dropping(parameter)
             else:
                 watcher._written(parameter, trusted=True)
+
+    def _need_mean(self, parameter: torch.Tensor, after_a_step: Callable[..., None]) -> None:
+        if self._standing.is_local(parameter):
+            self._look()
+        else:
+            after_a_step(parameter)
 
     def _written(self, parameter: torch.Tensor, trusted: bool) -> None:
         by_hand = trusted and not (self._standing.is_final() or self._made_by_backward())
@@ -209,6 +227,9 @@ class Looks(Extension):
         finally:
             self._forget()
 
+    def before_packing(self, replaced: bool) -> bool:
+        return self._last.take_back()
+
     def before_delivery(self) -> bool:
         movable = not self._held.has_aliases
         self._forget()
@@ -220,6 +241,7 @@ class Looks(Extension):
         self._forget()
         if not self._standing.has_news():  # A hook has stepped.
             return
+        self._last.forget()
         self._standing.pass_ended()
         unseen = not self._all_seen
         for parameter in self._handed:

@@ -25,11 +25,12 @@ from ascwfbp.engine.voting.ballots import Ballot
 from ascwfbp.engine.voting.settler import Array
 from ascwfbp.lanes import Lanes
 from ascwfbp.safeguards import neighbours
-from ascwfbp.safeguards.masters import Masters, require_copied_alike
+from ascwfbp.safeguards.masters import Masters, require_copied_alike, require_scaled_alike
 from ascwfbp.safeguards.row_limits import RowLimits
 
 PERIOD = 4  # Steps from one sample to the next, which is taken somewhere else.
 FIRST_STEPS = 8  # Each of these has a sample, since most scripts that part do so at once.
+WHOLE_PERIOD = 32  # Once in so many visits, the sample is of sums over a whole tensor.
 MOST_SAMPLED = 128  # More tensors than this take turns.
 RUN = 128
 TOLERANCE = 1e-4
@@ -78,7 +79,8 @@ class Replicas:
             trains = bytes(map(operator.attrgetter("requires_grad"), tensors))
         self._now = np.array(marks, np.int64)
         unusual = np.flatnonzero(self._written() != self._changes)
-        return tuple(map(zlib.crc32, (repr(self._settings()).encode(), unusual.tobytes(), trains)))
+        settings = repr((self._settings(), self.masters.factors()))
+        return tuple(map(zlib.crc32, (settings.encode(), unusual.tobytes(), trains)))
 
     def sample(self) -> Array:
         """Summed over the ranks, it gives each run's variance between them, and its size."""
@@ -143,7 +145,9 @@ class Replicas:
         return [{key: _plain(group.get(key)) for key in keys} for group in groups]
 
     def _compare_settings(self, lanes: Lanes) -> None:
-        first, *others = lanes.pool(self._settings(), "Comparing the settings")
+        rows = lanes.pool([self._settings(), self.masters.factors()], "Comparing the settings")
+        require_scaled_alike([factors for _, factors in rows])
+        first, *others = (settings for settings, _ in rows)
         for rank, groups in enumerate(others, 1):
             for number, (ours, theirs) in enumerate(zip(first, groups, strict=False)):
                 for key in ours:
@@ -182,7 +186,6 @@ class Replicas:
     ) -> list[list[str]]:
         """For each rank, the weights that differ from rank 0's."""
         self._limits.find(lanes, weights)
-        self._limits.align(lanes)
         mine = torch.zeros(len(weights), 1 + PHASES, dtype=torch.float64, device="cpu")
         for row, weight in zip(mine, weights.values(), strict=True):
             row.copy_(fingerprint(weight))
@@ -209,6 +212,8 @@ def _is_readable(tensor: torch.Tensor) -> bool:
 def _run(tensor: torch.Tensor, count: int, visit: int) -> torch.Tensor:
     if count <= RUN and tensor.ndim == 1:
         run = tensor
+    elif (visit + 1) % WHOLE_PERIOD == 0:
+        run = fingerprint(tensor)
     elif tensor.is_contiguous():
         length = min(count, RUN)
         start = int((visit * 0.6180339887) % 1 * (count - length + 1))

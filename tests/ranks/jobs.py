@@ -112,7 +112,7 @@ def like_one_process(train=None, *, tolerance=1e-9, refused=None):
     def compare(job):
         torch.manual_seed(0)
         if reasons := [text for mode, text in (refused or {}).items() if mode in job.mode]:
-            with pytest.raises((ValueError, ascwfbp.MismatchError), match="|".join(reasons)):
+            with pytest.raises((ValueError, RuntimeError), match="|".join(reasons)):
                 train(job)
             return
         ours = train(job)

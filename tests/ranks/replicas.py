@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LambdaLR, StepLR
+from torch.optim.swa_utils import AveragedModel
 
 import ascwfbp
 from ascwfbp.compat.grad_attribute import outside
@@ -85,19 +86,31 @@ def a_layer_that_is_added_with_other_weights(job):
 @case
 def ranks_that_round_unlike_train_on_with_no_further_message(job):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Embedding(9, 8, max_norm=0.5), layers()).float()
+    model = nn.Sequential(nn.Embedding(9, 64), nn.Linear(64, 8), layers()).float()
     optimizer = job.wrap(sgd(model.parameters()), model)
     torch.manual_seed(job.rank)
     compare = Replicas._compare_weights
     with mock.patch.object(
         Replicas, "_compare_weights", autospec=True, side_effect=compare
     ) as whole:
-        for step in range(60):
+        for step in range(120):  # Past the first sums over whole tensors.
             rows = torch.tensor([job.rank, 3 + step % 6])
             train(job, model, optimizer, lambda m, r, s: (m(rows) - 1).square().mean(), [step])
             for parameter in model.parameters():
                 parameter.data.mul_(1 + 1.2e-7 * torch.randint_like(parameter, -1, 2))
     assert whole.call_count <= 3
+
+
+@case
+def one_element_of_a_large_tensor_is_found(job):
+    torch.manual_seed(0)
+    model = nn.Embedding(5000, 64)
+    optimizer = job.wrap(sgd(model.parameters(), weight_decay=0), model)
+    look_up = lambda model, rank, step: model(torch.tensor([rank])).square().mean()  # noqa: E731
+    train(job, model, optimizer, look_up)
+    model.weight.data[777, 7] += job.rank == 1
+    with pytest.raises(ascwfbp.MismatchError, match=r"rank 1 differ .* 'weight'"):
+        train(job, model, optimizer, look_up, range(128))
 
 
 @case
@@ -185,6 +198,64 @@ def step_masters(job, model, masters, optimizer, loss_of):
     optimizer.step()
     for master, parameter in zip(masters, model.parameters(), strict=True):
         parameter.data.copy_(master)
+
+
+def clamp_data(grads):
+    for grad in grads:
+        grad.data.clamp_(-0.01, 0.01)
+
+
+def clip_by_hand(grads):
+    factor = 0.01 / sum(grad.data.norm(2).item() ** 2 for grad in grads) ** 0.5
+    for grad in grads:
+        grad.data.mul_(factor)
+
+
+def log_and_unscale(grads):
+    assert sum(grad.norm() for grad in grads) > 0
+    for grad in grads:
+        grad.div_(4.0)
+
+
+def edit_before_copying(job, edit):
+    model = layers()
+    masters, optimizer = masters_of(job, model)
+    for step in range(3):
+        model.zero_grad()
+        job.backward(lambda rank: loss(model, rank, step))
+        edit([parameter.grad for parameter in model.parameters()])
+        for master, parameter in zip(masters, model.parameters(), strict=True):
+            master.grad = parameter.grad.clone()
+        optimizer.step()
+        for master, parameter in zip(masters, model.parameters(), strict=True):
+            parameter.data.copy_(master)
+    return model
+
+
+@case
+def clipping_by_hand_before_the_copy_to_masters_is_refused(job):
+    for edit in (clamp_data, clip_by_hand):
+        torch.manual_seed(0)
+        with pytest.raises(RuntimeError, match="copy first and clip"):
+            edit_before_copying(job, edit)
+        job.close()
+
+
+unscaling_before_the_copy_to_masters = like_one_process(
+    lambda job: edit_before_copying(job, log_and_unscale)
+)
+
+
+@like_one_process
+def join_sends_a_weight_average(job):
+    model, optimizer = fresh(job)
+    average = AveragedModel(model)
+    for step in range(2 if job.ranks == [1] else 5):
+        train(job, model, optimizer, lambda m, r, s: None if r == 1 < s else loss(m, r, s), [step])
+        average.update_parameters(model)
+    if not isinstance(job, OneProcess):
+        ascwfbp.join()
+    return average
 
 
 def masters_of(job, model):

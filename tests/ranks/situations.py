@@ -7,12 +7,24 @@ import functools
 import itertools
 import random
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from ascwfbp.solver import Schedule, Slice, Transfer
-from ranks.jobs import STEPS, batch, layers, like_one_process, loss, sgd, train
+from ranks.jobs import (
+    STEPS,
+    OneProcess,
+    assert_same,
+    batch,
+    case,
+    layers,
+    like_one_process,
+    loss,
+    sgd,
+    train,
+)
 
 
 def through(choose):
@@ -123,7 +135,49 @@ model_zero_grad_in_place = zeroing(lambda m, o, step: m.zero_grad(set_to_none=Fa
 zero_grad_changes_its_habit = zeroing(lambda m, o, step: o.zero_grad(set_to_none=step < 5))
 
 
-@like_one_process
+def after_the_step(readers, end, **options):
+    """The script sums squared gradients, as for a Fisher matrix. Rank 1 never runs layer 0."""
+
+    def run(job):
+        model, fisher = layers(), nn.Linear(8, 8, bias=False)
+        optimizer = job.wrap(sgd(model.parameters()), model, **options)
+        for step in range(8):
+            job.backward(lambda rank: loss(model[rank == 1 :], rank, step))
+            optimizer.step()
+            if job.rank in readers and step % 3:
+                fisher.weight.data += (
+                    model[0][0].weight.grad ** 2 + model[2][0].weight.grad.data ** 2
+                )
+            end(model)
+        return model.append(fisher) if job.rank in readers or isinstance(job, OneProcess) else model
+
+    @case
+    def compare(job):
+        torch.manual_seed(0)
+        is_refused = "shard" in job.mode and not options
+        if is_refused and len(readers) > 1:
+            with pytest.raises(RuntimeError, match=r"after step\(\), but with shard=True"):
+                run(job)
+        elif not is_refused:
+            ours = run(job)
+            torch.manual_seed(0)
+            assert_same(ours, run(OneProcess())[: len(ours)], gradients=False)
+
+    return compare
+
+
+def halve(model):
+    for parameter in model[1:].parameters():
+        parameter.grad.mul_(0.5)
+
+
+gradients_used_after_the_step = after_the_step(range(4), nn.Module.zero_grad)
+gradients_kept_for_after_the_step = after_the_step(range(4), nn.Module.zero_grad, sync="backward")
+gradients_used_after_the_step_by_one_rank_and_kept = after_the_step([0], lambda model: None)
+gradients_used_after_the_step_by_one_rank_and_halved = after_the_step([0], halve)
+
+
+@like_one_process(refused={"shard": "no rank has kept"})
 def kept_gradients_stay_as_they_were(job):
     model, kept = layers(), []
     optimizer = job.wrap(sgd(model.parameters()), model)

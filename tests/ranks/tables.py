@@ -7,6 +7,7 @@ import math
 from dataclasses import replace
 from unittest import mock
 
+import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -208,6 +209,18 @@ def with_max_norm(build, steps_of_rank_1=20, refused=None):
         return model
 
     return check
+
+
+@case
+def a_head_that_is_tied_to_a_table_with_max_norm_is_refused(job):
+    def lookup(model, rank, step):
+        return (model(torch.tensor([4 * step + rank])) @ model.weight.T).square().mean()
+
+    torch.manual_seed(0)
+    model = nn.Embedding(40, 8, max_norm=0.3)
+    optimizer = job.wrap(sgd(model.parameters(), lr=1e-3), model)
+    with pytest.raises(RuntimeError, match=r"'weight' has a max_norm .*renorm_\(2, 0, 0.3\)"):
+        train(job, model, optimizer, lookup, range(2))
 
 
 def table_within_its_limit():

@@ -39,11 +39,12 @@ class Peek:
         return max(map(_change, self._parameters, self._shown), default=Change.NONE)
 
     @torch.no_grad()
-    def restore(self) -> None:
+    def restore(self, keep_edits: bool = False) -> None:
         """What the script has dropped stays dropped."""
         rows = zip(self._parameters, self._shown, self._own, self._copies, strict=True)
         for parameter, shown, own, copy in rows:
-            if _change(parameter, shown) is not Change.DROPPED:
+            change = _change(parameter, shown)
+            if change is Change.NONE or (change is Change.EDITED and not keep_edits):
                 set_grad(parameter, own if own is None or copy is None else own.copy_(copy))
 
     def close(self) -> None:
