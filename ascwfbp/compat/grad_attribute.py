@@ -41,8 +41,8 @@ class Outside:
 
     clips: int = 0  # How often torch has clipped one.
     last_read: int = 0  # The id of a parameter.
-    # By a parameter's id: what to call when the script fetches or drops its gradient.
-    followers: dict[int, Callable[[torch.Tensor], None]] = field(default_factory=dict)
+    # By a parameter's id: what to call when the script fetches its gradient, or (True) drops it.
+    followers: dict[int, Callable[[torch.Tensor, bool], None]] = field(default_factory=dict)
 
 
 outside = Outside()
@@ -134,8 +134,8 @@ def _get(parameter: torch.Tensor) -> torch.Tensor | None:
         outside.last_read = id(parameter)
         if caller.f_globals.get("__name__") == CLIPPING and grad_of(parameter) is not None:
             outside.clips += 1
-        elif id(parameter) in outside.followers and caller.f_code.co_name != "zero_grad":
-            outside.followers[id(parameter)](parameter)
+        elif id(parameter) in outside.followers:
+            outside.followers[id(parameter)](parameter, caller.f_code.co_name == "zero_grad")
     elif caller.f_code.co_name == "zero_grad":
         for watcher in watchers:
             watcher.dropping(parameter)
@@ -160,7 +160,7 @@ def _set(parameter: torch.Tensor, grad: torch.Tensor | None = None) -> None:
         for watcher in _watchers.get(id(parameter), ()):
             watcher.assigned(parameter, grad, sys._getframe(1).f_code)
         if grad is None and id(parameter) in outside.followers:
-            outside.followers[id(parameter)](parameter)
+            outside.followers[id(parameter)](parameter, True)
 
 
 _GRAD = property(_get, _set, _set)

@@ -142,7 +142,7 @@ def _send_averages(lanes: Lanes, source: int, is_behind: bool) -> None:
     if is_behind and len(shared) < len(forms):
         warnings.warn(
             f"Rank {rank()} has an AveragedModel that missed the steps after its data ended, and "
-            "has no single match on every rank. Keep it on all ranks, and call "
+            "either some rank lacks it or there are two alike. With it on all ranks, call "
             "broadcast_parameters(average, ascwfbp.join()).",
             stacklevel=2,
         )

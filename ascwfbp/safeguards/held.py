@@ -7,7 +7,7 @@ moment the tensor's class is a subclass that intercepts operations.
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ class Use(enum.Enum):
 _ATTRIBUTES = "grad_fn shape ndim dtype device layout requires_grad is_cuda is_sparse nbytes"
 _METHODS = "size dim numel stride element_size is_contiguous is_complex detach_ requires_grad_"
 _NO_VALUE = {
+    *(torch.zeros_like, torch.ones_like, torch.empty_like, torch.Tensor.new_zeros),
     *(getattr(torch.Tensor, name).__get__ for name in _ATTRIBUTES.split()),
     *(getattr(torch.Tensor, name) for name in _METHODS.split()),
 }
@@ -41,12 +42,17 @@ _owners: dict[int, tuple[Held, torch.Tensor]] = {}
 
 
 class Held:
-    """Calls `on_use(parameter, use)` before each operation on one of its tensors."""
+    """Calls `on_use(parameter, use)` before each operation on one of its tensors.
 
-    def __init__(self, on_use: Callable[[torch.Tensor, Use], None]) -> None:
-        self.on_use = on_use
+    It also holds the results of the operations that `spreads` names.
+    """
+
+    def __init__(
+        self, on_use: Callable[[torch.Tensor, Use], None], spreads: Container[str] = ()
+    ) -> None:
+        self.on_use, self.spreads = on_use, spreads
+        self.operation = ""  # The latest one's name, with no underscores around it.
         self.has_aliases = False
-        self.operation: tuple[str, Any] = "", None  # In `on_use`: its name and second argument.
         self._tensors: list[torch.Tensor] = []
 
     def add(self, tensor: torch.Tensor, parameter: torch.Tensor) -> bool:
@@ -90,18 +96,22 @@ class _Gradient(torch.Tensor):
         uses += [(tensor, Use.OVERWRITE) for tensor in found_in(_Gradient, kwargs.get("out"))]
         for tensor, use, (held, parameter) in [(*pair, _owners[id(pair[0])]) for pair in uses]:
             is_part = use is Use.ZERO and tensor.numel() < parameter.numel()
+            held.operation = name.strip("_")
             with unwatched():
-                held.operation = name.strip("_"), args[1] if len(args) > 1 else None
                 held.on_use(parameter, Use.OVERWRITE if is_part else use)
-                held.operation = "", None
         for tensor, _ in uses:  # The other arguments may be of subclasses too.
             tensor.__class__ = torch.Tensor
         try:
-            return func(*args, **kwargs)
+            result = func(*args, **kwargs)
         finally:
             for tensor, _ in uses:
                 if id(tensor) in _owners:
                     tensor.__class__ = _Gradient
+        for held, parameter in (_owners[id(t)] for t, _ in uses[:1] if id(t) in _owners):
+            if held.operation in held.spreads and not any(result is given for given in args):
+                for tensor in found_in(torch.Tensor, result):
+                    held.add(tensor, parameter)
+        return result
 
 
 torch_private.allow_foreach(_Gradient)

@@ -13,13 +13,13 @@ from ascwfbp.compat.grad_attribute import is_script, outside, watchers_of
 from ascwfbp.safeguards import neighbours
 from ascwfbp.safeguards.held import Held, Use
 
-CLAMPS = {"clamp", "clip", "clamp_min", "clamp_max"}
-NORMS = {"norm", "linalg_norm", "linalg_vector_norm", "pow", "square", "abs"}
-SCALINGS = {"mul", "imul", "rmul", "div", "idiv", "truediv", "itruediv"}
-COPY_FIRST = (
-    "One process would clip their mean. With master weights, copy first and clip the masters. To "
-    "clip each rank's own gradient, pass sync='step'."
+# These give the same whether the ranks average before them or after. Any other is refused.
+_LINEAR = (
+    "to type type_as float double half bfloat16 cpu cuda clone contiguous copy set get setitem "
+    "getitem reshape reshape_as flatten ravel cat stack split flatten_dense_tensors zero neg "
+    "add iadd radd sub isub mul imul rmul div idiv truediv itruediv all_reduce data_ptr"
 )
+LINEAR = frozenset(_LINEAR.split())
 Copied = dict[str, bool | None]  # Whether each weight's source holds its values, if it has one.
 
 
@@ -34,37 +34,41 @@ class Masters:
         # By id, since torch refuses to swap a tensor that has a weak reference.
         self._source_ids: dict[torch.Tensor, int] = {}
         self._clips, outside.last_read = outside.clips, 0
-        self._held = Held(self._on_use)
-        self._was_measured = False  # Whether the script has taken a source gradient's size.
-        self._factors: set[float] = set()  # What it has scaled them by since, in this step.
+        self._held = Held(self._on_use, spreads=LINEAR)
+        self._masters: set[torch.Tensor] = set()
+        self._spent: set[int] = set()  # The sources whose gradients are those of a finished step.
+        self._used: torch.Tensor | None = None  # A source whose gradient's values were used.
 
     def written(self, master: torch.Tensor, by_hand: bool) -> None:
         """The script has set a gradient: `by_hand`, if backward had no part in it."""
         self._held.release()
         clips, self._clips = self._clips, outside.clips
-        if by_hand and clips != outside.clips and not neighbours.has_ddp():
+        used, self._used = self._used, None
+        if by_hand:
+            self._masters.add(master)
+        is_local = clips != outside.clips or (used is not None and self._has_master(used))
+        if by_hand and is_local and not neighbours.has_ddp():
             raise RuntimeError(
-                "The script clipped gradients outside the optimizer, which are each rank's own, "
-                f"and then set the optimizer's by hand. {COPY_FIRST}"
+                "The script clipped, checked or measured gradients outside the optimizer, which "
+                "are each rank's own, and then set the optimizer's by hand. One process would use "
+                "their mean. With master weights, copy first and clip the masters, and check and "
+                "log those too. To use each rank's own gradient, pass sync='step'."
             )
-        if outside.last_read:
+        if number := outside.last_read:
             outside.followers.pop(self._source_ids.get(master, 0), None)
             if by_hand:
-                outside.followers[outside.last_read] = functools.partial(self._follow, master)
-            self._source_ids[master], outside.last_read = outside.last_read, 0
+                outside.followers[number] = functools.partial(self._follow, master)
+            self._source_ids[master], outside.last_read = number, 0
 
     def stepped(self) -> None:
         self._held.release()
         self._clips, outside.last_read = outside.clips, 0
-        self._was_measured, self._factors = False, set()
+        self._spent, self._used = set(self._source_ids.values()), None
 
     def close(self) -> None:
-        self._held.release()
+        self.stepped()
         for number in self._source_ids.values():
             outside.followers.pop(number, None)
-
-    def factors(self) -> list[float] | None:
-        return sorted(self._factors)[:3] if self._was_measured else None
 
     def copies(self) -> dict[torch.Tensor, torch.Tensor]:
         """For each master, its source, if that holds its values now."""
@@ -75,20 +79,22 @@ class Masters:
         return {n: _is_copy(sources[p], p) if p in sources else None for n, p in weights.items()}
 
     @torch_private.outside_compiler
-    def _follow(self, master: torch.Tensor, source: torch.Tensor) -> None:
-        """Scripts also clip with code of their own."""
-        if (grad := torch_private.grad_of(source)) is None:
+    def _follow(self, master: torch.Tensor, source: torch.Tensor, drops: bool) -> None:
+        grad = torch_private.grad_of(source)
+        if drops or grad is None:
+            self._spent.discard(id(source))
             self._held.release()
         elif is_script() and grad is not torch_private.grad_of(master) and not watchers_of(source):
             self._held.add(grad, source)
 
     def _on_use(self, source: torch.Tensor, use: Use) -> None:
-        name, operand = self._held.operation
-        outside.clips += name in CLAMPS
-        self._was_measured |= name in NORMS
-        is_number = isinstance(operand, float) or (torch.is_tensor(operand) and not operand.ndim)
-        if self._was_measured and name in SCALINGS and is_number:
-            self._factors.add(float(operand))
+        if use is Use.ZERO:
+            self._spent.discard(id(source))
+        elif self._held.operation not in LINEAR and id(source) not in self._spent:
+            self._used = source
+
+    def _has_master(self, source: torch.Tensor) -> bool:
+        return any(m.shape == source.shape and _is_copy(source, m) for m in self._masters)
 
     def _sources(self) -> dict[torch.Tensor, torch.Tensor]:
         found = neighbours.instances(torch.nn.Parameter) if self._source_ids else ()
@@ -107,20 +113,6 @@ def require_copied_alike(ranks: Sequence[Copied]) -> None:
                 f"The model holds a copy of master weight {name!r} on rank {copied[name]}, but "
                 f"other values on rank {rank}. Call ascwfbp.broadcast_parameters(model) before "
                 "making the masters. After loading or join(), copy them to the model on all."
-            )
-
-
-def require_scaled_alike(factors: Sequence[list[float] | None]) -> None:
-    """Dividing by a loss scale is the same on all ranks. Clipping by a norm is not.
-
-    Unless all have measured, as when one only logs, unlike factors may be meant as weights.
-    """
-    for rank, theirs in enumerate(() if None in factors else factors):
-        if theirs != factors[0]:
-            raise MismatchError(
-                "The script measured gradients outside the optimizer, which are each rank's own, "
-                f"and scaled them by {factors[0] or 1} on rank 0 but {theirs or 1} on rank "
-                f"{rank}. {COPY_FIRST}"
             )
 
 

@@ -25,7 +25,7 @@ from ascwfbp.engine.voting.ballots import Ballot
 from ascwfbp.engine.voting.settler import Array
 from ascwfbp.lanes import Lanes
 from ascwfbp.safeguards import neighbours
-from ascwfbp.safeguards.masters import Masters, require_copied_alike, require_scaled_alike
+from ascwfbp.safeguards.masters import Masters, require_copied_alike
 from ascwfbp.safeguards.row_limits import RowLimits
 
 PERIOD = 4  # Steps from one sample to the next, which is taken somewhere else.
@@ -79,8 +79,7 @@ class Replicas:
             trains = bytes(map(operator.attrgetter("requires_grad"), tensors))
         self._now = np.array(marks, np.int64)
         unusual = np.flatnonzero(self._written() != self._changes)
-        settings = repr((self._settings(), self.masters.factors()))
-        return tuple(map(zlib.crc32, (settings.encode(), unusual.tobytes(), trains)))
+        return tuple(map(zlib.crc32, (repr(self._settings()).encode(), unusual.tobytes(), trains)))
 
     def sample(self) -> Array:
         """Summed over the ranks, it gives each run's variance between them, and its size."""
@@ -145,9 +144,7 @@ class Replicas:
         return [{key: _plain(group.get(key)) for key in keys} for group in groups]
 
     def _compare_settings(self, lanes: Lanes) -> None:
-        rows = lanes.pool([self._settings(), self.masters.factors()], "Comparing the settings")
-        require_scaled_alike([factors for _, factors in rows])
-        first, *others = (settings for settings, _ in rows)
+        first, *others = lanes.pool(self._settings(), "Comparing the settings")
         for rank, groups in enumerate(others, 1):
             for number, (ours, theirs) in enumerate(zip(first, groups, strict=False)):
                 for key in ours:

@@ -3,6 +3,7 @@
 # ruff: noqa: B023
 
 import contextlib
+import itertools
 from unittest import mock
 
 import pytest
@@ -200,49 +201,48 @@ def step_masters(job, model, masters, optimizer, loss_of):
         parameter.data.copy_(master)
 
 
-def clamp_data(grads):
-    for grad in grads:
-        grad.data.clamp_(-0.01, 0.01)
+def clip_by_hand(grad):
+    return grad.data.mul_(min(1.0, 0.01 / torch.cat([grad.flatten()]).norm().item()))
 
 
-def clip_by_hand(grads):
-    factor = 0.01 / sum(grad.data.norm(2).item() ** 2 for grad in grads) ** 0.5
-    for grad in grads:
-        grad.data.mul_(factor)
+NOT_LINEAR = [
+    clip_by_hand,
+    lambda grad: grad.data.clamp_(-0.01, 0.01),
+    lambda grad: grad.float().clamp(-0.01, 0.01).double(),
+    lambda grad: (grad / 8).nan_to_num_(),
+    lambda grad: grad if grad.isfinite().all() else None,
+]
 
 
-def log_and_unscale(grads):
-    assert sum(grad.norm() for grad in grads) > 0
-    for grad in grads:
-        grad.div_(4.0)
-
-
-def edit_before_copying(job, edit):
+def copy_to_masters(job, convert, listed=False, **options):
     model = layers()
-    masters, optimizer = masters_of(job, model)
+    masters = [nn.Parameter(p.detach().clone()) for p in model.parameters()]
+    optimizer = job.wrap(sgd(masters), nn.ParameterList(masters), **options)
     for step in range(3):
-        model.zero_grad()
         job.backward(lambda rank: loss(model, rank, step))
-        edit([parameter.grad for parameter in model.parameters()])
-        for master, parameter in zip(masters, model.parameters(), strict=True):
-            master.grad = parameter.grad.clone()
+        grads = (convert(parameter.grad).clone() for parameter in model.parameters())
+        for master, grad in zip(masters, list(grads) if listed else grads, strict=True):
+            master.grad = grad
         optimizer.step()
         for master, parameter in zip(masters, model.parameters(), strict=True):
             parameter.data.copy_(master)
+            assert parameter.grad.norm() > 0  # After the step, logging harms nothing.
+            parameter.grad.zero_() if step else setattr(parameter, "grad", None)
     return model
 
 
 @case
-def clipping_by_hand_before_the_copy_to_masters_is_refused(job):
-    for edit in (clamp_data, clip_by_hand):
+def using_values_before_the_copy_to_masters_is_refused(job):
+    for convert, listed in itertools.product(NOT_LINEAR, (False, True)):
         torch.manual_seed(0)
         with pytest.raises(RuntimeError, match="copy first and clip"):
-            edit_before_copying(job, edit)
+            copy_to_masters(job, convert, listed)
         job.close()
+    copy_to_masters(job, clip_by_hand, sync="step")
 
 
 unscaling_before_the_copy_to_masters = like_one_process(
-    lambda job: edit_before_copying(job, log_and_unscale)
+    lambda job: copy_to_masters(job, lambda grad: grad.data.div_(4.0).to(torch.float64) * 2)
 )
 
 

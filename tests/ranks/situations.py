@@ -145,8 +145,8 @@ def after_the_step(readers, end, **options):
             job.backward(lambda rank: loss(model[rank == 1 :], rank, step))
             optimizer.step()
             if job.rank in readers and step % 3:
-                fisher.weight.data += (
-                    model[0][0].weight.grad ** 2 + model[2][0].weight.grad.data ** 2
+                fisher.weight.detach().add_(
+                    model[2][0].weight.grad.data ** 2 + model[0][0].weight.grad ** 2
                 )
             end(model)
         return model.append(fisher) if job.rank in readers or isinstance(job, OneProcess) else model
@@ -172,6 +172,20 @@ def halve(model):
 
 
 gradients_used_after_the_step = after_the_step(range(4), nn.Module.zero_grad)
+
+
+@like_one_process
+def gradients_replaced_by_zeros_after_the_step(job):
+    model = layers()
+    optimizer = job.wrap(sgd(model.parameters()), model)
+    for step in range(5):
+        job.backward(lambda rank: loss(model, rank, step))
+        optimizer.step()
+        for parameter in model.parameters():
+            parameter.grad = torch.zeros_like(parameter.grad)
+    return model
+
+
 gradients_kept_for_after_the_step = after_the_step(range(4), nn.Module.zero_grad, sync="backward")
 gradients_used_after_the_step_by_one_rank_and_kept = after_the_step([0], lambda model: None)
 gradients_used_after_the_step_by_one_rank_and_halved = after_the_step([0], halve)
