@@ -146,7 +146,7 @@ def after_the_step(readers, end, **options):
             optimizer.step()
             if job.rank in readers and step % 3:
                 fisher.weight.detach().add_(
-                    model[2][0].weight.grad.data ** 2 + model[0][0].weight.grad ** 2
+                    model[2][0].weight.grad.detach() ** 2 + model[0][0].weight.grad ** 2
                 )
             end(model)
         return model.append(fisher) if job.rank in readers or isinstance(job, OneProcess) else model
