@@ -94,7 +94,12 @@ class Masters:
             self._used = source
 
     def _has_master(self, source: torch.Tensor) -> bool:
-        return any(m.shape == source.shape and _is_copy(source, m) for m in self._masters)
+        """A flat master of several parameters ends with its source, which was read last."""
+        count = source.numel()
+        ends = (m.detach()[-count:] if m.ndim == 1 else m for m in self._masters)
+        return any(
+            end.numel() == count and _is_copy(source, end.reshape_as(source)) for end in ends
+        )
 
     def _sources(self) -> dict[torch.Tensor, torch.Tensor]:
         found = neighbours.instances(torch.nn.Parameter) if self._source_ids else ()

@@ -241,6 +241,26 @@ def using_values_before_the_copy_to_masters_is_refused(job):
     copy_to_masters(job, clip_by_hand, sync="step")
 
 
+@case
+def so_it_is_with_one_flat_master(job):
+    def run(convert):
+        torch.manual_seed(0)
+        model = layers()
+        master = nn.Parameter(nn.utils.parameters_to_vector(model.parameters()).detach())
+        optimizer = job.wrap(sgd([master]), nn.ParameterList([master]))
+        for step in range(3):
+            model.zero_grad()
+            job.backward(lambda rank: loss(model, rank, step))
+            master.grad = torch.cat([convert(p.grad).flatten() for p in model.parameters()])
+            optimizer.step()
+            nn.utils.vector_to_parameters(master.detach().clone(), model.parameters())
+
+    run(lambda grad: grad / 4)
+    job.close()
+    with pytest.raises(RuntimeError, match="copy first and clip"):
+        run(clip_by_hand)
+
+
 unscaling_before_the_copy_to_masters = like_one_process(
     lambda job: copy_to_masters(job, lambda grad: grad.data.div_(4.0).to(torch.float64) * 2)
 )
