@@ -90,11 +90,14 @@ try:
     optimizer.step()
     loss(model, job.rank, 5)
 except BaseException as error:
-    saves = [optimizer.state_dict, model.state_dict][: 1 + (mode != ["shard"])]
-    for save in saves if fault == "killed-late" else ():
-        with pytest.raises(RuntimeError, match="Step 5 was cut short"):
-            save()
-    if fault != "killed-late" or mode == ["shard"]:
+    cut_short = pytest.raises(RuntimeError, match="Step 5 was cut short")
+    if fault == "killed-late":
+        with cut_short:
+            optimizer.state_dict()
+    if fault == "killed-late" and mode != ["shard"]:
+        with cut_short:
+            model.state_dict()
+    else:
         assert_same(model, reference, gradients=False)  # Nothing of the step was applied.
     if isinstance(error, ascwfbp.CommunicationError) and not mode:
         with pytest.raises(ascwfbp.CommunicationError):

@@ -163,7 +163,11 @@ def empty_gradients_are_read_without_the_other_ranks(job):
     model, optimizer = fresh(job, timeout=5)
     train(job, model, optimizer, steps=range(2))
     votes = optimizer._ascwfbp.engine.settler.votes
-    assert "shard" in job.mode or norm(model) > 0
+    if "shard" in job.mode:
+        with pytest.raises(RuntimeError, match="no rank has kept the whole mean"):
+            norm(model)
+    else:
+        assert norm(model) > 0
     optimizer.zero_grad()
     assert norm(model) == 0
     loss(model, job.rank, 0).backward()

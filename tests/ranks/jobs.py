@@ -100,19 +100,21 @@ def cases_of(module):
     return {name: value for name, value in vars(module).items() if hasattr(value, "is_case")}
 
 
-def like_one_process(train=None, *, tolerance=1e-9, refused=None):
+def like_one_process(train=None, *, tolerance=1e-9, refused=None, error=ValueError):
     """Makes a case of `train(job) -> model`: weights, and which gradients exist, must agree.
 
-    `refused` gives the error's text for the modes that must refuse it instead.
+    `refused` gives the `error`'s text for the modes that must refuse it instead.
     """
     if train is None:
-        return functools.partial(like_one_process, tolerance=tolerance, refused=refused)
+        return functools.partial(
+            like_one_process, tolerance=tolerance, refused=refused, error=error
+        )
 
     @case
     def compare(job):
         torch.manual_seed(0)
         if reasons := [text for mode, text in (refused or {}).items() if mode in job.mode]:
-            with pytest.raises((ValueError, RuntimeError), match="|".join(reasons)):
+            with pytest.raises(error, match="|".join(reasons)):
                 train(job)
             return
         ours = train(job)

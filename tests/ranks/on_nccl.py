@@ -114,58 +114,46 @@ def polling(done, seconds):
     return poll(done, seconds)
 
 
-@case
-def a_steady_step_stops_the_host(job):
-    """Once: before a weight changes, or under `overlap=` at the last that forward needs."""
-    torch.manual_seed(0)
-    model, streams, counts = layers(), sys.modules["sim_streams"], []
-    optimizer = job.wrap(
-        sgd(model.parameters()), model, **({} if job.mode else {"schedule": "optimal"})
-    )
-    with (
-        mock.patch.object(nccl, "poll", polling),
-        mock.patch.object(drift, "WINDOW_STEPS", 4),
-        mock.patch.object(drift, "DRIFT", 1e9),
-    ):
-        for step in range(16 if job.mode else 40):
-            inputs, before = batch(job.rank, step), len(streams.stops)
+def stops_in_each_step(job, model, optimizer, steps, inputs_of=batch):
+    streams, counts = sys.modules["sim_streams"], []
+    with mock.patch.object(nccl, "poll", polling):
+        for step in range(steps):
+            inputs, before = inputs_of(job.rank, step), len(streams.stops)
             optimizer.zero_grad()
             model(inputs).square().mean().backward()
             optimizer.step()
             counts.append(streams.stops[before:])
+    return counts
+
+
+@case
+def a_steady_step_stops_the_host(job):
+    """Once: before a weight changes, or under `overlap=` at the last that forward needs."""
+    torch.manual_seed(0)
+    model = layers()
+    optimizer = job.wrap(
+        sgd(model.parameters()), model, **({} if job.mode else {"schedule": "optimal"})
+    )
+    with mock.patch.object(drift, "WINDOW_STEPS", 4), mock.patch.object(drift, "DRIFT", 1e9):
+        counts = stops_in_each_step(job, model, optimizer, 16 if job.mode else 40)
     assert counts[-9:] == [["transfers"]] * 9, counts
 
 
 @case
 def a_schedule_that_defers_some_groups_stops_the_host_once(job):
     torch.manual_seed(0)
-    model, streams, counts = layers(), sys.modules["sim_streams"], []
+    model = layers()
     now = one_by_one(sgd(model.parameters()), model)
     schedule = Schedule([*now.transfers[:4], *deferred(now).transfers[4:]])
-    optimizer = ascwfbp.Optimizer(
-        sgd(model.parameters()), model.named_parameters(), schedule=schedule, overlap=model
-    )
-    job.optimizers.append(optimizer)
-    with mock.patch.object(nccl, "poll", polling):
-        for step in range(8):
-            inputs, before = batch(job.rank, step), len(streams.stops)
-            optimizer.zero_grad()
-            model(inputs).square().mean().backward()
-            optimizer.step()
-            counts.append(streams.stops[before:])
+    optimizer = job.wrap(sgd(model.parameters()), model, schedule=schedule, overlap=model)
+    counts = stops_in_each_step(job, model, optimizer, 8)
     assert counts[-3:] == [["transfers"]] * 3, counts
 
 
 @case
 def rows_stop_the_host_no_more_often(job):
-    (model, optimizer), streams, counts = with_table(job), sys.modules["sim_streams"], []
-    with mock.patch.object(nccl, "poll", polling):
-        for step in range(12):
-            inputs, before = tokens(job.rank, step), len(streams.stops)
-            optimizer.zero_grad()
-            model[1](model[0](inputs)).square().mean().backward()
-            optimizer.step()
-            counts.append(streams.stops[before:])
+    model, optimizer = with_table(job)
+    counts = stops_in_each_step(job, lambda rows: model[1](model[0](rows)), optimizer, 12, tokens)
     assert counts[-3:] == [["transfers"]] * 3, counts
 
 

@@ -216,8 +216,7 @@ NOT_LINEAR = [
 
 def copy_to_masters(job, convert, listed=False, **options):
     model = layers()
-    masters = [nn.Parameter(p.detach().clone()) for p in model.parameters()]
-    optimizer = job.wrap(sgd(masters), nn.ParameterList(masters), **options)
+    masters, optimizer = masters_of(job, model, **options)
     for step in range(3):
         job.backward(lambda rank: loss(model, rank, step))
         grads = (convert(parameter.grad).clone() for parameter in model.parameters())
@@ -278,9 +277,9 @@ def join_sends_a_weight_average(job):
     return average
 
 
-def masters_of(job, model):
+def masters_of(job, model, **options):
     masters = [nn.Parameter(p.detach().clone()) for p in model.parameters()]
-    return masters, job.wrap(sgd(masters), nn.ParameterList(masters))
+    return masters, job.wrap(sgd(masters), nn.ParameterList(masters), **options)
 
 
 @like_one_process

@@ -135,10 +135,10 @@ model_zero_grad_in_place = zeroing(lambda m, o, step: m.zero_grad(set_to_none=Fa
 zero_grad_changes_its_habit = zeroing(lambda m, o, step: o.zero_grad(set_to_none=step < 5))
 
 
-def after_the_step(readers, end, **options):
+def after_the_step(readers, end):
     """The script sums squared gradients, as for a Fisher matrix. Rank 1 never runs layer 0."""
 
-    def run(job):
+    def run(job, **options):
         model, fisher = layers(), nn.Linear(8, 8, bias=False)
         optimizer = job.wrap(sgd(model.parameters()), model, **options)
         for step in range(8):
@@ -154,12 +154,14 @@ def after_the_step(readers, end, **options):
     @case
     def compare(job):
         torch.manual_seed(0)
-        is_refused = "shard" in job.mode and not options
-        if is_refused and len(readers) > 1:
+        if "shard" in job.mode and len(readers) > 1:
             with pytest.raises(RuntimeError, match=r"after step\(\), but with shard=True"):
                 run(job)
-        elif not is_refused:
-            ours = run(job)
+            job.close()
+        for sync in ["backward"] if "shard" in job.mode else ["use", "backward"]:
+            torch.manual_seed(0)
+            ours = run(job, sync=sync)
+            job.close()
             torch.manual_seed(0)
             assert_same(ours, run(OneProcess())[: len(ours)], gradients=False)
 
@@ -186,12 +188,11 @@ def gradients_replaced_by_zeros_after_the_step(job):
     return model
 
 
-gradients_kept_for_after_the_step = after_the_step(range(4), nn.Module.zero_grad, sync="backward")
 gradients_used_after_the_step_by_one_rank_and_kept = after_the_step([0], lambda model: None)
 gradients_used_after_the_step_by_one_rank_and_halved = after_the_step([0], halve)
 
 
-@like_one_process(refused={"shard": "no rank has kept"})
+@like_one_process(refused={"shard": "no rank has kept"}, error=RuntimeError)
 def kept_gradients_stay_as_they_were(job):
     model, kept = layers(), []
     optimizer = job.wrap(sgd(model.parameters()), model)
