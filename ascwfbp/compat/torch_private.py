@@ -85,6 +85,14 @@ def reduced_by(ddp: DistributedDataParallel) -> set[torch.Tensor]:
     return {parameter for bucket in buckets for parameter in bucket.parameters()}
 
 
+def lets_ranks_differ(ddp: DistributedDataParallel) -> bool:
+    """In the steps that they take, by its `join()`, or in their weights, by a hook of its own."""
+    ordinary = "torch.distributed.algorithms.ddp_comm_hooks."
+    modules = {getattr(hook, "__module__", "") for hook, _ in ddp._comm_hooks}
+    others = modules - {f"{ordinary}default_hooks", f"{ordinary}powerSGD_hook"}
+    return bool(vars(ddp)["_join_config"].enable or others)
+
+
 def is_in_ddp_forward() -> bool:
     return DistributedDataParallel._active_ddp_module is not None
 
@@ -92,6 +100,11 @@ def is_in_ddp_forward() -> bool:
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     if targets:
         torch._foreach_copy_(targets, sources)
+
+
+def scale_all(tensors: list[torch.Tensor], factor: torch.Tensor) -> None:
+    for device in {tensor.device for tensor in tensors}:
+        torch._foreach_mul_([t for t in tensors if t.device == device], factor.to(device))
 
 
 def storage_users(tensor: torch.Tensor) -> int:
@@ -103,6 +116,13 @@ def storage_users(tensor: torch.Tensor) -> int:
 def other_users(tensor: torch.Tensor) -> int:
     """How many other tensors share this one's memory."""
     return storage_users(tensor) - 2  # The tensor, and the storage object that was asked.
+
+
+def unreadable(tensor: torch.Tensor, message: str) -> torch.Tensor:
+    """One of the same form with no memory. Using its values raises the message, from C++ too."""
+    blank = tensor.detach()
+    torch._C._set_storage_access_error_msg(blank, message)
+    return blank
 
 
 def backward_id() -> int:

@@ -45,9 +45,12 @@ class Round:
         if self._started < self.issued:
             self._advance()
 
-    def collect_all(self) -> None:
+    def follow_all(self) -> None:
         for number in range(self.issued):
             self.collect(number)
+
+    def collect_all(self) -> None:
+        self.follow_all()
         self.lanes.confirm()
 
     def collect_arrived(self) -> str:
@@ -68,12 +71,11 @@ class Round:
     def commit(self, used: list[bool]) -> None:
         """A collective. Only the sums that a split update takes may go on travelling."""
         self.used = used
-        sharded = self.buffers.sharded  # Then the host stops later, for the new weights.
-        if not (sharded or (self.is_whole and self.buffers.splits_update)):
-            self.collect_all()
-        for number in range(self.issued) if sharded else self.buffers.with_tables:
+        splits = self.buffers.splits_update  # Then the host stops later, for the new weights.
+        travel_on = splits and self.is_whole and not self.buffers.sharded
+        for number in self.buffers.with_tables if travel_on else range(self.issued):
             self.collect(number)
-        if self.buffers.with_tables:
+        if self.buffers.with_tables or not splits:
             self.lanes.confirm()
         while short := {t.group.batch.indices.start for t in self.transfers if t.lacked_room()}:
             self.resend(short)
@@ -88,7 +90,7 @@ class Round:
     def start_gathering(self) -> None:
         """A collective. Start making whole sums of the parts, in the order that forward needs."""
         if not self.is_whole:
-            self.collect_all()
+            self.follow_all()
             self.is_whole = True
             self.buffers.streams.use()
             for transfer in reversed(self.transfers):

@@ -7,34 +7,50 @@ from collections.abc import Sequence
 
 import torch
 
+from ascwfbp.compat import torch_private
+from ascwfbp.compat.devices import is_gpu
 from ascwfbp.reducer import Round
+from ascwfbp.reducer.snapshot import grads_of
 
 
 @torch.no_grad()
-def norm_of_parts(sent: Round, norm_type: float, purpose: Sequence[float]) -> float | None:
-    """A collective. None unless all ranks give the same `purpose`, and so will scale alike."""
-    sent.collect_all()
-    lanes, buffers = sent.lanes, sent.buffers
+def norm_of_parts(sent: Round, norm_type: float, purpose: Sequence[float]) -> torch.Tensor | None:
+    """A collective. None unless all ranks give the same `purpose`, and so will scale alike.
+
+    On NCCL the host does not stop: the norm stays on the GPU, and is sound after `Lanes.confirm`.
+    """
+    sent.follow_all()
+    lanes, buffers, what = sent.lanes, sent.buffers, f"{sent.what}, the gradient's norm,"
     buffers.streams.use()
     parts = [lanes.own_part(message) for group in buffers.groups for message in group.messages]
     parts += [total.values() for total in sent.sparse.values() if lanes.rank == 0]
-    found = [_norm(part, norm_type) for part in parts if part.numel()]
     rows = torch.zeros(lanes.size, 2 + len(purpose), dtype=torch.float64, device="cpu")
     rows[lanes.rank, 1:] = rows.new_tensor([norm_type, *purpose])
-    if found:
-        rows[lanes.rank, 0] = _norm(torch.stack([n.to(found[0].device) for n in found]), norm_type)
-    lanes.wait(lanes.sum_now(rows.view(-1)), f"{sent.what}, the gradient's norm,")
-    return float(_norm(rows[:, 0], norm_type)) if (rows[:, 1:] == rows[0, 1:]).all() else None
+    gpus = [entry.device for entry in sent.packer.entries if is_gpu(entry.device)]
+    on_nccl = gpus and lanes.streams_can_wait
+    norms = rows.new_zeros(lanes.size, device=gpus[0]) if on_nccl else rows[:, 0]
+    if found := [_norm(part, norm_type).to(norms.device) for part in parts if part.numel()]:
+        norms[lanes.rank] = _norm(torch.stack(found), norm_type)
+    lanes.wait(lanes.sum_now(rows.view(-1)), what)
+    if not (rows[:, 1:] == rows[0, 1:]).all():
+        return None
+    if on_nccl:
+        lanes.follow(lanes.all_reduce(0, norms), what)
+    return _norm(norms, norm_type)
 
 
 @torch.no_grad()
-def scale_parts(sent: Round, factor: float) -> None:
-    """All the sums that this rank holds."""
-    for group in sent.buffers.groups:
-        for message in group.messages:
-            (message if sent.is_whole else group.own(message, sent.lanes)).mul_(factor)
-    for total in sent.sparse.values():
-        total.mul_(factor)
+def scale_parts(sent: Round, factor: torch.Tensor) -> None:
+    """All the sums that this rank holds, and the local gradients, which may yet go again."""
+    if factor.is_cpu and factor == 1:
+        return
+    sums = [
+        message if sent.is_whole else group.own(message, sent.lanes)
+        for group in sent.buffers.groups
+        for message in group.messages
+    ]
+    local = [grad.detach() for grad in grads_of(sent.packer.parameters) if grad is not None]
+    torch_private.scale_all([*sums, *sent.sparse.values(), *local], factor)
 
 
 def _norm(part: torch.Tensor, norm_type: float) -> torch.Tensor:

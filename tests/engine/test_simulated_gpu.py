@@ -13,7 +13,7 @@ pytestmark = needs_simulation
 
 # The simulation has no sparse tensors, and no Inductor.
 SITUATIONS = [name for name in cases_of(situations) if "sparse" not in name and name != "compiled"]
-STOPS = "a_steady_step_stops_the_host"
+STOPS = ["a_steady_step_stops_the_host", "clipping_stops_the_host_no_more_often"]
 STREAMS = ["gradients_from_two_streams", "each_step_on_a_new_stream"]
 
 
@@ -59,9 +59,9 @@ over_mpi = launches(
 )
 split = launches(
     "on_nccl",
-    under("torchrun", 2, "device=cuda", "mode=overlap", only(*STREAMS, STOPS)),
-    again("torchrun", 2, "device=cuda", "mode=overlap+shard", only(*STREAMS, STOPS)),
-    again("torchrun", 2, "device=cuda", "mode=shard", only(*STREAMS, STOPS)),
+    under("torchrun", 2, "device=cuda", "mode=overlap+halves", only(*STREAMS, *STOPS)),
+    again("torchrun", 2, "device=cuda", "mode=overlap+shard", only(*STREAMS, *STOPS)),
+    again("torchrun", 2, "device=cuda", "mode=shard", only(*STREAMS, *STOPS)),
     environment=simulated,
 )
 
@@ -71,7 +71,7 @@ def test_streams_over_mpi(over_mpi, case):
     check(over_mpi, case)
 
 
-@pytest.mark.parametrize("case", [*STREAMS, STOPS])
+@pytest.mark.parametrize("case", [*STREAMS, *STOPS])
 def test_streams_with_split_updates(split, case):
     check(split, case)
 

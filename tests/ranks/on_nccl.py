@@ -22,6 +22,7 @@ from ascwfbp.reducer.packer import Packer
 from ascwfbp.solver import Schedule, buckets
 from ranks.jobs import (
     OneProcess,
+    assert_same,
     batch,
     case,
     deferred,
@@ -114,13 +115,15 @@ def polling(done, seconds):
     return poll(done, seconds)
 
 
-def stops_in_each_step(job, model, optimizer, steps, inputs_of=batch):
+def stops_in_each_step(job, model, optimizer, steps, inputs_of=batch, clips=False):
     streams, counts = sys.modules["sim_streams"], []
     with mock.patch.object(nccl, "poll", polling):
         for step in range(steps):
             inputs, before = inputs_of(job.rank, step), len(streams.stops)
             optimizer.zero_grad()
             model(inputs).square().mean().backward()
+            if clips:
+                nn.utils.clip_grad_norm_(model.parameters(), 0.01)
             optimizer.step()
             counts.append(streams.stops[before:])
     return counts
@@ -137,6 +140,25 @@ def a_steady_step_stops_the_host(job):
     with mock.patch.object(drift, "WINDOW_STEPS", 4), mock.patch.object(drift, "DRIFT", 1e9):
         counts = stops_in_each_step(job, model, optimizer, 16 if job.mode else 40)
     assert counts[-9:] == [["transfers"]] * 9, counts
+
+
+@case
+def clipping_stops_the_host_no_more_often(job):
+    torch.manual_seed(0)
+    model = layers()
+    counts = stops_in_each_step(
+        job, model, job.wrap(sgd(model.parameters()), model), 12, clips=True
+    )
+    assert counts[-3:] == [["transfers"]] * 3, counts
+    torch.manual_seed(0)
+    alone, reference = OneProcess(), layers()
+    optimizer = sgd(reference.parameters())
+    for step in range(12):
+        optimizer.zero_grad()
+        alone.backward(lambda rank: reference(batch(rank, step)).square().mean())  # noqa: B023
+        nn.utils.clip_grad_norm_(reference.parameters(), 0.01)
+        optimizer.step()
+    assert_same(model, reference, gradients=False)
 
 
 @case

@@ -21,7 +21,6 @@ from ascwfbp.compat.grad_attribute import is_script, unwatched
 from ascwfbp.compat.torch_private import grad_of
 from ascwfbp.engine import Engine, Intent
 from ascwfbp.reducer import Round
-from ascwfbp.reducer.snapshot import grads_of
 from ascwfbp.updates import norm_of_parts, scale_parts
 
 Reduce = Callable[[Intent, bool], object]
@@ -63,10 +62,10 @@ class Norms:
         sent, norm = found
         forms = [entry.form for entry in sent.packer.entries]
         dtype = functools.reduce(torch.promote_types, {dtype for dtype, _, _ in forms})
-        total = torch.tensor(norm, dtype=torch.float64, device="cpu").to(dtype)
-        if must_be_finite and not total.isfinite():
+        total = norm.to(dtype)
+        if must_be_finite and not _is_finite(sent, total):
             raise RuntimeError(f"The gradients' norm of order {norm_type} is non-finite: {norm}.")
-        self._scale(sent, float((max_norm / (total + 1e-6)).clamp(max=1)))
+        self._scale(sent, (max_norm / (total + 1e-6)).clamp(max=1))
         return total.to(forms[0][1])
 
     def unscale(self, factor: torch.Tensor) -> bool | None:
@@ -75,8 +74,8 @@ class Norms:
             return None
         if (found := self._measure(Intent.LOOK, math.inf, [UNSCALE, float(factor), 0])) is None:
             return None
-        self._scale(found[0], float(factor))
-        return math.isfinite(found[1])
+        self._scale(found[0], factor.reshape(()))
+        return _is_finite(*found)
 
     def stands_in_for(self, parameters: list[torch.Tensor]) -> bool:
         """Whether these are all of its parameters and no others, and their gradients are local."""
@@ -93,7 +92,7 @@ class Norms:
 
     def _measure(
         self, intent: Intent, norm_type: float, purpose: Sequence[float]
-    ) -> tuple[Round, float] | None:
+    ) -> tuple[Round, torch.Tensor] | None:
         standing = self._engine.standing
         if (recorder := self._engine.sender.recorder) is not None:
             recorder.norm_read()
@@ -109,14 +108,15 @@ class Norms:
             self._reduce(intent, True)
         return None if norm is None else (sent, norm)
 
-    def _scale(self, sent: Round, factor: float) -> None:
+    def _scale(self, sent: Round, factor: torch.Tensor) -> None:
         with unwatched():
-            if factor != 1:
-                scale_parts(sent, factor)
-                # Then the local gradients still add up to the sums, if they go again.
-                for grad in filter(torch.is_tensor, grads_of(sent.packer.parameters)):
-                    grad.detach().mul_(factor)
+            scale_parts(sent, factor)
             self._engine.standing.guard()
+
+
+def _is_finite(sent: Round, norm: torch.Tensor) -> bool:
+    sent.lanes.confirm()
+    return bool(norm.isfinite())
 
 
 def _trained(parameters: Any) -> list[int]:
