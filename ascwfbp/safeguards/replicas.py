@@ -18,10 +18,10 @@ from numpy.typing import NDArray
 from torch import nn
 
 from ascwfbp.base.errors import MismatchError, name_ranks
-from ascwfbp.compat import torch_private
+from ascwfbp.compat import torch_private, withheld
 from ascwfbp.compat.devices import Fetch
 from ascwfbp.engine.fingerprints import PHASES, fingerprint
-from ascwfbp.engine.voting.ballots import Ballot
+from ascwfbp.engine.voting.ballots import Ballot, Intent
 from ascwfbp.engine.voting.settler import Array
 from ascwfbp.lanes import Lanes
 from ascwfbp.safeguards import neighbours
@@ -75,7 +75,8 @@ class Replicas:
         """Of the settings, the weights written more or less often than usual, and those frozen."""
         tensors = self._tensors
         with torch_private.without_subclasses():
-            marks = [*map(torch_private.version, tensors), *map(torch.Tensor.data_ptr, tensors)]
+            addresses = map(torch.Tensor.data_ptr, withheld.contents_of(tensors))
+            marks = [*map(torch_private.version, tensors), *addresses]
             trains = bytes(map(operator.attrgetter("requires_grad"), tensors))
         self._now = np.array(marks, np.int64)
         unusual = np.flatnonzero(self._written() != self._changes)
@@ -108,6 +109,19 @@ class Replicas:
         self._sampled, self._runs = [], []
         if self._turn <= FIRST_STEPS or self._turn % PERIOD == 0:
             self._take_sample()
+
+    def compare(self, lanes: Lanes, step: int) -> None:
+        """A collective for a step that has no vote, and so sends the signs by themselves."""
+        rows = np.zeros((lanes.size, 3))
+        rows[lanes.rank] = self.digests()
+        message = np.concatenate([rows.ravel(), self.sample()])
+        lanes.combine(torch.from_numpy(message), f"Step {step}, comparing the ranks,")
+        ballots = [
+            Ballot(Intent.STEP, step, settings=settings, writes=writes, frozen=frozen)
+            for settings, writes, frozen in message[: rows.size].astype(int).reshape(-1, 3)
+        ]
+        self.align(lanes, joined=False)
+        self.judge(lanes, ballots, message[rows.size :])
 
     def _are_apart(self, sums: Array, ranks: int, step: int) -> bool:
         mixed, squares, sizes = sums.reshape(3, -1) / ranks

@@ -71,6 +71,7 @@ class Pending:
     def settle_due(self, kept: set[torch.Tensor]) -> None:
         units = self._left.items()
         self.settle([n for n, u in units if u.guards is None or (kept and kept & {*u.parameters})])
+        self._withhold()
 
     def flush(self) -> None:
         if not self.failure:
@@ -115,6 +116,7 @@ class Pending:
             self._left[number] = unit
             tripwire.arm(unit.parameters, functools.partial(self._trip, number))
         self._unconfirmed = {}
+        self._withhold()
         missed = sum(len(unit.parameters) for unit in self._left.values())
         self.failure = (
             f"{self._step} was cut short, and {missed} parameter(s) missed its update, so the "
@@ -131,6 +133,10 @@ class Pending:
                 f"{self._step} was cut short. The weights are those of the step before, but this "
                 "rank's part of the optimizer's state is not. Load the last checkpoint."
             )
+
+    def _withhold(self) -> None:
+        with self._lock:
+            tripwire.withhold(p for unit in self._left.values() for p in unit.parameters)
 
     def _has_arrived(self, number: int) -> bool:
         return all(map(self._source.has_arrived, self._left[number].transfers))

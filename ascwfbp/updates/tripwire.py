@@ -2,6 +2,8 @@
 
 While its update is pending, a parameter's class is a subclass that intercepts operations. That
 catches what hooks on modules cannot: tied heads, attention's projections, `state_dict()`.
+What no subclass can intercept, such as `torch.tensor(p)` or a C++ extension, finds the parameter's
+memory withheld, and raises.
 """
 
 from __future__ import annotations
@@ -12,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ascwfbp.compat import torch_private
+from ascwfbp.compat import torch_private, withheld
 from ascwfbp.compat.grad_attribute import found_in
 
 Trip = Callable[[torch.Tensor, bool], None]
@@ -25,6 +27,10 @@ _READ_NO_VALUE = {
     *(getattr(torch.Tensor, name).__set__ for name in ("grad", "requires_grad")),
     *(getattr(torch.Tensor, name) for name in _METHODS.split()),
 }
+UNSEEN_READ = (
+    "A parameter was read in a way that overlap= cannot wait for, such as by torch.tensor(p), "
+    "TorchScript or a C++ extension, while its update was pending. Call optimizer.flush() first."
+)
 _trips: dict[int, Trip] = {}
 
 
@@ -58,9 +64,15 @@ def arm(parameters: Iterable[torch.Tensor], trip: Trip) -> None:
             parameter.__class__ = _Awaited
 
 
+def withhold(parameters: Iterable[torch.Tensor]) -> None:
+    """Take away the memory of those that are armed, until they are disarmed."""
+    withheld.withhold(filter(is_armed, parameters), UNSEEN_READ)
+
+
 def disarm(parameters: Iterable[torch.Tensor]) -> None:
     for parameter in parameters:
         if type(parameter) is _Awaited:
+            withheld.give_back(parameter)
             parameter.__class__ = nn.Parameter  # type: ignore[assignment]
             del _trips[id(parameter)]
 

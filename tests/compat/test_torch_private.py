@@ -19,6 +19,16 @@ def test_version_counts_writes():
     assert tensor.tolist() == [1, 1] and torch_private.version(tensor) > before
 
 
+def test_an_unreadable_tensor_raises_until_its_data_is_back():
+    parameter = torch.nn.Parameter(torch.ones(2))
+    contents, before = parameter.detach(), torch_private.version(parameter)
+    parameter.data = torch_private.unreadable(parameter, "Not yet")
+    with pytest.raises(RuntimeError, match="Not yet"):
+        parameter + 1
+    parameter.data = contents
+    assert parameter.tolist() == [1, 1] and torch_private.version(parameter) == before
+
+
 def test_storage_users_counts_views():
     tensor = torch.zeros(2)
     alone = torch_private.storage_users(tensor)

@@ -20,7 +20,7 @@ from torch import nn
 from torch.optim.lr_scheduler import OneCycleLR
 
 import ascwfbp
-from ascwfbp.compat import pages
+from ascwfbp.compat import pages, withheld
 from ascwfbp.lanes import Lanes
 from ascwfbp.lanes.world import find_world
 from ascwfbp.reducer import buffers, scratch
@@ -585,6 +585,42 @@ def a_copy_of_a_model_that_is_still_learnt_or_awaited(job):
 
 
 @case
+def a_read_that_cannot_wait_is_never_stale(job):
+    model, optimizer = fresh(job)
+    warnings.filterwarnings("ignore", "To copy construct from a tensor")
+    weight = model[0][0].weight
+    reads = [
+        torch.tensor,
+        torch.zeros(1, dtype=weight.dtype).new_tensor,
+        lambda p: torch.asarray(p, copy=True, requires_grad=False),
+    ]
+    train(job, model, optimizer, steps=range(5))
+    for read in reads if "overlap" in job.mode else ():
+        with pytest.raises(RuntimeError, match=r"Call optimizer\.flush\(\) first"):
+            read(weight)
+    optimizer.flush()
+    expected = train(OneProcess(), *fresh(OneProcess()), steps=range(5))[0][0].weight
+    for read in reads:
+        torch.testing.assert_close(read(weight), expected)
+
+
+@like_one_process
+def two_optimizers_that_freeze_each_others_layers(job):
+    model = layers()
+    parts = model[:2], model[2:]
+    optimizers = [job.wrap(sgd(part.parameters()), model) for part in parts]
+    for step in range(12):
+        model.zero_grad()
+        job.backward(lambda rank: loss(model, rank, step))
+        for optimizer, other in zip(optimizers, parts[::-1], strict=True):
+            other.requires_grad_(False)
+            optimizer.step()
+            other.requires_grad_(True)
+    model.zero_grad()
+    return model
+
+
+@case
 def a_table_that_outgrows_its_state_is_an_error(job):
     torch.manual_seed(0)
     model = nn.Embedding(9, 8)
@@ -662,7 +698,8 @@ def a_failed_update_leaves_whole_groups_and_cannot_be_saved(job):
         for steps, has_missed in ((4, True), (5, False)):
             for name, theirs in reference(steps=steps)[0].named_parameters():
                 if (name in missed) == has_missed:
-                    torch.testing.assert_close(model.get_parameter(name).data, theirs.data)
+                    (ours,) = withheld.contents_of([model.get_parameter(name)])
+                    torch.testing.assert_close(ours.data, theirs.data)
     for use in (model.state_dict, optimizer.state_dict, lambda: model(batch(0, 0))):
         with pytest.raises(RuntimeError, match=r"Step 5 was cut short.* Load the last checkpoint"):
             use()
