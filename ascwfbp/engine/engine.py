@@ -110,10 +110,11 @@ class Engine:
             send_tensors(lanes, self.sender.parameters, source)
             self.settler.caught_up(lanes, source)
 
-    def step_aside(self) -> None:
-        """From now on this rank is alone."""
-        self.sender.step_aside()
+    def step_aside(self) -> Lanes | None:
+        """From now on this rank is alone. The caller gets its lanes, and must close them."""
+        lanes = self.sender.step_aside()
         self.settler.attach()
+        return lanes
 
     def close(self) -> None:
         self.sender.close()

@@ -197,10 +197,14 @@ class Sender:
         if self._world is None or not self._world.is_current():
             self._connect()
 
-    def step_aside(self) -> None:
+    def step_aside(self) -> Lanes | None:
         self.arrivals.close()
+        if (lanes := self.lanes) is not None:
+            self._before_closing()
+            self.lanes = lanes.before_closing = None
         self._disconnect()
         self._world = World(0, 1)
+        return lanes
 
     def close(self) -> None:
         self.closed = True

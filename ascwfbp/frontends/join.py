@@ -5,20 +5,19 @@ from __future__ import annotations
 import functools
 import gc
 import pickle
-import warnings
 import weakref
 from concurrent import futures
 from typing import Any, NamedTuple
 
 import torch
-from torch.optim.swa_utils import AveragedModel
 
 from ascwfbp.base.deadlines import in_background
 from ascwfbp.compat import horovod_support
 from ascwfbp.engine import Engine
+from ascwfbp.frontends.averages import Averages
 from ascwfbp.frontends.broadcast import send_state
 from ascwfbp.lanes import Lanes
-from ascwfbp.lanes.agreement import require_same, send_tensors
+from ascwfbp.lanes.agreement import require_same
 from ascwfbp.lanes.world import rank
 from ascwfbp.safeguards import neighbours
 from ascwfbp.safeguards.beside_ddp import BesideDDP
@@ -60,9 +59,12 @@ def join() -> int:
     missed = [_stand_in(live[0][1].engine)] if live else []
     futures.wait(others)  # Their own waits have deadlines.
     missed += [future.result() for future in others]
+    averages = Averages()
     last = [
-        _catch_up(*pair, rounds, sum(missed)) for pair, rounds in zip(live, missed, strict=True)
+        _catch_up(*pair, averages, rounds, sum(missed))
+        for pair, rounds in zip(live, missed, strict=True)
     ]
+    averages.refuse_stale()
     return last[0] if last else rank()
 
 
@@ -84,7 +86,9 @@ def _stand_in(engine: Engine) -> int:
     return sum(iter(engine.stand_in, False))
 
 
-def _catch_up(optimizer: Optimizer, member: Member, missed: int, in_all: int) -> int:
+def _catch_up(
+    optimizer: Optimizer, member: Member, averages: Averages, missed: int, in_all: int
+) -> int:
     engine, original, replicas, _ = member
     lanes = engine.lanes
     assert lanes is not None
@@ -99,7 +103,7 @@ def _catch_up(optimizer: Optimizer, member: Member, missed: int, in_all: int) ->
             copy.detach().copy_(master.detach())
         send_state(lanes, optimizer, source)
         _send_companions(lanes, (optimizer, original), source)
-        _send_averages(lanes, source, is_behind=missed > 0)
+        averages.send(lanes, source, is_behind=missed > 0)
     return int(rows[source][2])
 
 
@@ -128,24 +132,6 @@ def _send_companions(lanes: Lanes, optimizers: tuple[Optimizer, ...], source: in
     for each, state in zip(found, states, strict=True):
         if state and lanes.rank != source:
             each.load_state_dict(state)
-
-
-def _send_averages(lanes: Lanes, source: int, is_behind: bool) -> None:
-    """torch's weight averages. Nothing tells two of one form apart, so then it only warns."""
-    found = [average.state_dict() for average in neighbours.instances(AveragedModel)]
-    states = [{name: t for name, t in each.items() if torch.is_tensor(t)} for each in found]
-    forms = [str([(name, t.dtype, t.shape) for name, t in each.items()]) for each in states]
-    single = [form for form in forms if forms.count(form) == 1]
-    shared = set(single).intersection(*lanes.pool(single, "Joining"))
-    for form in sorted(shared):
-        send_tensors(lanes, states[forms.index(form)], source)
-    if is_behind and len(shared) < len(forms):
-        warnings.warn(
-            f"Rank {rank()} has an AveragedModel that missed the steps after its data ended, and "
-            "either some rank lacks it or there are two alike. With it on all ranks, call "
-            "broadcast_parameters(average, ascwfbp.join()).",
-            stacklevel=2,
-        )
 
 
 def _settings_of(companion: Any) -> tuple[str, str]:

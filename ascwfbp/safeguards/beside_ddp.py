@@ -10,17 +10,21 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
+from ascwfbp.base.errors import MismatchError
 from ascwfbp.compat import torch_private
 from ascwfbp.engine import Engine
+from ascwfbp.lanes import Lanes
+from ascwfbp.safeguards.replicas import Replicas
 
 IN_DDP = "The model is also in DistributedDataParallel (DDP)"
 
 
 class BesideDDP:
-    """It sends nothing, since a rank inside DDP's own `join()` would not answer."""
+    """It inherits the engine's lanes, over which it sends only what compares the replicas."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._sender = engine.sender
+    def __init__(self, engine: Engine, replicas: Replicas) -> None:
+        self._engine, self._sender, self._replicas = engine, engine.sender, replicas
+        self._lanes: Lanes | None = None
         self._held = weakref.WeakKeyDictionary[DistributedDataParallel, set[torch.Tensor]]()
         self._hooks: dict[torch.Tensor, RemovableHandle] = {}
         self._due: set[torch.Tensor] = set()  # DDP will average their next gradients.
@@ -42,10 +46,13 @@ class BesideDDP:
         self._refuse(outside, dist.get_world_size(ddp.process_group))
         if takes_over := not self._sender.is_alone:
             warnings.warn(
-                f"{IN_DDP}, which averages the gradients. So ascwfbp gains nothing, and does not "
-                "compare the ranks' weights and settings. Use one of the two.",
+                f"{IN_DDP}, which averages the gradients. So ascwfbp gains nothing. Use one of "
+                "the two.",
                 stacklevel=2,
             )
+            self._lanes = self._engine.step_aside()
+        if torch_private.lets_ranks_differ(ddp):
+            self._close_lanes()
         if takes_over or self.has_taken_over:
             for p in shared.difference(self._hooks):
                 if p.requires_grad:
@@ -63,6 +70,11 @@ class BesideDDP:
                     "would step on its own. Run each step's last pass through the DDP model, "
                     "outside its no_sync(). Or take the model out of DDP."
                 )
+        if self._lanes is not None:
+            try:
+                self._replicas.compare(self._lanes, self._sender.step)
+            except MismatchError as error:
+                raise MismatchError(f"{IN_DDP}, which only averages gradients. {error}") from None
 
     def refuse_join(self) -> None:
         if self.has_taken_over:
@@ -74,6 +86,12 @@ class BesideDDP:
     def close(self) -> None:
         while self._hooks:
             self._hooks.popitem()[1].remove()
+        self._close_lanes()
+
+    def _close_lanes(self) -> None:
+        if self._lanes is not None:
+            self._lanes.close()
+            self._lanes = None
 
     def _arrived(self, parameter: torch.Tensor) -> None:
         # Inside DDP's forward a framework arms DDP by itself, as Lightning's manual steps do.
@@ -83,7 +101,7 @@ class BesideDDP:
             self._due.discard(parameter)
 
     def _refuse(self, outside: list[str], ranks: int) -> None:
-        config, lanes = self._sender.config, self._sender.lanes
+        config, lanes = self._sender.config, self._sender.lanes or self._lanes
         obstacles = {
             f"it does not hold {outside[:1]}, as after unfreezing or adding a layer": outside,
             "it cannot do shard=True": config.shard,

@@ -9,9 +9,10 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LambdaLR, StepLR
-from torch.optim.swa_utils import AveragedModel
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 import ascwfbp
 from ascwfbp.compat.grad_attribute import outside
@@ -265,16 +266,44 @@ unscaling_before_the_copy_to_masters = like_one_process(
 )
 
 
-@like_one_process
-def join_sends_a_weight_average(job):
+def averaging(job, averages_of, every_step=True):
+    """Rank 1's data ends first."""
     model, optimizer = fresh(job)
-    average = AveragedModel(model)
+    averages = nn.ModuleList(averages_of(model))
     for step in range(2 if job.ranks == [1] else 5):
         train(job, model, optimizer, lambda m, r, s: None if r == 1 < s else loss(m, r, s), [step])
-        average.update_parameters(model)
+        for average in averages if every_step else ():
+            average.update_parameters(model)
     if not isinstance(job, OneProcess):
         ascwfbp.join()
-    return average
+    for average in () if every_step else averages:
+        average.update_parameters(model)
+    return averages
+
+
+@like_one_process
+def join_sends_weight_averages(job):
+    def four(model):
+        rules = [None, None, get_ema_multi_avg_fn(0.5), get_ema_multi_avg_fn(0.9)]
+        averages = [AveragedModel(model, multi_avg_fn=rule) for rule in rules]
+        averages[0].name = "first"
+        return averages
+
+    return averaging(job, four)
+
+
+@case
+def an_average_that_join_cannot_send_is_refused(job):
+    def on_rank(rank):
+        return lambda model: [AveragedModel(model)] if job.rank == rank else []
+
+    for averages_of in (on_rank(1), lambda model: [AveragedModel(model), AveragedModel(model)]):
+        with pytest.raises(ascwfbp.MismatchError, match="On rank 1 an AveragedModel has missed"):
+            averaging(job, averages_of)
+        job.close()
+    averaging(job, on_rank(0))
+    job.close()
+    averaging(job, on_rank(1), every_step=False)
 
 
 def masters_of(job, model, **options):
@@ -399,6 +428,34 @@ def a_step_on_gradients_that_ddp_missed_is_refused(job):
     first = weights.clone()
     torch.distributed.broadcast(first, 0)
     assert torch.equal(weights, first)
+
+
+@case
+def ranks_that_part_beside_ddp_are_told(job):
+    changes = {
+        r"on rank 1 differ .* '0\.0\.weight'": lambda m, o: m.module[0][0].weight.data.add_(0.1),
+        "'lr' of group 0 is .* but 0.001 on rank 1": lambda m, o: o.param_groups[0].update(lr=1e-3),
+    }
+    for message, change in changes.items():
+        ddp, optimizer = in_ddp(job)
+        ddp.register_comm_hook(None, default_hooks.allreduce_hook)
+        if job.rank == 1:
+            change(ddp, optimizer)
+        with pytest.raises(ascwfbp.MismatchError, match=rf"\(DDP\).*{message}"):
+            train(job, ddp, optimizer, steps=range(6))
+        job.close()
+
+
+@case
+def a_hook_of_ddps_may_let_ranks_part(job):
+    ddp, optimizer = in_ddp(job)
+    state = post_localSGD_hook.PostLocalSGDState(None, None, 0, post_local_gradient_allreduce=False)
+    ddp.register_comm_hook(state, post_localSGD_hook.post_localSGD_hook)
+    train(job, ddp, optimizer, steps=range(8))
+    mine = nn.utils.parameters_to_vector(ddp.parameters()).detach()
+    first = mine.clone()
+    torch.distributed.broadcast(first, 0)
+    assert torch.allclose(mine, first, atol=1e-3) == (job.rank == 0)
 
 
 @case

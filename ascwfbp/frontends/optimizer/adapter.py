@@ -68,7 +68,7 @@ class Adapter:
         replicas = Replicas(parameters.with_frozen, lambda: (parameters.groups, keys))
         world = functools.partial(find_world, process_set)
         self.engine = Engine(parameters, config, world, extensions, replicas)
-        self._beside = BesideDDP(self.engine)
+        self._beside = BesideDDP(self.engine, replicas)
         self._looks = Looks(self.engine, replicas.masters, lambda: parameters.groups)
         self._norms = Norms(self.engine, self._reduce)
         self._load_hook = None
@@ -164,7 +164,6 @@ class Adapter:
 
     def ddp_ran(self, ddp: torch.nn.parallel.DistributedDataParallel) -> None:
         if self.close.alive and self._beside.ran(ddp):
-            self.engine.step_aside()
             self._looks.refresh()
 
     def _reduce(self, intent: Intent, deliver: bool = True, check: bool = False) -> Round | None:
