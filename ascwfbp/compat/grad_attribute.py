@@ -41,6 +41,7 @@ class Outside:
 
     clips: int = 0  # How often torch has clipped one.
     last_read: int = 0  # The id of a parameter.
+    reads: set[int] = field(default_factory=set)  # All such ids, but for an optimizer's reads.
     # By a parameter's id: what to call when the script fetches its gradient, or (True) drops it.
     followers: dict[int, Callable[[torch.Tensor, bool], None]] = field(default_factory=dict)
 
@@ -131,8 +132,10 @@ def _get(parameter: torch.Tensor) -> torch.Tensor | None:
         return grad_of(parameter)
     caller = sys._getframe(1)
     if (watchers := _watchers.get(id(parameter))) is None:
-        outside.last_read = id(parameter)
-        if caller.f_globals.get("__name__") == CLIPPING and grad_of(parameter) is not None:
+        outside.last_read, module = id(parameter), caller.f_globals.get("__name__", "")
+        if not module.startswith("torch.optim"):
+            outside.reads.add(id(parameter))
+        if module == CLIPPING and grad_of(parameter) is not None:
             outside.clips += 1
         elif id(parameter) in outside.followers:
             outside.followers[id(parameter)](parameter, caller.f_code.co_name == "zero_grad")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -35,7 +34,9 @@ class Masters:
         self._source_ids: dict[torch.Tensor, int] = {}
         self._clips, outside.last_read = outside.clips, 0
         self._held = Held(self._on_use, spreads=LINEAR)
-        self._masters: set[torch.Tensor] = set()
+        self._masters: dict[torch.Tensor, int] = {}  # With the id of the gradient that each got.
+        self._followed: set[int] = set()  # Whatever the script read before it set one.
+        self._read: set[int] = set()  # The same, in this step.
         self._spent: set[int] = set()  # The sources whose gradients are those of a finished step.
         self._used: torch.Tensor | None = None  # A source whose gradient's values were used.
 
@@ -45,7 +46,9 @@ class Masters:
         clips, self._clips = self._clips, outside.clips
         used, self._used = self._used, None
         if by_hand:
-            self._masters.add(master)
+            self._masters[master] = id(torch_private.grad_of(master))
+            self._read |= outside.reads
+        outside.reads.clear()
         is_local = clips != outside.clips or (used is not None and self._has_master(used))
         if by_hand and is_local and not neighbours.has_ddp():
             raise RuntimeError(
@@ -55,20 +58,19 @@ class Masters:
                 "log those too. To use each rank's own gradient, pass sync='step'."
             )
         if number := outside.last_read:
-            outside.followers.pop(self._source_ids.get(master, 0), None)
-            if by_hand:
-                outside.followers[number] = functools.partial(self._follow, master)
             self._source_ids[master], outside.last_read = number, 0
 
     def stepped(self) -> None:
         self._held.release()
         self._clips, outside.last_read = outside.clips, 0
-        self._spent, self._used = set(self._source_ids.values()), None
+        outside.reads.clear()
+        if self._read:
+            self._follow_only(self._read)
+        self._read, self._spent, self._used = set(), set(self._followed), None
 
     def close(self) -> None:
         self.stepped()
-        for number in self._source_ids.values():
-            outside.followers.pop(number, None)
+        self._follow_only(set())
 
     def copies(self) -> dict[torch.Tensor, torch.Tensor]:
         """For each master, its source, if that holds its values now."""
@@ -78,13 +80,19 @@ class Masters:
         sources = self._sources()
         return {n: _is_copy(sources[p], p) if p in sources else None for n, p in weights.items()}
 
+    def _follow_only(self, ids: set[int]) -> None:
+        for number in self._followed - ids:
+            outside.followers.pop(number, None)
+        outside.followers |= dict.fromkeys(ids, self._follow)
+        self._followed = ids
+
     @torch_private.outside_compiler
-    def _follow(self, master: torch.Tensor, source: torch.Tensor, drops: bool) -> None:
+    def _follow(self, source: torch.Tensor, drops: bool) -> None:
         grad = torch_private.grad_of(source)
         if drops or grad is None:
             self._spent.discard(id(source))
             self._held.release()
-        elif is_script() and grad is not torch_private.grad_of(master) and not watchers_of(source):
+        elif is_script() and id(grad) not in self._masters.values() and not watchers_of(source):
             self._held.add(grad, source)
 
     def _on_use(self, source: torch.Tensor, use: Use) -> None:
@@ -94,12 +102,7 @@ class Masters:
             self._used = source
 
     def _has_master(self, source: torch.Tensor) -> bool:
-        """A flat master of several parameters ends with its source, which was read last."""
-        count = source.numel()
-        ends = (m.detach()[-count:] if m.ndim == 1 else m for m in self._masters)
-        return any(
-            end.numel() == count and _is_copy(source, end.reshape_as(source)) for end in ends
-        )
+        return any(_holds(master.detach(), source.detach()) for master in self._masters)
 
     def _sources(self) -> dict[torch.Tensor, torch.Tensor]:
         found = neighbours.instances(torch.nn.Parameter) if self._source_ids else ()
@@ -123,3 +126,15 @@ def require_copied_alike(ranks: Sequence[Copied]) -> None:
 
 def _is_copy(source: torch.Tensor, master: torch.Tensor) -> bool:
     return torch.equal(source, master.detach().to(source))
+
+
+def _holds(master: torch.Tensor, source: torch.Tensor) -> bool:
+    """A flat master of several parameters may have the source's values anywhere."""
+    count, room = source.numel(), master.numel() - source.numel()
+    if room <= 0 or master.ndim != 1:
+        return room == 0 and _is_copy(source, master.reshape_as(source))
+    flat, values = master.to(source), source.flatten()
+    fits = torch.ones(room + 1, dtype=torch.bool, device=flat.device)
+    for place in {count * eighth // 8 for eighth in range(8)} if count else ():
+        fits &= flat[place:][: room + 1] == values[place]
+    return any(torch.equal(flat[at:][:count], values) for at in fits.nonzero()[:8, 0].tolist())
