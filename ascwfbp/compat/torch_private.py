@@ -204,6 +204,7 @@ def without_subclasses() -> contextlib.AbstractContextManager[None]:
 def plain_execution() -> Iterator[None]:
     """Leave the modes that a forward may be in: autocast, inference, dispatch and device."""
     with (
+        _outside_transforms(),
         torch.inference_mode(False),
         torch.no_grad(),
         torch._C._DisableAutocast(),
@@ -211,6 +212,22 @@ def plain_execution() -> Iterator[None]:
         _disable_current_modes(),
     ):
         yield
+
+
+@contextlib.contextmanager
+def _outside_transforms() -> Iterator[None]:
+    """Those of `torch.func`, and `torch.jit.trace`."""
+    functorch, trace, layers = torch._C._functorch, torch._C._get_tracing_state(), []
+    set_trace = vars(torch._C)["_set_tracing_state"]
+    try:
+        set_trace(None)
+        while functorch.peek_interpreter_stack() is not None:
+            layers.append(functorch.pop_dynamic_layer_stack())
+        yield
+    finally:
+        while layers:
+            functorch.push_dynamic_layer_stack(layers.pop())
+        set_trace(trace)
 
 
 def outside_compiler(function: F) -> F:

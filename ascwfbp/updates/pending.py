@@ -61,12 +61,18 @@ class Pending:
         self._left, self._count = dict(enumerate(units)), len(units)
         self._unconfirmed: dict[int, Unit] = {}
         self._hooks: dict[int, Hook] = {}
+        self._encoders: list[Hook] = []
         for number, unit in self._left.items():
             tripwire.arm(unit.parameters, functools.partial(self._trip, number))
             if unit.guards:
                 self._hooks[number] = Hook(
                     unit.guards, functools.partial(self.settle, [number], True)
                 )
+
+    def watch_encoders(self, encoders: list[nn.Module]) -> None:
+        """In evaluation, torch's encoder pads its output otherwise if a weight is a subclass."""
+        for encoder in encoders if self._left else ():
+            self._encoders.append(Hook([encoder], functools.partial(_before_encoder, encoder)))
 
     def settle_due(self, kept: set[torch.Tensor]) -> None:
         units = self._left.items()
@@ -105,13 +111,13 @@ class Pending:
                         self._finish(number, in_forward)
                 if not self._left:
                     self._confirm()
+                    self._unhook()
             except BaseException as error:
                 self.fail(error)
                 raise
 
     def fail(self, error: BaseException) -> None:
-        while self._hooks:
-            self._hooks.popitem()[1].remove()
+        self._unhook()
         for number, unit in self._unconfirmed.items():
             self._left[number] = unit
             tripwire.arm(unit.parameters, functools.partial(self._trip, number))
@@ -133,6 +139,11 @@ class Pending:
                 f"{self._step} was cut short. The weights are those of the step before, but this "
                 "rank's part of the optimizer's state is not. Load the last checkpoint."
             )
+
+    def _unhook(self) -> None:
+        for hook in (*self._hooks.values(), *self._encoders):
+            hook.remove()
+        self._hooks, self._encoders = {}, []
 
     def _withhold(self) -> None:
         with self._lock:
@@ -175,3 +186,8 @@ class Pending:
             with contextlib.suppress(CommunicationError):
                 self.settle([number])
         tripwire.disarm([parameter])
+
+
+def _before_encoder(encoder: nn.Module) -> None:
+    if not encoder.training:
+        tripwire.settle(encoder.parameters())

@@ -57,6 +57,7 @@ class Updater(Extension):
                 source = SummedGradients(sent, stepper)
                 self._pending = Pending(self._units_of(sent), source, sent)
             assert self._pending is not None
+            self._pending.watch_encoders(self._uses.encoders if self._uses else [])
             kept = self._kept(optimizer, sent.buffers) if self._uses else set()
         try:
             self._pending.settle_due(kept)

@@ -43,6 +43,7 @@ class Uses:
 
     def __init__(self, model: nn.Module, compiled: Callable[[], list[nn.Module]]) -> None:
         self.guards: dict[int, list[nn.Module]] = {}  # By the parameter's id. Replaced on a change.
+        self.encoders: list[nn.Module] = []  # torch's own, of those that were seen to run.
         self._model, self._compiled = model, compiled
         self._hooks: list[Hook] = []
         self._recorder: Recorder | None = None
@@ -67,6 +68,8 @@ class Uses:
         if self._steps_left == 0:
             self.close()
             self.guards = self._find_guards()
+            ran = (module for module in self._model.modules() if id(module) in self._called)
+            self.encoders = [module for module in ran if isinstance(module, nn.TransformerEncoder)]
             if len(self._streams) > 1:  # An update on one stream would race with a use on another.
                 self.guards = {}
                 warnings.warn(

@@ -585,6 +585,42 @@ def a_copy_of_a_model_that_is_still_learnt_or_awaited(job):
 
 
 @case
+def transforms_and_traces_leave_the_update_out(job):
+    def traced(model):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return torch.jit.trace(model, batch(0, 0))(batch(0, 1))
+
+    readers = [
+        lambda model: torch.func.vmap(torch.func.jacrev(model))(batch(0, 0)),
+        lambda model: torch.func.jvp(model, (batch(0, 0),), (batch(0, 1),)),
+        traced,
+    ]
+    for read in readers:
+        model, optimizer = fresh(job)
+        train(job, model, optimizer, steps=range(5))
+        assert bool(pending(model)) == ("overlap" in job.mode)
+        torch.testing.assert_close(read(model), read(reference()[0]))
+        assert_same(train(job, model, optimizer, steps=[5]), reference(steps=6)[0], gradients=False)
+        job.close()
+
+
+@case
+def torchs_encoder_pads_as_ever_in_evaluation(job):
+    warnings.filterwarnings("ignore", "The PyTorch API of nested tensors")
+    torch.manual_seed(0)
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True), 2)
+    optimizer = job.wrap(sgd(model.parameters()), model)
+    train(job, model, optimizer, steps=range(5))
+    inputs, padding = torch.ones(1, 3, 8), torch.tensor([[False, False, True]])
+    with torch.no_grad():
+        first = model.eval()(inputs, src_key_padding_mask=padding)
+        optimizer.flush()
+        torch.testing.assert_close(first, model(inputs, src_key_padding_mask=padding))
+    assert not first[0, 2].any() and not model._forward_pre_hooks
+
+
+@case
 def a_read_that_cannot_wait_is_never_stale(job):
     model, optimizer = fresh(job)
     warnings.filterwarnings("ignore", "To copy construct from a tensor")
