@@ -9,45 +9,63 @@ import torch
 from torch.optim.swa_utils import AveragedModel
 
 from ascwfbp.base.errors import MismatchError, name_ranks
+from ascwfbp.engine import Extension
 from ascwfbp.lanes import Lanes
 from ascwfbp.lanes.agreement import send_tensors
 from ascwfbp.safeguards import neighbours
 
-_counts = weakref.WeakKeyDictionary[AveragedModel, int]()  # Of updates, after the last `join`.
 
+class Averages(Extension):
+    """It finds out which averages the script updates between its steps.
 
-class Averages:
-    """Serves one `join`."""
+    The others, such as a snapshot or one that is updated after each `join`, miss nothing.
+    """
 
     def __init__(self) -> None:
-        self._found: list[AveragedModel] = neighbours.instances(AveragedModel)
-        self._stale: set[int] = set()
+        self._counts = weakref.WeakKeyDictionary[AveragedModel, int]()  # In a loop's first step.
+        self._in_loop = weakref.WeakSet[AveragedModel]()
+        self._has_counted = False
 
-    def send(self, lanes: Lanes, source: int, is_behind: bool) -> None:
-        """A collective, for those that every rank has, and can tell from its others."""
-        forms = list(map(_form, self._found))
-        single = [form for form in forms if forms.count(form) == 1]
-        shared = set(single).intersection(*lanes.pool(single, "Joining"))
-        for form in sorted(shared):
-            send_tensors(lanes, _tensors(self._found[forms.index(form)]), source)
-        left = (each for each, form in zip(self._found, forms, strict=True) if form not in shared)
-        missed = is_behind and any(map(_follows_steps, left))
-        self._stale |= {rank for rank, its in enumerate(lanes.pool(missed, "Joining")) if its}
+    def step_ended(self, *_: object) -> None:
+        if not self._has_counted:
+            self._counts.update({each: int(each.n_averaged) for each in neighbours.averages})
+            self._has_counted = True
 
-    def refuse_stale(self) -> None:
-        """Last of all, so that a script that catches this has everything else."""
-        _counts.update({average: int(average.n_averaged) for average in self._found})
-        if self._stale:
-            raise MismatchError(
-                f"On {name_ranks(sorted(self._stale))} an AveragedModel has missed the steps after "
-                "the data ended, and join() finds no single one like it on every rank. Keep and "
-                "update it on all ranks, and tell two alike apart, as with average.name = 'first'."
-            )
+    def loop_ended(self) -> None:
+        for each in neighbours.averages if self._has_counted else ():
+            if int(each.n_averaged) > self._counts.get(each, 0):
+                self._in_loop.add(each)
+        self._has_counted = False
+
+    def send(self, lanes: Lanes, source: int, is_behind: bool) -> list[int]:
+        """A collective. Returns the ranks on which one is left that has missed steps.
+
+        It sends those that every rank has and can tell apart, unless one is ahead of the source's.
+        """
+        forms = {each: _form(each) for each in neighbours.averages}
+        mine = {}
+        for form in set(forms.values()):
+            alike = [each for each in forms if forms[each] == form]
+            if len(found := [each for each in alike if each in self._in_loop] or alike) == 1:
+                mine[form] = found[0]
+        rows = lanes.pool({form: int(each.n_averaged) for form, each in mine.items()}, "Joining")
+        moving = [forms[each] for each in self._in_loop]
+        left = {*moving, *lanes.share(moving, "Joining", source)} & set(forms.values())
+        for form in sorted(set(mine).intersection(*rows)):
+            if rows[source][form] == max(row[form] for row in rows):
+                send_tensors(lanes, _tensors(mine[form]), source)
+                left.discard(form)
+        stale = lanes.pool(is_behind and bool(left), "Joining")
+        return [rank for rank, is_stale in enumerate(stale) if is_stale]
 
 
-def _follows_steps(average: AveragedModel) -> bool:
-    """One that is updated once between joins, as after each epoch, has missed nothing."""
-    return int(average.n_averaged) > _counts.get(average, 0) + 1
+def refuse_stale(ranks: list[int]) -> None:
+    if ranks:
+        raise MismatchError(
+            f"On {name_ranks(ranks)} an AveragedModel has missed the steps after the data ended, "
+            "and join() finds no single one like it on every rank. Keep and update it on all "
+            "ranks, and tell two alike apart, as with average.name = 'first'."
+        )
 
 
 def _tensors(average: AveragedModel) -> dict[str, torch.Tensor]:

@@ -14,7 +14,7 @@ import torch
 from ascwfbp.base.deadlines import in_background
 from ascwfbp.compat import horovod_support
 from ascwfbp.engine import Engine
-from ascwfbp.frontends.averages import Averages
+from ascwfbp.frontends.averages import Averages, refuse_stale
 from ascwfbp.frontends.broadcast import send_state
 from ascwfbp.lanes import Lanes
 from ascwfbp.lanes.agreement import require_same
@@ -34,6 +34,7 @@ class Member(NamedTuple):
     original: Optimizer
     replicas: Replicas
     beside: BesideDDP
+    averages: Averages
 
 
 _live = weakref.WeakKeyDictionary[Optimizer, Member]()
@@ -59,12 +60,15 @@ def join() -> int:
     missed = [_stand_in(live[0][1].engine)] if live else []
     futures.wait(others)  # Their own waits have deadlines.
     missed += [future.result() for future in others]
-    averages = Averages()
+    stale: set[int] = set()
+    for _, member in live:
+        member.averages.loop_ended()
+    neighbours.search()  # Only now, so that a copy of an average does not count as updated.
     last = [
-        _catch_up(*pair, averages, rounds, sum(missed))
+        _catch_up(*pair, stale, rounds, sum(missed))
         for pair, rounds in zip(live, missed, strict=True)
     ]
-    averages.refuse_stale()
+    refuse_stale(sorted(stale))  # Last, so that a script that catches it has everything else.
     return last[0] if last else rank()
 
 
@@ -87,9 +91,9 @@ def _stand_in(engine: Engine) -> int:
 
 
 def _catch_up(
-    optimizer: Optimizer, member: Member, averages: Averages, missed: int, in_all: int
+    optimizer: Optimizer, member: Member, stale: set[int], missed: int, in_all: int
 ) -> int:
-    engine, original, replicas, _ = member
+    engine, original, replicas, _, averages = member
     lanes = engine.lanes
     assert lanes is not None
     rows = lanes.pool([missed, in_all, rank()], "Joining")
@@ -103,7 +107,7 @@ def _catch_up(
             copy.detach().copy_(master.detach())
         send_state(lanes, optimizer, source)
         _send_companions(lanes, (optimizer, original), source)
-        averages.send(lanes, source, is_behind=missed > 0)
+        stale.update(averages.send(lanes, source, is_behind=missed > 0))
     return int(rows[source][2])
 
 

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import AveragedModel
 
 from ascwfbp.compat import torch_private
 
@@ -22,6 +23,7 @@ class Listener(Protocol):
 
 TABLES = nn.Embedding, nn.EmbeddingBag
 
+averages: weakref.WeakSet[AveragedModel] = weakref.WeakSet()
 _tables: weakref.WeakSet[Any] = weakref.WeakSet()
 _listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
 _ddps: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -63,7 +65,7 @@ def row_limits(weights: Mapping[str, torch.Tensor]) -> dict[str, tuple[float, fl
 
 def search() -> None:
     """Also finds the modules that were copied or unpickled, which no hook tells of."""
-    for module in instances(DistributedDataParallel, nn.SyncBatchNorm, *TABLES):
+    for module in instances(DistributedDataParallel, nn.SyncBatchNorm, AveragedModel, *TABLES):
         _note(module)
 
 
@@ -81,6 +83,8 @@ def _registered(parent: nn.Module, name: str, child: nn.Module | None) -> None:
 def _note(module: nn.Module | None) -> None:
     if isinstance(module, nn.SyncBatchNorm):
         _batch_norms.add(module)
+    elif isinstance(module, AveragedModel):
+        averages.add(module)
     elif isinstance(module, TABLES):
         _tables.add(module)
     elif isinstance(module, DistributedDataParallel) and module not in _ddps:

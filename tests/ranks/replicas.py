@@ -3,6 +3,7 @@
 # ruff: noqa: B023
 
 import contextlib
+import copy
 import itertools
 from unittest import mock
 
@@ -242,6 +243,28 @@ def using_values_before_the_copy_to_masters_is_refused(job):
 
 
 @case
+def measuring_any_one_gradient_before_the_copy_is_refused(job):
+    for measured, is_flat in itertools.product((0, 4), (False, True)):
+        torch.manual_seed(0)
+        sources = list(layers().parameters())
+        whole = [nn.utils.parameters_to_vector(sources)] if is_flat else sources
+        masters = nn.ParameterList(values.detach().clone() for values in whole)
+        optimizer = job.wrap(sgd(masters, lr=0.0), masters)
+        with pytest.raises(RuntimeError, match="copy first and clip"):
+            for _ in range(2):
+                for source in sources:
+                    source.grad = None
+                sum((source + job.rank).square().sum() for source in sources).backward()
+                norm = sources[measured].grad.norm().item()
+                grads = [source.grad / norm for source in sources]
+                grads = [nn.utils.parameters_to_vector(grads)] if is_flat else grads
+                for master, grad in zip(masters, grads, strict=True):
+                    master.grad = grad
+                optimizer.step()
+        job.close()
+
+
+@case
 def so_it_is_with_one_flat_master(job):
     def run(convert):
         torch.manual_seed(0)
@@ -266,18 +289,16 @@ unscaling_before_the_copy_to_masters = like_one_process(
 )
 
 
-def averaging(job, averages_of, every_step=True):
+def averaging(job, averages_of, updates=lambda step: True):
     """Rank 1's data ends first."""
     model, optimizer = fresh(job)
     averages = nn.ModuleList(averages_of(model))
     for step in range(2 if job.ranks == [1] else 5):
         train(job, model, optimizer, lambda m, r, s: None if r == 1 < s else loss(m, r, s), [step])
-        for average in averages if every_step else ():
+        for average in averages if updates(step) else ():
             average.update_parameters(model)
     if not isinstance(job, OneProcess):
         ascwfbp.join()
-    for average in () if every_step else averages:
-        average.update_parameters(model)
     return averages
 
 
@@ -301,9 +322,29 @@ def an_average_that_join_cannot_send_is_refused(job):
         with pytest.raises(ascwfbp.MismatchError, match="On rank 1 an AveragedModel has missed"):
             averaging(job, averages_of)
         job.close()
+    with pytest.raises(ascwfbp.MismatchError, match="On rank 1 an AveragedModel has missed"):
+        averaging(job, lambda model: [AveragedModel(model)], lambda step: job.rank == step == 1)
+    job.close()
     averaging(job, on_rank(0))
     job.close()
-    averaging(job, on_rank(1), every_step=False)
+    averaging(job, on_rank(1), lambda step: False)
+
+
+@case
+def join_spares_an_average_of_epochs_and_a_snapshot(job):
+    model, optimizer = fresh(job)
+    of_epochs, of_steps, best = AveragedModel(model), AveragedModel(model), []
+    of_epochs.name = "epochs"
+    for epoch in range(3):
+        for step in range(2 if job.rank == 1 else 4):
+            train(job, model, optimizer, steps=[step])
+            of_steps.update_parameters(model)
+        ascwfbp.join()
+        best.append(copy.deepcopy(of_steps))
+        if job.rank == 1:
+            of_epochs.update_parameters(model)
+        assert of_epochs.n_averaged == (epoch + 1 if job.rank == 1 else 0)
+    assert [average.n_averaged for average in best] == [4, 8, 12]
 
 
 def masters_of(job, model, **options):

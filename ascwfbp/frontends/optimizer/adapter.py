@@ -18,6 +18,7 @@ from ascwfbp.compiler.fusing import Fusing
 from ascwfbp.engine import Config, Engine, Extension, Intent
 from ascwfbp.engine.voting import NEEDS_REDUCED
 from ascwfbp.frontends import join
+from ascwfbp.frontends.averages import Averages
 from ascwfbp.frontends.horovod import Resting
 from ascwfbp.frontends.optimizer.norms import Norms
 from ascwfbp.frontends.optimizer.parameters import Parameters
@@ -81,7 +82,8 @@ class Adapter:
             self.updater.watch_state(wrapper, original)
         self.close = weakref.finalize(wrapper, self._close)
         self.close.atexit = False  # The lanes see to that, in the right order with Horovod.
-        join.register(wrapper, join.Member(self.engine, original, replicas, self._beside))
+        self.engine.extend(averages := Averages())
+        join.register(wrapper, join.Member(self.engine, original, replicas, self._beside, averages))
         if not self.engine.sender.is_alone:
             neighbours.listen(self)
 
