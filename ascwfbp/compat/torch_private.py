@@ -64,7 +64,7 @@ def intercept(function: Any, handler: Callable[..., Any]) -> None:
     cell.cell_contents = functools.partial(handler, cell.cell_contents)
 
 
-def intercept_unscaling(handler: Callable[[Any, torch.Tensor], bool | None]) -> None:
+def intercept_unscaling(handler: Callable[[Any, torch.Tensor], torch.Tensor | None]) -> None:
     """From now on GradScaler first offers its work to `handler(optimizer, factor)`.
 
     That returns whether the gradients were finite, or None to decline.
@@ -74,7 +74,7 @@ def intercept_unscaling(handler: Callable[[Any, torch.Tensor], bool | None]) -> 
     def unscale(scaler: Any, optimizer: Any, factor: Any, found_inf: Any, *rest: Any) -> Any:
         if (finite := handler(optimizer, factor)) is None:
             return original(scaler, optimizer, factor, found_inf, *rest)
-        return {found_inf.device: torch.full_like(found_inf, not finite)}
+        return {found_inf.device: torch.empty_like(found_inf).copy_(~finite)}
 
     torch.amp.GradScaler._unscale_grads_ = unscale  # type: ignore[method-assign,assignment]
 

@@ -13,7 +13,11 @@ pytestmark = needs_simulation
 
 # The simulation has no sparse tensors, and no Inductor.
 SITUATIONS = [name for name in cases_of(situations) if "sparse" not in name and name != "compiled"]
-STOPS = ["a_steady_step_stops_the_host", "clipping_stops_the_host_no_more_often"]
+STOPS = [
+    "a_steady_step_stops_the_host",
+    "clipping_stops_the_host_no_more_often",
+    "nor_does_a_scaler_with_a_fused_optimizer",
+]
 STREAMS = ["gradients_from_two_streams", "each_step_on_a_new_stream"]
 
 

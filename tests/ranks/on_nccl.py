@@ -1,6 +1,7 @@
 """Ranks with a simulated GPU each. After every case, the test compares their NCCL launches."""
 
 import contextlib
+import math
 import os
 import sys
 import time
@@ -159,6 +160,26 @@ def clipping_stops_the_host_no_more_often(job):
         nn.utils.clip_grad_norm_(reference.parameters(), 0.01)
         optimizer.step()
     assert_same(model, reference, gradients=False)
+
+
+@like_one_process(tolerance=1e-5)
+def nor_does_a_scaler_with_a_fused_optimizer(job):
+    model, streams, counts = layers().float(), sys.modules["sim_streams"], []
+    optimizer = job.wrap(torch.optim.SGD(model.parameters(), 0.1, fused=True), model)
+    scaler = torch.amp.GradScaler(init_scale=4.0, growth_interval=3)
+    with mock.patch.object(nccl, "poll", polling):
+        for step in range(12):
+            factor = math.inf if step == 9 else 1.0
+            batches = {rank: batch(rank, step).float() for rank in job.ranks}
+            before = len(streams.stops)
+            optimizer.zero_grad()
+            job.backward(lambda rank: scaler.scale(model(batches[rank]).square().mean() * factor))  # noqa: B023
+            scaler.step(optimizer)
+            scaler.update()
+            counts.append(streams.stops[before:])
+    assert isinstance(job, OneProcess) or counts[-4:] == [["transfers"]] * 4, counts
+    model.zero_grad()
+    return model
 
 
 @case

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 from ascwfbp.compat import torch_private
+from ascwfbp.compat.devices import Fetch, is_gpu
 from ascwfbp.compat.grad_attribute import is_script, unwatched
 from ascwfbp.compat.torch_private import grad_of
 from ascwfbp.engine import Engine, Intent
@@ -32,6 +33,7 @@ _standing_in: weakref.WeakSet[Norms] = weakref.WeakSet()
 class Norms:
     def __init__(self, engine: Engine, reduce: Reduce) -> None:
         self._engine, self._reduce, self._pid = engine, reduce, os.getpid()
+        self._factor = Fetch(torch.zeros((), device="cpu"))
         config = engine.config
         # Only a watched `.grad` can become the mean later. A shard's never was.
         self._in_parts = config.shard or (config.overlap and config.sync == "use")
@@ -63,19 +65,23 @@ class Norms:
         forms = [entry.form for entry in sent.packer.entries]
         dtype = functools.reduce(torch.promote_types, {dtype for dtype, _, _ in forms})
         total = norm.to(dtype)
-        if must_be_finite and not _is_finite(sent, total):
+        if must_be_finite and not total.isfinite():
+            sent.lanes.confirm()  # A failed transfer is the likelier cause.
             raise RuntimeError(f"The gradients' norm of order {norm_type} is non-finite: {norm}.")
         self._scale(sent, (max_norm / (total + 1e-6)).clamp(max=1))
         return total.to(forms[0][1])
 
-    def unscale(self, factor: torch.Tensor) -> bool | None:
+    def unscale(self, factor: torch.Tensor) -> torch.Tensor | None:
         """A collective. Whether the mean is finite, or None if torch must find out."""
         if not self._in_parts:
             return None
-        if (found := self._measure(Intent.LOOK, math.inf, [UNSCALE, float(factor), 0])) is None:
+        # The ranks compare a GPU's factor one call late, since reading it now would stop the host.
+        earlier, self._factor = self._factor, Fetch(factor)
+        compared = float(earlier.result() if is_gpu(factor.device) else factor)
+        if (found := self._measure(Intent.LOOK, math.inf, [UNSCALE, compared, 0])) is None:
             return None
         self._scale(found[0], factor.reshape(()))
-        return _is_finite(*found)
+        return found[1].isfinite()
 
     def stands_in_for(self, parameters: list[torch.Tensor]) -> bool:
         """Whether these are all of its parameters and no others, and their gradients are local."""
@@ -112,11 +118,6 @@ class Norms:
         with unwatched():
             scale_parts(sent, factor)
             self._engine.standing.guard()
-
-
-def _is_finite(sent: Round, norm: torch.Tensor) -> bool:
-    sent.lanes.confirm()
-    return bool(norm.isfinite())
 
 
 def _trained(parameters: Any) -> list[int]:
@@ -156,7 +157,7 @@ def _clip_grad_norm(
 
 
 @torch_private.outside_compiler
-def _unscale(optimizer: torch.optim.Optimizer, factor: torch.Tensor) -> bool | None:
+def _unscale(optimizer: torch.optim.Optimizer, factor: torch.Tensor) -> torch.Tensor | None:
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     if any(parameter.dtype == torch.float16 for parameter in parameters):  # torch may refuse them.
         return None
