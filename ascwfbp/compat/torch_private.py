@@ -118,6 +118,9 @@ def other_users(tensor: torch.Tensor) -> int:
     return storage_users(tensor) - 2  # The tensor, and the storage object that was asked.
 
 
+CAN_REFUSE_READS = hasattr(torch._C, "_set_storage_access_error_msg")  # Builds for CUDA can.
+
+
 def unreadable(tensor: torch.Tensor, message: str) -> torch.Tensor:
     """One of the same form with no memory. Using its values raises the message, from C++ too."""
     blank = tensor.detach()

@@ -3,7 +3,7 @@
 While its update is pending, a parameter's class is a subclass that intercepts operations. That
 catches what hooks on modules cannot: tied heads, attention's projections, `state_dict()`.
 What no subclass can intercept, such as `torch.tensor(p)` or a C++ extension, finds the parameter's
-memory withheld, and raises.
+memory withheld.
 """
 
 from __future__ import annotations

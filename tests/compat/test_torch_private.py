@@ -19,7 +19,9 @@ def test_version_counts_writes():
     assert tensor.tolist() == [1, 1] and torch_private.version(tensor) > before
 
 
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of torch")
 def test_an_unreadable_tensor_raises_until_its_data_is_back():
+    assert torch_private.CAN_REFUSE_READS
     parameter = torch.nn.Parameter(torch.ones(2))
     contents, before = parameter.detach(), torch_private.version(parameter)
     parameter.data = torch_private.unreadable(parameter, "Not yet")

@@ -20,7 +20,7 @@ from torch import nn
 from torch.optim.lr_scheduler import OneCycleLR
 
 import ascwfbp
-from ascwfbp.compat import pages, withheld
+from ascwfbp.compat import pages, torch_private, withheld
 from ascwfbp.lanes import Lanes
 from ascwfbp.lanes.world import find_world
 from ascwfbp.reducer import buffers, scratch
@@ -632,8 +632,11 @@ def a_read_that_cannot_wait_is_never_stale(job):
     ]
     train(job, model, optimizer, steps=range(5))
     for read in reads if "overlap" in job.mode else ():
-        with pytest.raises(RuntimeError, match=r"Call optimizer\.flush\(\) first"):
-            read(weight)
+        if torch_private.CAN_REFUSE_READS:
+            with pytest.raises(RuntimeError, match=r"Call optimizer\.flush\(\) first"):
+                read(weight)
+        else:
+            assert read(weight).isnan().all()
     optimizer.flush()
     expected = train(OneProcess(), *fresh(OneProcess()), steps=range(5))[0][0].weight
     for read in reads:
