@@ -64,6 +64,7 @@ over_mpi = launches(
 split = launches(
     "on_nccl",
     under("torchrun", 2, "device=cuda", "mode=overlap+halves", only(*STREAMS, *STOPS)),
+    under("torchrun", 2, "device=cuda", "mode=overlap", only(*STREAMS, *STOPS)),
     again("torchrun", 2, "device=cuda", "mode=overlap+shard", only(*STREAMS, *STOPS)),
     again("torchrun", 2, "device=cuda", "mode=shard", only(*STREAMS, *STOPS)),
     environment=simulated,
