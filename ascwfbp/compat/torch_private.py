@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed.algorithms.join import Join
 from torch.multiprocessing.spawn import _wrap
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import optimizer as torch_optimizer
@@ -85,12 +86,31 @@ def reduced_by(ddp: DistributedDataParallel) -> set[torch.Tensor]:
     return {parameter for bucket in buckets for parameter in bucket.parameters()}
 
 
-def lets_ranks_differ(ddp: DistributedDataParallel) -> bool:
-    """In the steps that they take, by its `join()`, or in their weights, by a hook of its own."""
+def has_own_hook(ddp: DistributedDataParallel) -> bool:
+    """A communication hook that is not known to give all ranks the same gradients."""
     ordinary = "torch.distributed.algorithms.ddp_comm_hooks."
     modules = {getattr(hook, "__module__", "") for hook, _ in ddp._comm_hooks}
-    others = modules - {f"{ordinary}default_hooks", f"{ordinary}powerSGD_hook"}
-    return bool(vars(ddp)["_join_config"].enable or others)
+    return bool(modules - {f"{ordinary}default_hooks", f"{ordinary}powerSGD_hook"})
+
+
+def around_joining(context: Callable[[list[Any]], contextlib.AbstractContextManager[Any]]) -> None:
+    """Hold a context, given the joinables, while a rank in torch's `Join` waits for the others.
+
+    It wraps the count of busy ranks, since a `with` that has begun has its `__exit__` already.
+    """
+    count_busy = Join._get_num_nonjoined_procs
+
+    def count(join: Join) -> Any:
+        if join._throw_on_early_termination:  # Then no rank takes a step without the others.
+            return count_busy(join)
+        if "_ascwfbp" not in (held := vars(join)):
+            held["_ascwfbp"] = contextlib.ExitStack()
+            held["_ascwfbp"].enter_context(context(join._joinables))
+        if not (busy := count_busy(join)):
+            held.pop("_ascwfbp").close()
+        return busy
+
+    Join._get_num_nonjoined_procs = count
 
 
 def is_in_ddp_forward() -> bool:

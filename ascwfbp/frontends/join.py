@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import pickle
 import weakref
+from collections.abc import Callable, Iterator
 from concurrent import futures
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from ascwfbp.base.deadlines import in_background
-from ascwfbp.compat import horovod_support
+from ascwfbp.compat import horovod_support, torch_private
 from ascwfbp.engine import Engine
 from ascwfbp.frontends.averages import Averages, refuse_stale
 from ascwfbp.frontends.broadcast import send_state
@@ -56,25 +59,16 @@ def join() -> int:
     for _, member in live:
         member.engine.sender.ensure_connected()
     live = [(optimizer, member) for optimizer, member in live if member.engine.lanes]
-    others = [in_background(functools.partial(_stand_in, member.engine)) for _, member in live[1:]]
-    missed = [_stand_in(live[0][1].engine)] if live else []
+    others = [_in_background(member.engine.stand_in) for _, member in live[1:]]
+    missed = [_count(live[0][1].engine.stand_in)] if live else []
     futures.wait(others)  # Their own waits have deadlines.
-    missed += [future.result() for future in others]
-    stale: set[int] = set()
-    for _, member in live:
-        member.averages.loop_ended()
-    neighbours.search()  # Only now, so that a copy of an average does not count as updated.
-    last = [
-        _catch_up(*pair, stale, rounds, sum(missed))
-        for pair, rounds in zip(live, missed, strict=True)
-    ]
-    refuse_stale(sorted(stale))  # Last, so that a script that catches it has everything else.
-    return last[0] if last else rank()
+    return _catch_up_all(live, missed + [future.result() for future in others])
 
 
 def register(optimizer: Optimizer, member: Member) -> None:
-    """Have `join` serve this optimizer, and `hvd.join`, which by itself serves only Horovod."""
+    """Have `join` serve this optimizer, and also Horovod's and DDP's, which serve only them."""
     _live[optimizer] = member
+    _help_torch()
     if (hvd := horovod_support.loaded()) is not None:
         hvd.join = _horovod_join
 
@@ -85,29 +79,70 @@ def _horovod_join(device: int = -1) -> int:
     return int(horovod_support.loaded().synchronize(handle))
 
 
-def _stand_in(engine: Engine) -> int:
+@functools.cache
+def _help_torch() -> None:
+    torch_private.around_joining(_during_ddps_join)
+
+
+@contextlib.contextmanager
+def _during_ddps_join(joinables: list[Any]) -> Iterator[None]:
+    """DDP stands in for the gradients and sends the weights, but leaves all else as it was."""
+    gc.collect()
+    ddps = [each for each in joinables if isinstance(each, DistributedDataParallel)]
+    for ddp in ddps:
+        neighbours.announce(ddp)  # This rank may have had no batch at all.
+    live = [pair for pair in list(_live.items()) if any(map(pair[1].beside.serves, ddps))]
+    standing_in = [_in_background(member.beside.stand_in) for _, member in live]
+    yield
+    _catch_up_all(live, [future.result() for future in standing_in])
+
+
+def _count(stand_in: Callable[[], bool]) -> int:
     """Returns the number of rounds that this rank sat out."""
-    return sum(iter(engine.stand_in, False))
+    return sum(iter(stand_in, False))
+
+
+def _in_background(stand_in: Callable[[], bool]) -> futures.Future[int]:
+    return in_background(functools.partial(_count, stand_in))
+
+
+def _catch_up_all(live: list[tuple[Optimizer, Member]], missed: list[int]) -> int:
+    if not live:
+        return rank()
+    for _, member in live:
+        member.averages.loop_ended()
+    # Only now, so that a copy of an average does not count as updated.
+    companions = neighbours.search(torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
+    stale: set[int] = set()
+    last = [
+        _catch_up(*pair, companions, stale, [rounds, sum(missed)])
+        for pair, rounds in zip(live, missed, strict=True)
+    ]
+    refuse_stale(sorted(stale))  # Last, so that a script that catches it has everything else.
+    return last[0]
 
 
 def _catch_up(
-    optimizer: Optimizer, member: Member, stale: set[int], missed: int, in_all: int
+    optimizer: Optimizer, member: Member, companions: list[Any], stale: set[int], missed: list[int]
 ) -> int:
-    engine, original, replicas, _, averages = member
-    lanes = engine.lanes
+    """`missed` counts this optimizer's rounds, and all optimizers'."""
+    engine, original, replicas, beside, averages = member
+    sender = engine if beside.lanes is None else beside
+    lanes = sender.lanes
     assert lanes is not None
-    rows = lanes.pool([missed, in_all, rank()], "Joining")
+    rows = lanes.pool([*missed, rank()], "Joining")
     source = min(range(lanes.size), key=lambda other: rows[other][:2])
     if any(row[0] for row in rows):
         copies = replicas.masters.copies()  # The script has missed its chances to renew them.
         if replicas.freeze_alike:
             _send_frozen(lanes, engine.sender.parameters, source)
-        engine.catch_up(source)
+        sender.catch_up(source)
         for master, copy in copies.items():
             copy.detach().copy_(master.detach())
         send_state(lanes, optimizer, source)
-        _send_companions(lanes, (optimizer, original), source)
-        stale.update(averages.send(lanes, source, is_behind=missed > 0))
+        ours = [c for c in companions if getattr(c, "optimizer", original) in (optimizer, original)]
+        _send_companions(lanes, ours, source)
+        stale.update(averages.send(lanes, source, is_behind=missed[0] > 0))
     return int(rows[source][2])
 
 
@@ -119,14 +154,8 @@ def _send_frozen(lanes: Lanes, parameters: dict[str, torch.Tensor], source: int)
         parameter.requires_grad_(bool(trains))
 
 
-def _send_companions(lanes: Lanes, optimizers: tuple[Optimizer, ...], source: int) -> None:
+def _send_companions(lanes: Lanes, found: list[Any], source: int) -> None:
     """The LR schedulers of an optimizer, and all gradient scalers."""
-    schedulers = torch.optim.lr_scheduler.LRScheduler
-    found = [
-        each
-        for each in neighbours.instances(schedulers, torch.amp.GradScaler)
-        if any(getattr(each, "optimizer", optimizer) is optimizer for optimizer in optimizers)
-    ]
     found.sort(key=_settings_of)
     names = {"the list of LR schedulers and scalers": str([type(each).__name__ for each in found])}
     require_same(lanes, names, "Build the same ones on every rank, so that join() can send them.")

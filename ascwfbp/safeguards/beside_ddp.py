@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import warnings
 import weakref
+import zlib
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -14,7 +16,7 @@ from ascwfbp.base.errors import MismatchError
 from ascwfbp.compat import torch_private
 from ascwfbp.engine import Engine
 from ascwfbp.lanes import Lanes
-from ascwfbp.safeguards.replicas import Replicas
+from ascwfbp.safeguards.replicas import RUN, Replicas
 
 IN_DDP = "The model is also in DistributedDataParallel (DDP)"
 
@@ -24,12 +26,13 @@ class BesideDDP:
 
     def __init__(self, engine: Engine, replicas: Replicas) -> None:
         self._engine, self._sender, self._replicas = engine, engine.sender, replicas
-        self._lanes: Lanes | None = None
+        self.lanes: Lanes | None = None
         self._held = weakref.WeakKeyDictionary[DistributedDataParallel, set[torch.Tensor]]()
         self._hooks: dict[torch.Tensor, RemovableHandle] = {}
         self._due: set[torch.Tensor] = set()  # DDP will average their next gradients.
         self._missed: set[torch.Tensor] = set()
         self._is_static = False  # Then DDP awaits as many gradients for each as it has learnt.
+        self._has_own_hook = False
 
     @property
     def has_taken_over(self) -> bool:
@@ -50,9 +53,8 @@ class BesideDDP:
                 "the two.",
                 stacklevel=2,
             )
-            self._lanes = self._engine.step_aside()
-        if torch_private.lets_ranks_differ(ddp):
-            self._close_lanes()
+            self.lanes = self._engine.step_aside()
+        self._has_own_hook |= torch_private.has_own_hook(ddp)
         if takes_over or self.has_taken_over:
             for p in shared.difference(self._hooks):
                 if p.requires_grad:
@@ -70,11 +72,25 @@ class BesideDDP:
                     "would step on its own. Run each step's last pass through the DDP model, "
                     "outside its no_sync(). Or take the model out of DDP."
                 )
-        if self._lanes is not None:
-            try:
-                self._replicas.compare(self._lanes, self._sender.step)
-            except MismatchError as error:
-                raise MismatchError(f"{IN_DDP}, which only averages gradients. {error}") from None
+        try:
+            self._compare(joined=False)
+        except MismatchError as error:
+            raise MismatchError(f"{IN_DDP}, which only averages gradients. {error}") from None
+
+    def serves(self, ddp: DistributedDataParallel) -> bool:
+        """Whether it compares the ranks beside this one."""
+        ours = self._sender.find_parameters().values()
+        return self.lanes is not None and not self._held.get(ddp, set()).isdisjoint(ours)
+
+    def stand_in(self) -> bool:
+        """Answer the other ranks' next step. False once none is left with data."""
+        return self._compare(joined=True)
+
+    def catch_up(self, source: int) -> None:
+        """A collective after standing in. DDP sends the weights."""
+        assert self.lanes is not None
+        self._sender.step = self.lanes.share(self._sender.step, "Joining", source)
+        self._replicas.reset()
 
     def refuse_join(self) -> None:
         if self.has_taken_over:
@@ -86,12 +102,33 @@ class BesideDDP:
     def close(self) -> None:
         while self._hooks:
             self._hooks.popitem()[1].remove()
-        self._close_lanes()
+        if self.lanes is not None:
+            self.lanes.close()
+            self.lanes = None
 
-    def _close_lanes(self) -> None:
-        if self._lanes is not None:
-            self._lanes.close()
-            self._lanes = None
+    def _compare(self, joined: bool) -> bool:
+        """A collective in place of the vote. Returns whether any rank takes a step."""
+        if (lanes := self.lanes) is None:
+            return False
+        replicas, step, rows = self._replicas, self._sender.step, np.zeros((lanes.size, 5))
+        if not joined:
+            rows[lanes.rank] = 1, self._digest_of_grads(), *replicas.digests()
+        message = np.concatenate([rows.ravel(), replicas.sample()])
+        lanes.combine(torch.from_numpy(message), f"Step {step}, comparing the ranks,")
+        active = [row[1:] for row in message[: rows.size].reshape(rows.shape).tolist() if row[0]]
+        replicas.may_part |= len({row[0] for row in active}) > 1
+        if active:
+            replicas.align(lanes, joined)
+        if len(active) == lanes.size:
+            replicas.judge(lanes, step, [row[1:] for row in active], message[rows.size :])
+        return bool(active)
+
+    def _digest_of_grads(self) -> int:
+        """A hook that leaves them unlike, as local SGD's does, means the weights to differ."""
+        ours = self._sender.find_parameters().values() if self._has_own_hook else ()
+        grads = [g for g in map(torch_private.grad_of, ours) if g is not None and not g.is_sparse]
+        runs = [grad.detach().flatten()[:RUN].abs().float().cpu().numpy() for grad in grads]
+        return zlib.crc32(b"".join(run.tobytes() for run in runs))
 
     def _arrived(self, parameter: torch.Tensor) -> None:
         # Inside DDP's forward a framework arms DDP by itself, as Lightning's manual steps do.
@@ -101,7 +138,7 @@ class BesideDDP:
             self._due.discard(parameter)
 
     def _refuse(self, outside: list[str], ranks: int) -> None:
-        config, lanes = self._sender.config, self._sender.lanes or self._lanes
+        config, lanes = self._sender.config, self._sender.lanes or self.lanes
         obstacles = {
             f"it does not hold {outside[:1]}, as after unfreezing or adding a layer": outside,
             "it cannot do shard=True": config.shard,

@@ -63,10 +63,17 @@ def row_limits(weights: Mapping[str, torch.Tensor]) -> dict[str, tuple[float, fl
     return {name: limits[id(weight)] for name, weight in weights.items() if id(weight) in limits}
 
 
-def search() -> None:
-    """Also finds the modules that were copied or unpickled, which no hook tells of."""
-    for module in instances(DistributedDataParallel, nn.SyncBatchNorm, AveragedModel, *TABLES):
-        _note(module)
+def search(*kinds: type) -> list[Any]:
+    """Note the modules that were copied or unpickled, which no hook tells of, and find `kinds`."""
+    found = instances(DistributedDataParallel, nn.SyncBatchNorm, AveragedModel, *TABLES, *kinds)
+    for each in found:
+        _note(each)
+    return [each for each in found if isinstance(each, kinds)]
+
+
+def announce(ddp: DistributedDataParallel) -> None:
+    for listener in list(_listeners):
+        listener.ddp_ran(ddp)
 
 
 @functools.cache
@@ -94,5 +101,5 @@ def _note(module: nn.Module | None) -> None:
 
 @torch_private.outside_compiler
 def _before_ddp(ddp: DistributedDataParallel, args: Any) -> None:
-    for listener in list(_listeners) if torch.is_grad_enabled() else ():
-        listener.ddp_ran(ddp)
+    if torch.is_grad_enabled():
+        announce(ddp)

@@ -21,7 +21,6 @@ from ascwfbp.base.errors import MismatchError, name_ranks
 from ascwfbp.compat import torch_private, withheld
 from ascwfbp.compat.devices import Fetch
 from ascwfbp.engine.fingerprints import PHASES, fingerprint
-from ascwfbp.engine.voting.ballots import Ballot, Intent
 from ascwfbp.engine.voting.settler import Array
 from ascwfbp.lanes import Lanes
 from ascwfbp.safeguards import neighbours
@@ -59,6 +58,7 @@ class Replicas:
         """`settings` gives the parameter groups, and which of their keys the update reads."""
         self._find_weights, self._find_settings = weights, settings
         self.masters = Masters()
+        self.may_part = False  # Whether the script means the weights to differ.
         self.reset()
 
     def reset(self) -> None:
@@ -95,33 +95,23 @@ class Replicas:
     def align(self, lanes: Lanes, joined: bool) -> None:
         self._limits.align(lanes, joined)
 
-    def judge(self, lanes: Lanes, ballots: Sequence[Ballot], sums: Array) -> None:
-        if len({ballot.settings for ballot in ballots}) > 1:
+    def judge(self, lanes: Lanes, step: int, digests: Sequence[Sequence[int]], sums: Array) -> None:
+        settings, writes, frozen = (len(set(column)) > 1 for column in zip(*digests, strict=True))
+        if settings:
             self._compare_settings(lanes)
-        self.suspect |= len({ballot.writes for ballot in ballots}) > 1
-        self.freeze_alike = len({ballot.frozen for ballot in ballots}) == 1
+        self.freeze_alike = not frozen
+        if self.may_part:
+            return
+        self.suspect |= writes
         if self._sampled:
-            self.suspect |= self._are_apart(sums, lanes.size, ballots[0].step)
+            self.suspect |= self._are_apart(sums, lanes.size, step)
         self._changes, self._marks = self._written(), self._now
         if self.suspect:
-            self._compare_weights(lanes, ballots[0].step)
+            self._compare_weights(lanes, step)
         self._turn += 1
         self._sampled, self._runs = [], []
         if self._turn <= FIRST_STEPS or self._turn % PERIOD == 0:
             self._take_sample()
-
-    def compare(self, lanes: Lanes, step: int) -> None:
-        """A collective for a step that has no vote, and so sends the signs by themselves."""
-        rows = np.zeros((lanes.size, 3))
-        rows[lanes.rank] = self.digests()
-        message = np.concatenate([rows.ravel(), self.sample()])
-        lanes.combine(torch.from_numpy(message), f"Step {step}, comparing the ranks,")
-        ballots = [
-            Ballot(Intent.STEP, step, settings=settings, writes=writes, frozen=frozen)
-            for settings, writes, frozen in message[: rows.size].astype(int).reshape(-1, 3)
-        ]
-        self.align(lanes, joined=False)
-        self.judge(lanes, ballots, message[rows.size :])
 
     def _are_apart(self, sums: Array, ranks: int, step: int) -> bool:
         mixed, squares, sizes = sums.reshape(3, -1) / ranks

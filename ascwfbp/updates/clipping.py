@@ -26,9 +26,9 @@ def norm_of_parts(sent: Round, norm_type: float, purpose: Sequence[float]) -> to
     parts += [total.values() for total in sent.sparse.values() if lanes.rank == 0]
     rows = torch.zeros(lanes.size, 2 + len(purpose), dtype=torch.float64, device="cpu")
     rows[lanes.rank, 1:] = rows.new_tensor([norm_type, *purpose])
-    gpus = [entry.device for entry in sent.packer.entries if is_gpu(entry.device)]
-    on_nccl = gpus and lanes.streams_can_wait
-    norms = rows.new_zeros(lanes.size, device=gpus[0]) if on_nccl else rows[:, 0]
+    entries = sent.packer.entries if lanes.streams_can_wait else ()
+    on_nccl = next((entry.device for entry in entries if is_gpu(entry.device)), None)
+    norms = rows.new_zeros(lanes.size, device=on_nccl) if on_nccl else rows[:, 0]
     if found := [_norm(part, norm_type).to(norms.device) for part in parts if part.numel()]:
         norms[lanes.rank] = _norm(torch.stack(found), norm_type)
     lanes.wait(lanes.sum_now(rows.view(-1)), what)

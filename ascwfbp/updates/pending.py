@@ -147,7 +147,8 @@ class Pending:
 
     def _withhold(self) -> None:
         with self._lock:
-            tripwire.withhold(p for unit in self._left.values() for p in unit.parameters)
+            if self._left:
+                tripwire.withhold(p for unit in self._left.values() for p in unit.parameters)
 
     def _has_arrived(self, number: int) -> bool:
         return all(map(self._source.has_arrived, self._left[number].transfers))

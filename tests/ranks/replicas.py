@@ -5,6 +5,7 @@
 import contextlib
 import copy
 import itertools
+import warnings
 from unittest import mock
 
 import pytest
@@ -477,12 +478,19 @@ def ranks_that_part_beside_ddp_are_told(job):
         r"on rank 1 differ .* '0\.0\.weight'": lambda m, o: m.module[0][0].weight.data.add_(0.1),
         "'lr' of group 0 is .* but 0.001 on rank 1": lambda m, o: o.param_groups[0].update(lr=1e-3),
     }
-    for message, change in changes.items():
+
+    def own_hook(state, bucket):
+        return default_hooks.allreduce_hook(state, bucket)
+
+    hooks = default_hooks.allreduce_hook, own_hook
+    for (message, change), hook in itertools.product(changes.items(), hooks):
         ddp, optimizer = in_ddp(job)
-        ddp.register_comm_hook(None, default_hooks.allreduce_hook)
+        ddp.register_comm_hook(None, hook)
+        with ddp.join():
+            train(job, ddp, optimizer, steps=range(job.rank))
         if job.rank == 1:
             change(ddp, optimizer)
-        with pytest.raises(ascwfbp.MismatchError, match=rf"\(DDP\).*{message}"):
+        with pytest.raises(ascwfbp.MismatchError, match=rf"\(DDP\).*{message}"), ddp.join():
             train(job, ddp, optimizer, steps=range(6))
         job.close()
 
@@ -497,6 +505,9 @@ def a_hook_of_ddps_may_let_ranks_part(job):
     first = mine.clone()
     torch.distributed.broadcast(first, 0)
     assert torch.allclose(mine, first, atol=1e-3) == (job.rank == 0)
+    optimizer.param_groups[0]["lr"] *= 1 + job.rank
+    with pytest.raises(ascwfbp.MismatchError, match="'lr' of group 0"):
+        train(job, ddp, optimizer)
 
 
 @case
@@ -509,13 +520,39 @@ def a_layer_that_thaws_behind_ddp_is_refused(job):
 
 @case
 def uneven_data_beside_ddp_takes_ddps_join(job):
-    ddp, optimizer = in_ddp(job)
+    in_ddp(job)
     with pytest.raises(RuntimeError, match=r"with model\.join\(\):"):
         ascwfbp.join()
-    with ddp.join():
-        train(job, ddp, optimizer, steps=range(3, 4 if job.rank == 1 else 6))
-    uneven = lambda m, r, s: loss(m, r, s) if r != 1 or s < 4 else None  # noqa: E731
-    assert_same(ddp.module, train(OneProcess(), *fresh(OneProcess()), uneven, range(6)))
+
+
+@like_one_process
+def ddps_join_brings_momentum_and_the_scheduler(job):
+    """In the first epoch rank 1 has no batch, and the optimizer is built inside the join."""
+    model, optimizer, is_alone = layers(), None, isinstance(job, OneProcess)
+    if not is_alone:
+        scripts_all_reduce(job)
+    ddp = model if is_alone else DistributedDataParallel(model)
+    for first, fewest in [(0, 0), (4, 2), (8, 4), (12, 1)]:
+        with warnings.catch_warnings(), contextlib.nullcontext() if is_alone else ddp.join():
+            warnings.filterwarnings("ignore", ".*DistributedDataParallel")
+            if optimizer is None:
+                optimizer = job.wrap(sgd(model.parameters()), model)
+                scheduler = StepLR(optimizer, 1, 0.9)
+            mine = lambda m, r, s: loss(m, r, s) if r != 1 or s < first + fewest else None  # noqa: E731
+            for step in range(first, first + (fewest if job.ranks == [1] else 4)):
+                train(job, ddp, optimizer, mine, [step])
+                scheduler.step()
+    return model
+
+
+@case
+def ddps_join_may_end_an_epoch_for_all(job):
+    ddp, optimizer = in_ddp(job)
+    with pytest.raises(RuntimeError, match="exhausted"), ddp.join(throw_on_early_termination=True):
+        train(job, ddp, optimizer, steps=range(2 + job.rank))
+    optimizer.param_groups[0]["lr"] *= 1 + job.rank
+    with pytest.raises(ascwfbp.MismatchError, match="'lr' of group 0"), ddp.join(enable=False):
+        train(job, ddp, optimizer)
 
 
 class ToHalf:

@@ -43,7 +43,7 @@ class Witness(Protocol):
     def align(self, lanes: Lanes, joined: bool) -> None:
         """A collective before an update, which mends what forwards have changed unlike."""
 
-    def judge(self, lanes: Lanes, ballots: Sequence[Ballot], sums: Array) -> None:
+    def judge(self, lanes: Lanes, step: int, digests: Sequence[Sequence[int]], sums: Array) -> None:
         """A collective on a unanimous turn. Raises alike on every rank."""
 
 
@@ -240,8 +240,9 @@ class Settler:
         checking = sum(ballot.checking for ballot in ballots)
         if self._witness and turn.unanimous and checking >= max(len(vote.active), 1):
             self._witness.align(lanes, joined=ballots[lanes.rank].intent == Intent.JOIN)
-            if checking == len(ballots):
-                self._witness.judge(lanes, ballots, vote.samples)  # While sums travel.
+            if checking == len(ballots):  # While sums travel.
+                digests = [(b.settings, b.writes, b.frozen) for b in ballots]
+                self._witness.judge(lanes, sender.step, digests, vote.samples)
         if turn.needs_round and sender.reducer is not None:
             stale = any(ballot.stale for ballot in ballots)
             standing.summed(sender.reducer.complete(vote.used, stale), vote.arrived)
