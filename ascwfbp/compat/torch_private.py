@@ -269,6 +269,34 @@ def never_compiled(function: F) -> F:
     return function
 
 
+def break_graph() -> None:
+    """End the graph that Dynamo is tracing, if any, unless the script has forbidden that."""
+    if torch.compiler.is_dynamo_compiling() and _may_break_graph():
+        torch._dynamo.graph_break()
+
+
+def _may_break_graph() -> bool:
+    tracing = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    return not (tracing.one_graph or getattr(tracing, "error_on_graph_break", False))
+
+
+vars(_may_break_graph)["_dynamo_marked_constant"] = True  # Dynamo calls it, and traces nothing.
+never_compiled(break_graph)
+
+
+def compiled_inside(module: object) -> torch.nn.Module | None:
+    """The module that this one compiles, if it is a result of `torch.compile`."""
+    return vars(module).get("_modules", {}).get("_orig_mod")  # type: ignore[no-any-return]
+
+
+def is_compiled_in_place(module: torch.nn.Module) -> bool:
+    return module._compiled_call_impl is not None
+
+
+def compiled_class() -> type:
+    return torch._dynamo.OptimizedModule
+
+
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
 

@@ -20,6 +20,8 @@ from ascwfbp.compat import torch_private
 class Listener(Protocol):
     def ddp_ran(self, ddp: DistributedDataParallel) -> None: ...
 
+    def was_compiled(self, module: nn.Module) -> None: ...
+
 
 TABLES = nn.Embedding, nn.EmbeddingBag
 
@@ -27,6 +29,7 @@ averages: weakref.WeakSet[AveragedModel] = weakref.WeakSet()
 _tables: weakref.WeakSet[Any] = weakref.WeakSet()
 _listeners: weakref.WeakSet[Listener] = weakref.WeakSet()
 _ddps: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_compiled: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _batch_norms: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
 
@@ -36,9 +39,11 @@ def instances(*kinds: type) -> list[Any]:
 
 
 def listen(listener: Listener) -> None:
-    """Tell it of each training forward of any DDP, whenever that is built."""
+    """Tell it of each training forward of any DDP, and of each module given to `torch.compile`."""
     _start()
     _listeners.add(listener)
+    for module in list(_compiled):
+        listener.was_compiled(module)
 
 
 def has_ddp() -> bool:
@@ -65,9 +70,12 @@ def row_limits(weights: Mapping[str, torch.Tensor]) -> dict[str, tuple[float, fl
 
 def search(*kinds: type) -> list[Any]:
     """Note the modules that were copied or unpickled, which no hook tells of, and find `kinds`."""
-    found = instances(DistributedDataParallel, nn.SyncBatchNorm, AveragedModel, *TABLES, *kinds)
+    noted = DistributedDataParallel, nn.SyncBatchNorm, AveragedModel, *TABLES
+    found = instances(*noted, torch_private.compiled_class(), *kinds)
     for each in found:
         _note(each)
+        if (inner := torch_private.compiled_inside(each)) is not None:
+            _compiled.add(inner)
     return [each for each in found if isinstance(each, kinds)]
 
 
@@ -85,6 +93,10 @@ def _start() -> None:
 def _registered(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     _note(parent)
     _note(child)
+    if child is not None and isinstance(parent, torch_private.compiled_class()):
+        _compiled.add(child)
+        for listener in list(_listeners):
+            listener.was_compiled(child)
 
 
 def _note(module: nn.Module | None) -> None:

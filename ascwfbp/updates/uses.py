@@ -13,6 +13,7 @@ from torch import nn
 from ascwfbp.compat import devices, torch_private
 from ascwfbp.profiler.recorder import Recorder
 from ascwfbp.updates import tripwire
+from ascwfbp.updates.blocks import blocks_of
 
 LEARNING_STEPS = 2
 
@@ -24,13 +25,27 @@ class Hook:
         self._callback = callback
         self.remove = torch_private.hook_before_forward(modules, self)
 
+    @torch_private.never_compiled
     def __call__(self, module: nn.Module, args: Any) -> None:
         if not torch.compiler.is_compiling():
-            self._callback()
+            _call_uncompiled(self._callback)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """In a copy or a pickle of the model it becomes `{}.get`, which hands `args` back."""
         return getattr, ({}, "get")
+
+
+@torch_private.outside_compiler
+def _call_uncompiled(callback: Callable[[], object]) -> None:
+    callback()
+
+
+class _GraphBreak(Hook):
+    """Dynamo then runs the module's other hooks, and compiles its forward by itself."""
+
+    @torch_private.never_compiled
+    def __call__(self, module: nn.Module, args: Any) -> None:
+        torch_private.break_graph()
 
 
 class Uses:
@@ -50,13 +65,21 @@ class Uses:
         self._called: set[int] = set()
         self._streams: set[object] = set()
         self._steps_left = 0
+        self._blocks: dict[nn.Module, Hook] = {}  # Those of a model that is compiled as a whole.
+
+    def was_compiled(self, module: nn.Module) -> None:
+        """It may be the model, a part of it, a module around it, or none of these."""
+        for block in blocks_of(self._model, module):
+            if block not in self._blocks:
+                self._blocks[block] = _GraphBreak([block], torch_private.break_graph)
 
     def learn(self) -> None:
         """Begins after a step, so that a copy of the model made during set-up has no hooks."""
-        self.close()
+        self._unhook()
         self.guards, self._recorder, self._steps_left = {}, None, LEARNING_STEPS
         self._called, self._streams = set(), set()
-        traced = {id(m) for whole in self._compiled() for m in whole.modules() if m is not whole}
+        graphs = [*self._compiled(), *self._blocks]
+        traced = {id(m) for whole in graphs for m in whole.modules() if m is not whole}
         self._hooks = [
             Hook([module], functools.partial(self._note_call, id(module)))
             for module in self._model.modules()
@@ -66,7 +89,7 @@ class Uses:
     def step_ended(self, recorder: Recorder | None, parameters: Mapping[str, torch.Tensor]) -> None:
         self._steps_left -= 1
         if self._steps_left == 0:
-            self.close()
+            self._unhook()
             self.guards = self._find_guards()
             ran = (module for module in self._model.modules() if id(module) in self._called)
             self.encoders = [module for module in ran if isinstance(module, nn.TransformerEncoder)]
@@ -83,12 +106,17 @@ class Uses:
                     stacklevel=2,
                 )
         if self._steps_left <= 0 and recorder is not self._recorder:
-            self.close()
+            self._unhook()
             self._recorder = recorder
             if recorder is not None:
                 self._hooks = list(self._timers(recorder, parameters))
 
     def close(self) -> None:
+        self._unhook()
+        while self._blocks:
+            self._blocks.popitem()[1].remove()
+
+    def _unhook(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
 

@@ -60,7 +60,7 @@ class Adapter:
         self._synchronized = ""  # The last call that made the gradients final, in this step.
         self._saved_grads: dict[torch.Tensor, torch.Tensor | None] | None = None
         self._whole_steps = 0
-        uses = None if model is None else Uses(model, registry.modules)
+        uses = self._uses = None if model is None else Uses(model, registry.modules)
         self.updater = Updater(type(original), uses, config.shard)
         self.fusing, self.reports = Fusing(), Reports()
         extensions: list[Extension] = [SameData(), self.updater, self.fusing, self.reports]
@@ -86,6 +86,9 @@ class Adapter:
         join.register(wrapper, join.Member(self.engine, original, replicas, self._beside, averages))
         if not self.engine.sender.is_alone:
             neighbours.listen(self)
+            inside = () if model is None else model.modules()
+            for module in filter(torch_private.is_compiled_in_place, inside):
+                self.was_compiled(module)
 
     @property
     def wrapper(self) -> torch.optim.Optimizer:
@@ -167,6 +170,10 @@ class Adapter:
     def ddp_ran(self, ddp: torch.nn.parallel.DistributedDataParallel) -> None:
         if self.close.alive and self._beside.ran(ddp):
             self._looks.refresh()
+
+    def was_compiled(self, module: torch.nn.Module) -> None:
+        if self.close.alive and self._uses is not None:
+            self._uses.was_compiled(module)
 
     def _reduce(self, intent: Intent, deliver: bool = True, check: bool = False) -> Round | None:
         if not self.close.alive:
