@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import resource
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +16,10 @@ from numpy.typing import NDArray
 
 from ascwfbp.compat.devices import Clock, Mark, is_gpu
 from ascwfbp.profiler.rows import Touches
-from ascwfbp.solver import Gradient, Workload
+from ascwfbp.solver import Gradient, Network, Workload
 
 Array = NDArray[np.float64]
+USUAL_FAULTS = 500  # So many more page faults than in the best step, or a quarter more, are usual.
 
 
 class Table(NamedTuple):
@@ -27,6 +32,8 @@ class _Step:
     """One cycle. It begins when a reduction ends, a moment that all ranks share."""
 
     began: Mark
+    faults: int  # Of this process, until then.
+    preempted_seconds: float  # Of this thread, likewise.
     updated: Mark | None = None
     computed: Mark | None = None
     ready: dict[str, Mark] = field(default_factory=dict)
@@ -55,7 +62,8 @@ class Recorder:
         now = self.clock.now()
         if self._steps:
             self._steps[-1].computed = now
-        self._steps.append(_Step(now))
+        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        self._steps.append(_Step(now, faults, _preempted_seconds()))
 
     def update_ended(self) -> None:
         if self._steps:
@@ -93,13 +101,24 @@ class Recorder:
         readers = [step.reader for step in self._steps if step.reader]
         return self._reads_norm, readers[-1] if 2 * len(readers) > len(self._steps) else ""
 
+    def preempted_seconds(self) -> float:
+        """For how much of a step the thread could have run, had the lanes' threads left it a core."""
+        seconds = np.diff([step.preempted_seconds for step in self._steps])
+        return (
+            0.0 if is_gpu(self.clock.device) or not seconds.size else max(np.median(seconds), 0.0)
+        )
+
     def packed(self, seconds: float) -> None:
         self._pack_seconds.append(seconds)
 
     def times(self, names: list[str]) -> Array:
-        """A row for each step: update's end, backward's end, packing, ready and needed times."""
+        """A row for each step: update's end, backward's end, packing, ready and needed times.
+
+        The heap still grows in some early steps, whose new pages can double their time. They take
+        the times of the others.
+        """
         packing = 0.0 if is_gpu(self.clock.device) else float(np.median(self._pack_seconds))
-        return np.array(
+        rows = np.array(
             [
                 [
                     self._since(step, step.updated),
@@ -112,6 +131,9 @@ class Recorder:
                 if step.computed is not None
             ]
         )
+        usual = self._usual()
+        rows[~usual] = np.resize(rows[usual], rows[~usual].shape)
+        return rows
 
     def tables(self, most: Callable[[torch.Tensor], object]) -> dict[str, Table]:
         """`most` raises each of some numbers to its largest over the ranks."""
@@ -122,14 +144,30 @@ class Recorder:
         tied = {name: Table(size, shared[name]) for name, size in rests.items() if shared[name]}
         return tied | {name: Table(size) for name, size in self._touches.sent_bytes(most).items()}
 
+    def _usual(self) -> NDArray[np.bool_]:
+        faults = np.diff([step.faults for step in self._steps])
+        return faults <= 1.25 * min(faults, default=0) + USUAL_FAULTS
+
     def _shared_at(self, name: str) -> float:
-        times = [
-            self._since(step, step.shared[name]) for step in self._steps if name in step.shared
-        ]
+        steps = [step for step in itertools.compress(self._steps, self._usual()) if step.shared]
+        times = [self._since(step, step.shared.get(name)) for step in steps]
         return float(np.median(times or [0]))
 
     def _since(self, step: _Step, mark: Mark | None) -> float:
         return 0.0 if mark is None else self.clock.between(step.began, mark)
+
+
+def _preempted_seconds() -> float:
+    with contextlib.suppress(OSError):  # Only Linux tells.
+        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) * 1e-9
+    return 0.0
+
+
+def with_sending(workload: Workload, network: Network, preempted_seconds: float) -> Workload:
+    """That time is put down to the bytes that the link can carry during backward."""
+    wire = network.link(workload.bytes)
+    beside = workload.bytes * min(workload.backward_seconds / wire, 1.0) if wire else 0.0
+    return replace(workload, send_seconds_per_byte=preempted_seconds / beside if beside else None)
 
 
 def summarise(times: Array, sizes: dict[str, int], tables: dict[str, Table]) -> Workload:

@@ -52,14 +52,15 @@ def in_halves(groups: Schedule, workload: Workload, network: Network, lanes: int
     """The same all-reduces, with those split for which the simulator finds that it pays.
 
     It splits those that forward needs last, or that are ready first, and then tries each alone.
-    Halves get the last lane to themselves. Behind an all-reduce, Gloo's two directions would fall
-    out of step, which left a quarter of the link idle.
+    Halves get the last half of the lanes to themselves. Behind an all-reduce, Gloo's two directions
+    would fall out of step, which left a quarter of the link idle.
     """
 
     def split(chosen: Container[int]) -> Schedule:
-        turns = itertools.cycle(range(max(lanes - 1, 1)))
+        first = min(lanes - lanes // 2, lanes - 1)
+        turns, halves = itertools.cycle(range(first or 1)), itertools.cycle(range(first, lanes))
         transfers = tuple(
-            Transfer(t.slices, lanes - 1, "halves", needed_at="forward")
+            Transfer(t.slices, next(halves), "halves", needed_at="forward")
             if number in chosen
             else Transfer(t.slices, next(turns), needed_at="forward")
             for number, t in enumerate(groups.transfers)

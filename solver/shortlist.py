@@ -15,7 +15,7 @@ from ascwfbp.solver.hosts import by_cheaper_way
 from ascwfbp.solver.network import Network
 from ascwfbp.solver.robust import scaled, solve_robustly
 from ascwfbp.solver.rows import chosen_tables, with_rows
-from ascwfbp.solver.schedule import Schedule
+from ascwfbp.solver.schedule import MAX_LANES, Schedule
 from ascwfbp.solver.simulator import simulate
 from ascwfbp.solver.split import dealt, split_large, split_large_tensors
 from ascwfbp.solver.strategies import solve
@@ -35,12 +35,14 @@ def shortlist(
     overlap: bool,
     shard: bool,
     budget_seconds: float,
+    spare_lanes: bool = False,
 ) -> list[Schedule]:
     """At most four, with the cost model's favourite first and plain buckets last.
 
     They differ where the model is least sure: in how many groups there are, in how much of the
     traffic waits for the next forward, and in whether rows and reducing by hosts pay, which the
-    last does without. A strategy other than "optimal" has no rivals.
+    last does without. A strategy other than "optimal" has no rivals. With `spare_lanes`, halves
+    may have as many lanes again.
     """
     if strategy != "optimal":
         named = solve(workload, network, strategy, lanes)
@@ -55,7 +57,7 @@ def shortlist(
         bound = plans[0].lower_bound_seconds
         plans.append(sharded(makers.plain_buckets(12), overlap))
     else:
-        plans = makers.overlapped() if overlap else []
+        plans = makers.overlapped(spare_lanes) if overlap else []
         bound = (cycle_lower_bound if plans else lower_bound)(workload, network)
         plans = plans or makers.same_step()
         if chosen_tables(workload, makers.network):
@@ -99,14 +101,17 @@ class _Makers:
             lambda makers: makers.plain_buckets(28),
         )
 
-    def overlapped(self) -> list[Schedule]:
+    def overlapped(self, spare_lanes: bool) -> list[Schedule]:
         """None at all if the model sees no gain in it."""
         makers: list[Callable[[_Makers], Schedule]]
         makers = [
             partial(_Makers.cycle, lanes=count) for count in self.counts(self.few, self.few // 2)
         ]
         if self.workload.reads == "norm":
-            makers = [partial(_Makers.cycle, lanes=self.most), _Makers.halved_buckets]
+            count = self.lanes or min(self.max_lanes * (1 + spare_lanes), MAX_LANES)
+            makers = [
+                partial(make, lanes=count) for make in (_Makers.cycle, _Makers.halved_buckets)
+            ]
         plans = self._with_rows(*makers)
         if not plans[0].overlaps:
             return []
@@ -143,8 +148,8 @@ class _Makers:
         # What the model awaits for free in step() may be late. Forward is the place to wait.
         return dealt(_deferred(plan) if plan.overlaps else plan, lanes)
 
-    def halved_buckets(self) -> Schedule:
-        return in_halves(self.plain_buckets(12), self.workload, self.network, self.most)
+    def halved_buckets(self, lanes: int) -> Schedule:
+        return in_halves(self.plain_buckets(12), self.workload, self.network, lanes)
 
     def plain_buckets(self, share: int) -> Schedule:
         sizes = [(gradient.name, gradient.bytes) for gradient in self.workload.gradients]

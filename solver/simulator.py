@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from ascwfbp.solver.training_thread import Arrival, TrainingThread
 from ascwfbp.solver.workload import Workload
 
 NORM_PASSES = 2  # To measure and scale the gradients takes about as long as packing them twice.
+LEAST_SPEED = 0.5  # The system gives the training thread at least its even share of a core.
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ def _cycle(schedule: Schedule, workload: Workload, network: Network) -> Timeline
     ready, needed, backward_end = workload.within_cycle()
     link = _Link(schedule, network)
     spans = link.send(transfers, _packed(schedule, workload, ready.tolist()))
-    thread = TrainingThread(backward_end)
+    thread = TrainingThread(backward_end, _busy_speed(workload, network))
     thread.wait_until(backward_end + network.alone(0))
     gathers: list[Span] = []
     update = workload.update_seconds
@@ -108,6 +110,7 @@ def _cycle(schedule: Schedule, workload: Workload, network: Network) -> Timeline
     else:
         if schedule.halved:
             gathers = _gather(transfers, "halves", [thread.now] * len(transfers), link)
+            gathers = _sharing_evenly(transfers, gathers, network)
         updates = _shares(_completed_bytes(schedule, gathers or spans), update)
 
     needed_at = dict(zip((g.name for g in workload.gradients), needed.tolist(), strict=True))
@@ -135,6 +138,28 @@ def _cycle(schedule: Schedule, workload: Workload, network: Network) -> Timeline
         workload.forward_seconds + delay,
         backward_end + delay,
     )
+
+
+def _busy_speed(workload: Workload, network: Network) -> float:
+    sending = (workload.send_seconds_per_byte or 0.0) * workload.bytes
+    return max(1 - sending / (network.link(workload.bytes) or math.inf), LEAST_SPEED)
+
+
+def _sharing_evenly(
+    transfers: Sequence[Transfer], gathers: list[Span], network: Network
+) -> list[Span]:
+    """These all start at once, so none has the link to itself while another lane has work."""
+    carried, depths = dict.fromkeys({t.lane for t in transfers}, 0.0), {}
+    for number, transfer in reversed(list(enumerate(transfers))):
+        if transfer.collective == "halves":
+            way = network.for_algorithm(transfer.algorithm)
+            carried[transfer.lane] += way.link(network.equivalent_bytes(transfer))
+            depths[number] = carried[transfer.lane]
+    spans = list(gathers)
+    for number, depth in depths.items():
+        end = spans[number].ready_seconds + sum(min(depth, all_) for all_ in carried.values())
+        spans[number] = replace(spans[number], end_seconds=max(end, spans[number].end_seconds))
+    return spans
 
 
 def _update_and_gather(

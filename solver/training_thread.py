@@ -20,8 +20,9 @@ class Arrival:
 
 
 class TrainingThread:
-    def __init__(self, now: float) -> None:
-        self.now = now
+    def __init__(self, now: float, busy_speed: float = 1.0) -> None:
+        """It works at `busy_speed` until `busy_until`, since the link's traffic shares its core."""
+        self.now, self.busy_until, self._busy_speed = now, now, busy_speed
         self.waits: list[tuple[float, float]] = []
         self._travelling: deque[Arrival] = deque()
         self._arrived: list[Arrival] = []
@@ -29,7 +30,8 @@ class TrainingThread:
         self._updated: set[int] = set()
 
     def work(self, seconds: float) -> float:
-        self.now += seconds
+        slowed = min(max(self.busy_until - self.now, 0.0), seconds / self._busy_speed)
+        self.now += seconds + slowed * (1 - self._busy_speed)
         return self.now
 
     def wait_until(self, seconds: float) -> None:
@@ -40,6 +42,7 @@ class TrainingThread:
     def expect(self, arrivals: list[Arrival]) -> None:
         self._travelling = deque(sorted(arrivals, key=lambda arrival: arrival.end_seconds))
         self._by_need = deque(sorted(arrivals))
+        self.busy_until = max((arrival.end_seconds for arrival in arrivals), default=self.now)
 
     def finish_due(self, seconds: float) -> None:
         """Take in all that is due by then. While that blocks, update what else has arrived."""

@@ -55,6 +55,8 @@ class Workload(Document):
 
     A group of m bytes can leave `pack_seconds_per_byte * m` after its last gradient is ready.
     `reads` is what the script needs of the mean before each update: its "norm", or its "values".
+    `send_seconds_per_byte` is the processor time that an all-reduce takes from what runs beside it.
+    Backward's times include that already.
     """
 
     KIND: ClassVar[str] = "workload"
@@ -67,6 +69,7 @@ class Workload(Document):
     update_seconds: float = 0.0
     pack_seconds_per_byte: float = 0.0
     reads: str | None = field(default=None, metadata=OPTIONAL)
+    send_seconds_per_byte: float | None = field(default=None, metadata=OPTIONAL)
 
     def __post_init__(self) -> None:
         checks.store(
@@ -79,6 +82,10 @@ class Workload(Document):
                 self.pack_seconds_per_byte, "pack_seconds_per_byte"
             ),
         )
+        if (sending := self.send_seconds_per_byte) is not None:
+            checks.store(
+                self, send_seconds_per_byte=checks.amount(sending, "send_seconds_per_byte")
+            )
         if self.reads not in (None, "norm", "values"):
             raise ValueError(f"unknown reads {checks.show(self.reads)}: use norm or values")
         names: set[str] = set()
@@ -96,7 +103,8 @@ class Workload(Document):
 
     @property
     def format_version(self) -> int:
-        return 2 if self.reads or any(g.touched_bytes is not None for g in self.gradients) else 1
+        has_tables = any(gradient.touched_bytes is not None for gradient in self.gradients)
+        return 2 if has_tables or self.reads or self.send_seconds_per_byte is not None else 1
 
     @property
     def bytes(self) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import socket
+import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -15,7 +16,7 @@ from ascwfbp.engine.config import Config
 from ascwfbp.lanes import Lanes
 from ascwfbp.lanes.probe import measure_network
 from ascwfbp.profiler import network
-from ascwfbp.profiler.recorder import Recorder, summarise
+from ascwfbp.profiler.recorder import Recorder, summarise, with_sending
 from ascwfbp.solver import Network, Schedule, Workload
 from ascwfbp.solver.shortlist import shortlist
 
@@ -57,8 +58,9 @@ def take_survey(
         times[:] = recorder.times(list(sizes))
     except Exception:  # The other ranks are waiting for this one's times, so it sends some.
         times[:] = np.inf
-    mine = socket.gethostname(), float(np.median(times[:, 1])), *recorder.habit()
-    hosts, compute, norms, readers = zip(*lanes.pool(mine, "Sharing the profile"), strict=True)
+    mine = socket.gethostname(), float(np.median(times[:, 1])), recorder.preempted_seconds()
+    rows = lanes.pool((*mine, *recorder.habit()), "Sharing the profile")
+    hosts, compute, preempted, norms, readers = zip(*rows, strict=True)
     reader = next(filter(None, readers), "")
     reads = "values" if reader else "norm" if any(norms) else None
     lanes.combine(torch.from_numpy(times), "Sharing the profile", dist.ReduceOp.MAX)
@@ -78,6 +80,7 @@ def take_survey(
             raise RuntimeError("a rank could not time its steps")
         workload = replace(summarise(times, sizes, tables), reads=reads)
         found = known.network if known else network.fit(samples, lanes.size, by_hosts, teams)
+        workload = with_sending(workload, found, statistics.fmean(preempted))
         if config.shard:  # The solver takes the time of the whole update, and a rank did a part.
             workload = replace(workload, update_seconds=workload.update_seconds * lanes.size)
         candidates = shortlist(
@@ -89,6 +92,7 @@ def take_survey(
             overlap=config.overlap,
             shard=config.shard,
             budget_seconds=CANDIDATE_SECONDS,
+            spare_lanes=lanes.transports[device.type] != "nccl",
         )
         return [document.to_json() for document in (workload, found, *candidates)]
 
