@@ -1,6 +1,7 @@
 """The most memory that a rank holds under Adam, with `shard=True` and with DDP.
 
-Four new ranks on loopback for each trial, since a process's peak never falls.
+Four new ranks on loopback for each trial, since a process's peak never falls. With `--models`, it
+is the benchmark's jobs on 2 hosts at 1 Gb/s, with and without `overlap=`.
 """
 
 from __future__ import annotations
@@ -17,19 +18,22 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import ascwfbp
-from experiments.harness.driver import progress
+from experiments.harness.driver import launch, progress
 from experiments.harness.environment import peak_bytes
 from experiments.harness.rounds import interleave
+from experiments.harness.trials import PEERS as BENCHMARK_PEERS
+from experiments.suites.memory import IMPORTS, SETTLED_STEPS
 from experiments.tables.markdown import spread, table
+from experiments.workloads.catalog import HUGGING_FACE_MODELS, MODELS
 
-RANKS, WIDTH, SETTLED_STEPS, TRIAL_SECONDS = 4, 1024, 4, 600
+RANKS, WIDTH, TRIAL_SECONDS = 4, 1024, 600
 PEERS = SHARDED, DDP, DDP_VIEWS = ("`shard=True`", "DDP", "DDP with `gradient_as_bucket_view`")
 
 
 def train(rank: int, store: str, peer: str, layers: int) -> float:
     """The peak above that of the imports, in model sizes. Ours includes all of its tuning."""
     torch.set_num_threads(1)
-    for module in ("scipy.optimize", "torch._dynamo", "ascwfbp.frontends.optimizer.optimizer"):
+    for module in IMPORTS:
         importlib.import_module(module)
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=RANKS)
     before = peak_bytes()
@@ -59,11 +63,24 @@ def trial(peer: str, layers: int) -> float:
     return peak
 
 
+def benchmark_row(model: str, rounds: int) -> dict[str, str]:
+    def measure(peer: str) -> float:
+        return float(launch("memory", 2, {"model": model, "peer": peer}))
+
+    peaks = interleave(("ddp", "ours", "ours-overlap"), measure, rounds)
+    cells = {BENCHMARK_PEERS[peer].title: spread(some, 2) for peer, some in peaks.items()}
+    return {"Model": MODELS[model].title, **cells}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m experiments.peak_memory", description=__doc__)
     parser.add_argument("--layers", type=int, choices=range(1, 1000), default=48, metavar="N")
     parser.add_argument("--rounds", type=int, choices=range(1, 1000), default=5, metavar="N")
+    parser.add_argument("--models", nargs="+", choices=HUGGING_FACE_MODELS)
     args = parser.parse_args()
+    if args.models:
+        print(table([benchmark_row(model, args.rounds) for model in args.models]))
+        return
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     peaks = interleave(PEERS, lambda peer: trial(peer, args.layers), args.rounds)
     print(table([{peer: spread(some, 2) for peer, some in peaks.items()}]))

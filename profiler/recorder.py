@@ -102,7 +102,7 @@ class Recorder:
         return self._reads_norm, readers[-1] if 2 * len(readers) > len(self._steps) else ""
 
     def preempted_seconds(self) -> float:
-        """For how much of a step the thread could have run, had the lanes' threads left it a core."""
+        """For how long in a step the thread was ready to run, but another had its core."""
         seconds = np.diff([step.preempted_seconds for step in self._steps])
         return (
             0.0 if is_gpu(self.clock.device) or not seconds.size else max(np.median(seconds), 0.0)

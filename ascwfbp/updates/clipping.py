@@ -57,5 +57,7 @@ def _norm(part: torch.Tensor, norm_type: float) -> torch.Tensor:
     if norm_type == math.inf:  # torch's own is many times slower on the CPU.
         return torch.maximum(part.amax(), -part.amin()).double()
     wide = torch.promote_types(part.dtype, torch.float32)
+    if norm_type == 2 and part.dtype == wide and part.is_cpu:  # Likewise.
+        return part.flatten().dot(part.flatten()).double().sqrt()
     norm: torch.Tensor = torch.linalg.vector_norm(part, norm_type, dtype=wide)
     return norm.double()

@@ -102,7 +102,7 @@ class Uses:
             elif not self.guards:
                 warnings.warn(
                     "overlap= has no effect, since no module with parameters was seen to run. "
-                    "Call modules as module(x), and compile a model's blocks, not the whole.",
+                    "Call modules as module(x), and compile the model, not a function around it.",
                     stacklevel=2,
                 )
         if self._steps_left <= 0 and recorder is not self._recorder:

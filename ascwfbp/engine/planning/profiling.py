@@ -72,7 +72,7 @@ def take_survey(
     else:
         size = sum(sizes.values())
         count, samples = _measure(lanes, config, device, open_lanes, size, max(compute))
-        by_hosts = measure_network(lanes, device, count, size, True)
+        by_hosts = measure_network(lanes, device, count, _largest_message(size), True)
         teams = len(lanes.teams) if by_hosts else 0
 
     def plan() -> list[str]:
@@ -110,6 +110,12 @@ def take_survey(
     return Survey(workload, found, candidates, hosts, compute, reader, count)
 
 
+def _largest_message(model_bytes: int) -> int:
+    """One on each lane should take at most half the model's memory."""
+    is_roomy = model_bytes >= 2 * USUAL_LANES * network.LARGEST_BYTES
+    return model_bytes if is_roomy else min(model_bytes, network.LARGEST_BYTES // 4)
+
+
 def _measure(
     lanes: Lanes,
     config: Config,
@@ -125,7 +131,7 @@ def _measure(
     count = config.lanes or USUAL_LANES
     while True:
         open_lanes(count)
-        samples = measure_network(lanes, device, count, size)
+        samples = measure_network(lanes, device, count, _largest_message(size))
         is_fixed = config.lanes or count >= MOST_LANES or lanes.transports[device.type] == "nccl"
         backward = BACKWARD_SHARE * compute_seconds
         if is_fixed or not network.needs_more_lanes(samples, count, size, backward):

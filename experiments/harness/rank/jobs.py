@@ -65,12 +65,12 @@ def clock() -> float:
     return time.perf_counter()
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory(below_bytes: int = 2**25) -> None:
     """As a GPU's allocator does. Otherwise luck decides which peer pays for new pages."""
     trim_threshold, mmap_threshold = -1, -3
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(trim_threshold, 2**30)
-        mallopt(mmap_threshold, 2**25)
+        mallopt(mmap_threshold, below_bytes)
 
 
 def build_job(name: str, rank: int, settings: Settings) -> Job:
@@ -85,7 +85,7 @@ def build_job(name: str, rank: int, settings: Settings) -> Job:
     if tensors := MODELS[name].tensors:
         job = Job(networks.Crumbs(tensors), sgd, [(torch.tensor(rank + 1.0),)])
     elif name in HUGGING_FACE_MODELS:
-        _keep_freed_memory()
+        keep_freed_memory()
         model, batches = hugging_face.build(name, data)
         fused = functools.partial(torch.optim.AdamW, lr=1e-4, fused=True)
         job = Job(model, fused, list(batches), max_norm=1.0)

@@ -115,15 +115,18 @@ def _finish(job: Job, trial: Trial) -> None:
 
 
 def _time(job: Job, trial: Trial, barrier: Barrier) -> Outcome:
+    """An overlapped step leaves work to the next, so the first timed one must inherit as much."""
     tuning = False
     barrier()
-    began, cpu_began = clock(), time.process_time()
     with contextlib.nullcontext() if PEERS[trial.peer].library == "ascwfbp" else lifted():
+        if PEERS[trial.peer].overlap:
+            job.step()
+        began, cpu_began = clock(), time.process_time()
         for _ in range(trial.steps):
             job.step()
             tuning |= _is_tuning(job)
-    _finish(job, trial)
     seconds, cpu_seconds = clock() - began, time.process_time() - cpu_began
+    _finish(job, trial)
     barrier()  # What follows must not take a core from a rank that is still being timed.
     weights = [_local(weight.detach()).sum().item() for weight in job.model.parameters()]
     states = getattr(job.optimizer, "optim", job.optimizer).state.values()  # ZeRO wraps another.

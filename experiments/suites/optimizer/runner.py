@@ -23,7 +23,7 @@ from experiments.workloads.catalog import MODELS, REAL_MODELS
 Target = Ranks | Simulator
 Wanted = dict[str, list[str]]  # The peers of each experiment that has this cell.
 MOST_STEPS = 40
-OVERLAPPED_STEPS = 10  # At least, since the last step's transfers overlap nothing.
+OVERLAPPED_STEPS = 6  # At least, since how much one leaves to the next varies.
 # Where the sweeps start. The bucket is for gradients of full size.
 FIRST_BUCKET_MIB, FIRST_CYCLE_MS = 20.0, 8.0
 

@@ -1,0 +1,34 @@
+"""A rank's side of `experiments.peak_memory --models`: one peer's job, in a new process."""
+
+from __future__ import annotations
+
+import importlib
+
+from experiments.harness.environment import peak_bytes
+from experiments.harness.rank import timing
+from experiments.harness.rank.jobs import build_job, keep_freed_memory
+from experiments.harness.rank.peers import distribute
+from experiments.harness.trials import Settings, Trial
+
+IMPORTS = "scipy.optimize", "torch._dynamo", "ascwfbp.frontends.optimizer.optimizer"
+SETTLED_STEPS = 4
+
+
+def main(model: str, peer: str) -> float:
+    """The larger of the ranks' peaks above that of the imports, in model sizes."""
+    rank, _ = timing.join()
+    for module in IMPORTS:
+        importlib.import_module(module)
+    job = build_job(model, rank, Settings())
+    size, built = sum(p.nbytes for p in job.model.parameters()), peak_bytes()
+    keep_freed_memory(2**16)  # Holes in the heap would make the peak vary by half.
+    distribute(job, Trial(model, peer, SETTLED_STEPS), Settings())
+    while getattr(job.optimizer, "tuning", False):
+        job.step()
+    for _ in range(SETTLED_STEPS):
+        job.step()
+    return timing.slowest(1 + (peak_bytes() - built) / size)
+
+
+if __name__ == "__main__":
+    timing.answer(main)
