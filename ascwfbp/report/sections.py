@@ -11,9 +11,11 @@ from ascwfbp.report.advice import LEAST_GAIN, Advice
 from ascwfbp.report.diagnosis import Diagnosis
 from ascwfbp.report.what_if import Job
 from ascwfbp.report.words import gradients, milliseconds, plain, rank_name
+from ascwfbp.solver import Workload
 
 SHOWN_RANKS, SHOWN_TABLES = 8, 6
 MODEL_TOLERANCE = 0.25
+FEW_GRADIENTS, AT_ONCE = 8, 0.85
 
 
 @dataclass(frozen=True)
@@ -167,9 +169,19 @@ def _plan(observation: Observation, job: Job) -> Section:
             f"overlap= cannot help this script: {plain(observation.reader)} needs the whole mean "
             "gradient before each update."
         )
+    if _come_at_once(job.workload):
+        sentences.append(
+            "The gradients appear almost at once, so little can travel beside backward. If the "
+            "model is compiled as one graph, pass overlap=model and leave fullgraph out."
+        )
     if abs(measured - predicted) > MODEL_TOLERANCE * measured:
         sentences.append("They are far apart, so take the simulated figures as rough.")
     return Section("The plan (simulated)", (*sentences,), (*rows,), "<<>>")
+
+
+def _come_at_once(workload: Workload) -> bool:
+    ready = [gradient.ready_seconds for gradient in workload.gradients]
+    return len(ready) > FEW_GRADIENTS and ready[0] > AT_ONCE * ready[-1]
 
 
 def _tuner(observation: Observation) -> Section:

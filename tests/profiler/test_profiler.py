@@ -1,11 +1,13 @@
 """The profiler recovers a known network and workload from noisy timings."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
-from ascwfbp.profiler import network
+from ascwfbp.profiler import network, recorder
 from ascwfbp.profiler.recorder import summarise
 from ascwfbp.solver import Gradient, Network, Workload, simulate, solve, solve_robustly
 
@@ -86,3 +88,25 @@ def test_a_robust_plan_is_near_the_optimum_and_better_on_a_slower_link():
         simulate(robust, workload, slower).step_seconds
         < simulate(plain, workload, slower).step_seconds
     )
+
+
+def test_steps_that_grew_the_heap_take_the_times_of_the_others(monkeypatch):
+    faults, ends = iter([0, 9000, 9010, 15000, 21000, 21300]), [0, 9, 10, 17, 25, 27]
+    usage = lambda _: SimpleNamespace(ru_minflt=next(faults))  # noqa: E731
+    monkeypatch.setattr(recorder.resource, "getrusage", usage)
+    found = recorder.Recorder(torch.device("cpu"), {}, [])
+    found.clock = SimpleNamespace(
+        now=iter(ends).__next__, between=lambda a, b: b - a, device=found.clock.device
+    )
+    for _ in ends:
+        found.packed(0.0)
+        found.reduction_ended()
+    assert found.times([])[:, 1].tolist() == [1, 1, 2, 1, 2]
+
+
+@pytest.mark.parametrize(("wire", "per_byte"), [(0.1, 2e-5), (0.4, 4e-5)])
+def test_lost_time_is_put_down_to_the_bytes_that_fit_beside_backward(wire, per_byte):
+    job, link = Workload([Gradient("a", 1000, 0.3)], 0.1, 0.2), Network.linear(0, wire / 1000, 2)
+    found = recorder.with_sending(job, link, 0.02)
+    assert found.send_seconds_per_byte == pytest.approx(per_byte)
+    assert Workload.from_json(found.to_json()) == found and found.format_version == 2

@@ -27,6 +27,7 @@ from ascwfbp.reducer import buffers, scratch
 from ascwfbp.solver import Schedule, Slice, Transfer
 from ascwfbp.updates import shards
 from ascwfbp.updates.checks import SCOPES
+from ascwfbp.updates.pending import Pending
 from ranks.contract import Halve, fresh, uneven
 from ranks.jobs import (
     OneProcess,
@@ -109,6 +110,66 @@ def every_way_of_reading_sees_finished_weights(job):
         train(OneProcess(), plain, alone, steps=[step])
         torch.testing.assert_close(read(model), read(plain))
     assert_same(model, plain, gradients=False)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return x + self.linear(x).tanh()
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.head = nn.ModuleList(Block() for _ in range(3)), nn.Linear(8, 8)
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x).sin()
+
+
+@case
+def a_model_compiled_as_a_whole_runs_block_by_block(job):
+    def run(job, when):
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        model, waiting = Stack(), []
+
+        def backend(graph, inputs):
+            def note(*arguments):
+                waiting.append(len(pending(model)))
+                return graph(*arguments)
+
+            return note
+
+        fast = model
+        if when == "in place":
+            model.compile(backend=backend)
+        elif when in ("before", "one graph"):
+            fast = torch.compile(model, backend=backend, fullgraph=when == "one graph")
+        optimizer = job.wrap(adam(model.parameters()), model)
+        fast = torch.compile(model, backend=backend) if when == "after" else fast
+        train(job, fast, optimizer, steps=range(5))
+        waiting.clear()
+        train(job, fast, optimizer, steps=[5])
+        job.close()
+        assert not any(module._forward_pre_hooks for module in model.modules())
+        return model, waiting
+
+    alone = run(OneProcess(), "never")[0]
+    for when in ("before", "after", "in place", "one graph"):
+        # Each block then takes only its own weights, however soon the others' sums come.
+        in_turn = mock.patch.object(Pending, "_has_arrived", return_value=False)
+        with in_turn, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The .grad attribute")  # Dynamo only hides it.
+            model, waiting = run(job, when)
+        assert_same(model, alone, gradients=False)
+        is_cut = "overlap" in job.mode and when != "one graph"
+        assert waiting == ([6, 4, 2, 0] if is_cut else [0]), when
 
 
 class Borrower(nn.Module):

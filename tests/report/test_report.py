@@ -61,6 +61,13 @@ def test_a_wait_that_the_profile_does_not_explain_is_blamed_on_nothing():
     assert "far apart" in str(report)
 
 
+def test_gradients_that_come_at_once_are_pointed_out():
+    seen = observe(GIGABIT)
+    late = [replace(gradient, ready_seconds=0.15) for gradient in seen.workload.gradients]
+    compiled = replace(seen, workload=Workload(late, 0.15, 0.0))
+    assert "one graph" in str(Report(compiled)) and "one graph" not in str(Report(seen))
+
+
 def gains(report):
     return {advice.name: advice.gain for advice in report.advice}
 

@@ -42,6 +42,28 @@ def test_a_mix_beats_both_whole_groups_and_halves_alone():
     assert 0.3 < found.step_seconds < 0.345 < halves
 
 
+def test_each_kind_has_half_of_the_lanes():
+    found = solve_cycle(JOB, LINK, 4)
+    assert {t.lane for t in found.transfers if t.collective == "halves"} == {2, 3}
+    assert {t.lane for t in found.transfers if t.collective == "all_reduce"} == {0, 1}
+
+
+def test_gathers_on_two_lanes_end_together():
+    timeline = simulate(marked(solve(JOB, LINK, "wfbp", 2), ["halves"] * 30), JOB, LINK)
+    first, second, third = (s.end_seconds - s.ready_seconds for s in timeline.gathers[:-4:-1])
+    assert (first, second, third) == pytest.approx((0.01, 0.01, 0.02))
+
+
+def test_a_gather_takes_processor_time_from_the_forward_beside_it():
+    job = Workload([Gradient("a", 10**6, 0.3, 0.1)], 0.1, 0.2, reads="norm")
+    plan = marked(solve(job, LINK, "wfbp"), ["halves"])
+    steps = [
+        simulate(plan, replace(job, send_seconds_per_byte=cost), LINK).step_seconds
+        for cost in (None, 2e-9, 1.0)
+    ]
+    assert steps == pytest.approx([0.305, 0.305 + 0.2 * 0.005, 0.305 + 0.5 * 0.005])
+
+
 def test_nothing_is_split_on_a_fast_link_or_for_a_script_that_reads_values():
     assert not solve_cycle(JOB, Network.linear(1e-4, 1e-11, 2)).overlaps
     assert not solve_cycle(replace(JOB, reads="values"), LINK).overlaps
