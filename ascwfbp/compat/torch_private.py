@@ -284,6 +284,12 @@ vars(_may_break_graph)["_dynamo_marked_constant"] = True  # Dynamo calls it, and
 never_compiled(break_graph)
 
 
+def allow_graphs(count: int) -> None:
+    """Let Dynamo compile one function so often. Past its limit it runs the function eagerly."""
+    for name in ("cache_size_limit", "accumulated_cache_size_limit"):
+        setattr(torch._dynamo.config, name, max(getattr(torch._dynamo.config, name), count))
+
+
 def compiled_inside(module: object) -> torch.nn.Module | None:
     """The module that this one compiles, if it is a result of `torch.compile`."""
     return vars(module).get("_modules", {}).get("_orig_mod")  # type: ignore[no-any-return]

@@ -9,13 +9,12 @@ import torch
 from torch.optim.swa_utils import AveragedModel
 
 from ascwfbp.base.errors import MismatchError, name_ranks
-from ascwfbp.engine import Extension
 from ascwfbp.lanes import Lanes
 from ascwfbp.lanes.agreement import send_tensors
 from ascwfbp.safeguards import neighbours
 
 
-class Averages(Extension):
+class Averages:
     """It finds out which averages the script updates between its steps.
 
     The others, such as a snapshot or one that is updated after each `join`, miss nothing.
@@ -26,7 +25,7 @@ class Averages(Extension):
         self._in_loop = weakref.WeakSet[AveragedModel]()
         self._has_counted = False
 
-    def step_ended(self, *_: object) -> None:
+    def stepped(self) -> None:
         if not self._has_counted:
             self._counts.update({each: int(each.n_averaged) for each in neighbours.averages})
             self._has_counted = True

@@ -16,6 +16,7 @@ from ascwfbp.updates import tripwire
 from ascwfbp.updates.blocks import blocks_of
 
 LEARNING_STEPS = 2
+GRAPHS_PER_BLOCK = 8  # Dynamo's limit for a function. Blocks share theirs, but may differ.
 
 
 class Hook:
@@ -72,6 +73,7 @@ class Uses:
         for block in blocks_of(self._model, module):
             if block not in self._blocks:
                 self._blocks[block] = _GraphBreak([block], torch_private.break_graph)
+                torch_private.allow_graphs(GRAPHS_PER_BLOCK * len(self._blocks))
 
     def learn(self) -> None:
         """Begins after a step, so that a copy of the model made during set-up has no hooks."""

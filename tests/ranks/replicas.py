@@ -526,7 +526,7 @@ def uneven_data_beside_ddp_takes_ddps_join(job):
 
 
 @like_one_process
-def ddps_join_brings_momentum_and_the_scheduler(job):
+def ddps_join_brings_momentum_a_scheduler_and_an_average(job):
     """In the first epoch rank 1 has no batch, and the optimizer is built inside the join."""
     model, optimizer, is_alone = layers(), None, isinstance(job, OneProcess)
     if not is_alone:
@@ -538,11 +538,14 @@ def ddps_join_brings_momentum_and_the_scheduler(job):
             if optimizer is None:
                 optimizer = job.wrap(sgd(model.parameters()), model)
                 scheduler = StepLR(optimizer, 1, 0.9)
+                average = AveragedModel(model)
             mine = lambda m, r, s: loss(m, r, s) if r != 1 or s < first + fewest else None  # noqa: E731
             for step in range(first, first + (fewest if job.ranks == [1] else 4)):
                 train(job, ddp, optimizer, mine, [step])
                 scheduler.step()
-    return model
+                average.update_parameters(model)
+        snapshot = copy.deepcopy(average)
+    return nn.ModuleList([model, average, snapshot])
 
 
 @case

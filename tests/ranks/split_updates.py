@@ -113,18 +113,18 @@ def every_way_of_reading_sees_finished_weights(job):
 
 
 class Block(nn.Module):
-    def __init__(self):
+    def __init__(self, number):
         super().__init__()
-        self.linear = nn.Linear(8, 8)
+        self.linear, self.number = nn.Linear(8, 8), number  # So each needs a graph of its own.
 
     def forward(self, x):
-        return x + self.linear(x).tanh()
+        return x + self.linear(x).tanh() * self.number
 
 
 class Stack(nn.Module):
     def __init__(self):
         super().__init__()
-        self.blocks, self.head = nn.ModuleList(Block() for _ in range(3)), nn.Linear(8, 8)
+        self.blocks, self.head = nn.ModuleList(map(Block, range(10))), nn.Linear(8, 8)
 
     def forward(self, x):
         for block in self.blocks:
@@ -169,7 +169,7 @@ def a_model_compiled_as_a_whole_runs_block_by_block(job):
             model, waiting = run(job, when)
         assert_same(model, alone, gradients=False)
         is_cut = "overlap" in job.mode and when != "one graph"
-        assert waiting == ([6, 4, 2, 0] if is_cut else [0]), when
+        assert waiting == (list(range(20, -1, -2)) if is_cut else [0]), when
 
 
 class Borrower(nn.Module):

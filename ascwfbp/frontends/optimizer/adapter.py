@@ -82,7 +82,7 @@ class Adapter:
             self.updater.watch_state(wrapper, original)
         self.close = weakref.finalize(wrapper, self._close)
         self.close.atexit = False  # The lanes see to that, in the right order with Horovod.
-        self.engine.extend(averages := Averages())
+        averages = self._averages = Averages()
         join.register(wrapper, join.Member(self.engine, original, replicas, self._beside, averages))
         if not self.engine.sender.is_alone:
             neighbours.listen(self)
@@ -123,6 +123,8 @@ class Adapter:
         self._synchronized = ""
         self._looks.stepped()
         self.engine.end_step()
+        if self.engine.lanes or self._beside.lanes:
+            self._averages.stepped()
         torch_private.note_step(self.original)
         return result
 
