@@ -112,15 +112,15 @@ class BesideDDP:
             return False
         replicas, step, rows = self._replicas, self._sender.step, np.zeros((lanes.size, 5))
         if not joined:
-            rows[lanes.rank] = 1, self._digest_of_grads(), *replicas.digests()
-        message = np.concatenate([rows.ravel(), replicas.sample()])
+            rows[lanes.rank] = step, self._digest_of_grads(), *replicas.digests()
+        message = np.concatenate([rows.ravel(), replicas.sample() * (not joined)])
         lanes.combine(torch.from_numpy(message), f"Step {step}, comparing the ranks,")
-        active = [row[1:] for row in message[: rows.size].reshape(rows.shape).tolist() if row[0]]
-        replicas.may_part |= len({row[0] for row in active}) > 1
-        if active:
+        found = message[: rows.size].astype(int).reshape(rows.shape).tolist()
+        if active := {rank: row for rank, row in enumerate(found) if row[0]}:
+            replicas.may_part |= len({row[1] for row in active.values()}) > 1
             replicas.align(lanes, joined)
-        if len(active) == lanes.size:
-            replicas.judge(lanes, step, [row[1:] for row in active], message[rows.size :])
+            digests = {rank: row[2:] for rank, row in active.items()}
+            replicas.judge(lanes, max(row[0] for row in found), digests, message[rows.size :])
         return bool(active)
 
     def _digest_of_grads(self) -> int:

@@ -21,7 +21,7 @@ from ascwfbp.base.errors import MismatchError, name_ranks
 from ascwfbp.compat import torch_private, withheld
 from ascwfbp.compat.devices import Fetch
 from ascwfbp.engine.fingerprints import PHASES, fingerprint
-from ascwfbp.engine.voting.settler import Array
+from ascwfbp.engine.voting.settler import Array, Digests
 from ascwfbp.lanes import Lanes
 from ascwfbp.safeguards import neighbours
 from ascwfbp.safeguards.masters import Masters, require_copied_alike
@@ -95,19 +95,21 @@ class Replicas:
     def align(self, lanes: Lanes, joined: bool) -> None:
         self._limits.align(lanes, joined)
 
-    def judge(self, lanes: Lanes, step: int, digests: Sequence[Sequence[int]], sums: Array) -> None:
-        settings, writes, frozen = (len(set(column)) > 1 for column in zip(*digests, strict=True))
+    def judge(self, lanes: Lanes, step: int, digests: Digests, sums: Array) -> None:
+        active, columns = list(digests), zip(*digests.values(), strict=True)
+        settings, writes, frozen = (len(set(column)) > 1 for column in columns)
         if settings:
-            self._compare_settings(lanes)
-        self.freeze_alike = not frozen
-        if self.may_part:
+            self._compare_settings(lanes, active)
+        if len(active) == lanes.size:
+            self.freeze_alike = not frozen
+        if self.may_part or len(active) == 1:
             return
         self.suspect |= writes
         if self._sampled:
-            self.suspect |= self._are_apart(sums, lanes.size, step)
+            self.suspect |= self._are_apart(sums, len(active), step)
         self._changes, self._marks = self._written(), self._now
         if self.suspect:
-            self._compare_weights(lanes, step)
+            self._compare_weights(lanes, active, step)
         self._turn += 1
         self._sampled, self._runs = [], []
         if self._turn <= FIRST_STEPS or self._turn % PERIOD == 0:
@@ -147,35 +149,36 @@ class Replicas:
         keys = [key for key in keys if key not in NOT_SETTINGS]
         return [{key: _plain(group.get(key)) for key in keys} for group in groups]
 
-    def _compare_settings(self, lanes: Lanes) -> None:
-        first, *others = lanes.pool(self._settings(), "Comparing the settings")
-        for rank, groups in enumerate(others, 1):
-            for number, (ours, theirs) in enumerate(zip(first, groups, strict=False)):
+    def _compare_settings(self, lanes: Lanes, active: list[int]) -> None:
+        (first, *others), rows = active, lanes.pool(self._settings(), "Comparing the settings")
+        for rank in others:
+            for number, (ours, theirs) in enumerate(zip(rows[first], rows[rank], strict=False)):
                 for key in ours:
                     if not _is_close(ours[key], theirs.get(key)):
                         raise MismatchError(
                             f"The optimizer's settings differ: {key!r} of group {number} is "
-                            f"{ours[key]} on rank 0 but {theirs.get(key)} on rank {rank}. Change "
-                            "settings alike on every rank: give a scheduler the loss's mean over "
-                            "the ranks, load optimizers and schedulers on all of them, and after "
-                            "join() share any counter of your own that sets a rate."
+                            f"{ours[key]} on rank {first} but {theirs.get(key)} on rank {rank}. "
+                            "Change settings alike on every rank: give a scheduler the loss's mean "
+                            "over the ranks, load optimizers and schedulers on all of them, and "
+                            "after join() share any counter of your own that sets a rate."
                         )
 
-    def _compare_weights(self, lanes: Lanes, step: int) -> None:
+    def _compare_weights(self, lanes: Lanes, active: list[int], step: int) -> None:
         weights = {name: t for name, t in self._find_weights().items() if _is_readable(t)}
         rows = lanes.pool(self.masters.are_copied(weights), WHAT)
-        require_copied_alike(rows)
+        require_copied_alike([row if rank in active else {} for rank, row in enumerate(rows)])
         names = sorted(set(weights).intersection(*rows))  # Ranks may name other frozen ones.
         weights = {name: weights[name] for name in names}
-        if any(found := self._find_apart(lanes, weights, step)):
+        if any(found := self._find_apart(lanes, active, weights, step)):
             neighbours.search()
-            found = self._find_apart(lanes, weights, step)
+            found = self._find_apart(lanes, active, weights, step)
         if ranks := [rank for rank, row in enumerate(found) if row]:
             name = found[ranks[0]][0]
             fix = PARTED if any(weights[name] is agreed for agreed in self._tensors) else UNSENT
             raise MismatchError(
-                f"In step {step} the weights on {name_ranks(ranks)} differ from rank 0's, such as "
-                f"{name!r}, so the ranks would train different models. {fix}"
+                f"In step {step} the weights on {name_ranks(ranks)} differ from rank "
+                f"{active[0]}'s, such as {name!r}, so the ranks would train different models. "
+                + fix
             )
         self._tensors = list(weights.values())
         self._marks = self._now = self._changes = np.zeros(2 * len(self._tensors), np.int64)
@@ -183,19 +186,20 @@ class Replicas:
         self._marks, self.suspect = self._now, False
 
     def _find_apart(
-        self, lanes: Lanes, weights: dict[str, torch.Tensor], step: int
+        self, lanes: Lanes, active: list[int], weights: dict[str, torch.Tensor], step: int
     ) -> list[list[str]]:
-        """For each rank, the weights that differ from rank 0's."""
-        self._limits.find(lanes, weights)
+        """For each rank, the weights that differ from the first active one's."""
+        joined = lanes.rank not in active
+        self._limits.find(lanes, weights, joined)
         mine = torch.zeros(len(weights), 1 + PHASES, dtype=torch.float64, device="cpu")
         for row, weight in zip(mine, weights.values(), strict=True):
             row.copy_(fingerprint(weight))
         first = mine.clone()
-        lanes.broadcast_into(first, 0, WHAT)
+        lanes.broadcast_into(first, active[0], WHAT)
         limits = first.norm(dim=1) * first.new_tensor(
             [_tolerance(weight.dtype, step) for weight in weights.values()]
         )
-        far = ((mine - first).norm(dim=1) > limits).tolist()
+        far = (((mine - first).norm(dim=1) > limits) & (not joined)).tolist()
         return lanes.pool([name for name, is_far in zip(weights, far, strict=True) if is_far], WHAT)
 
 

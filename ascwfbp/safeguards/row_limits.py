@@ -24,16 +24,16 @@ class RowLimits:
     def __init__(self) -> None:
         self._tables: dict[str, _Table] = {}
 
-    def find(self, lanes: Lanes, weights: Mapping[str, torch.Tensor]) -> None:
+    def find(self, lanes: Lanes, weights: Mapping[str, torch.Tensor], joined: bool) -> None:
         """A collective. Keeps and aligns the tables that have the same limit on every rank."""
         limits = neighbours.row_limits(weights)
         mine = {name: [*limit, len(weights[name])] for name, limit in limits.items()}
         first, *others = lanes.pool(mine, WHAT)
         alike = [name for name in first if all(row.get(name) == first[name] for row in others)]
         self._tables = {name: _Table(name, weights[name], *limits[name]) for name in alike}
-        self.align(lanes)
+        self.align(lanes, joined)
 
-    def align(self, lanes: Lanes, joined: bool = False) -> None:
+    def align(self, lanes: Lanes, joined: bool) -> None:
         """A collective. A rank that has `joined` has old weights, so it has no say."""
         for table in self._tables.values():
             table.align(lanes, joined)

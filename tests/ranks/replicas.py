@@ -496,6 +496,24 @@ def ranks_that_part_beside_ddp_are_told(job):
 
 
 @case
+def ranks_that_part_while_another_has_no_data_are_told(job):
+    changes = {
+        "on rank 2 differ from rank 1's": lambda m, o: next(m.parameters()).data.add_(0.1),
+        "is 0.1 on rank 1 but 0.001 on rank 2": lambda m, o: o.param_groups[0].update(lr=1e-3),
+    }
+    for message, change in changes.items():
+        torch.manual_seed(0)
+        model, optimizer = fresh(job)
+        with pytest.raises(ascwfbp.MismatchError, match=message):
+            for step in range(8) if job.rank else ():
+                if (job.rank, step) == (2, 2):
+                    change(model, optimizer)
+                train(job, model, optimizer, steps=[step])
+            ascwfbp.join()
+        job.close()
+
+
+@case
 def a_hook_of_ddps_may_let_ranks_part(job):
     ddp, optimizer = in_ddp(job)
     state = post_localSGD_hook.PostLocalSGDState(None, None, 0, post_local_gradient_allreduce=False)

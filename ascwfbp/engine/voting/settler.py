@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -24,6 +24,7 @@ from ascwfbp.reducer.snapshot import Snapshot, grads_of
 LOOKS_WITHOUT_A_STEP = 3  # Then the script updates some other way, and looks compare replicas.
 READING = "reading .grad, which waits for all ranks unless sync='step',"
 Array = NDArray[np.float64]
+Digests = Mapping[int, Sequence[int]]  # Of each rank that has not joined.
 
 
 class Witness(Protocol):
@@ -43,7 +44,7 @@ class Witness(Protocol):
     def align(self, lanes: Lanes, joined: bool) -> None:
         """A collective before an update, which mends what forwards have changed unlike."""
 
-    def judge(self, lanes: Lanes, step: int, digests: Sequence[Sequence[int]], sums: Array) -> None:
+    def judge(self, lanes: Lanes, step: int, digests: Digests, sums: Array) -> None:
         """A collective on a unanimous turn. Raises alike on every rank."""
 
 
@@ -203,7 +204,7 @@ class Settler:
         rows, used = np.zeros((lanes.size, len(mine))), np.zeros(len(sender.layout))
         rows[lanes.rank], used[:] = mine, contents.used if contents else 0
         samples = self._witness.sample() if self._witness else np.zeros(0)
-        message = np.concatenate([rows.ravel(), used, samples])
+        message = np.concatenate([rows.ravel(), used, samples * (intent is not Intent.JOIN)])
         work, awaited = lanes.sum_now(torch.from_numpy(message)), ""
         if reducer is not None and seal:
             reducer.issue_all()
@@ -240,9 +241,8 @@ class Settler:
         checking = sum(ballot.checking for ballot in ballots)
         if self._witness and turn.unanimous and checking >= max(len(vote.active), 1):
             self._witness.align(lanes, joined=ballots[lanes.rank].intent == Intent.JOIN)
-            if checking == len(ballots):  # While sums travel.
-                digests = [(b.settings, b.writes, b.frozen) for b in ballots]
-                self._witness.judge(lanes, sender.step, digests, vote.samples)
+            digests = {r: b[-3:] for r, b in enumerate(ballots) if b.checking}
+            self._witness.judge(lanes, vote.active[0].step, digests, vote.samples)  # Sums travel.
         if turn.needs_round and sender.reducer is not None:
             stale = any(ballot.stale for ballot in ballots)
             standing.summed(sender.reducer.complete(vote.used, stale), vote.arrived)
