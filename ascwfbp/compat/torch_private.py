@@ -93,10 +93,13 @@ def has_own_hook(ddp: DistributedDataParallel) -> bool:
     return bool(modules - {f"{ordinary}default_hooks", f"{ordinary}powerSGD_hook"})
 
 
-def around_joining(context: Callable[[list[Any]], contextlib.AbstractContextManager[Any]]) -> None:
+def around_joining(
+    context: Callable[[list[Any], torch.device], contextlib.AbstractContextManager[Any]],
+) -> None:
     """Hold a context, given the joinables, while a rank in torch's `Join` waits for the others.
 
-    It wraps the count of busy ranks, since a `with` that has begun has its `__exit__` already.
+    It gives a function, which makes each call that waits. It begins with the first count of busy
+    ranks, since a `with` that has begun has its `__exit__` already.
     """
     count_busy = Join._get_num_nonjoined_procs
 
@@ -104,10 +107,16 @@ def around_joining(context: Callable[[list[Any]], contextlib.AbstractContextMana
         if join._throw_on_early_termination:  # Then no rank takes a step without the others.
             return count_busy(join)
         if "_ascwfbp" not in (held := vars(join)):
-            held["_ascwfbp"] = contextlib.ExitStack()
-            held["_ascwfbp"].enter_context(context(join._joinables))
-        if not (busy := count_busy(join)):
-            held.pop("_ascwfbp").close()
+            stack = contextlib.ExitStack()
+            run = stack.enter_context(context(join._joinables, join._device))
+            held["_ascwfbp"] = stack, run
+            for hook in join._join_hooks:
+                stack.callback(vars(hook).pop, "main_hook")
+                vars(hook)["main_hook"] = functools.partial(run, hook.main_hook)
+        stack, run = held["_ascwfbp"]
+        if not (busy := run(functools.partial(count_busy, join))):
+            del held["_ascwfbp"]
+            stack.close()
         return busy
 
     Join._get_num_nonjoined_procs = count

@@ -9,13 +9,13 @@ import pickle
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent import futures
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from ascwfbp.base.deadlines import in_background
-from ascwfbp.compat import horovod_support, torch_private
+from ascwfbp.compat import devices, horovod_support, torch_private
 from ascwfbp.engine import Engine
 from ascwfbp.frontends.averages import Averages, refuse_stale
 from ascwfbp.frontends.broadcast import send_state
@@ -26,7 +26,9 @@ from ascwfbp.safeguards import neighbours
 from ascwfbp.safeguards.beside_ddp import BesideDDP
 from ascwfbp.safeguards.replicas import Replicas
 
+T = TypeVar("T")
 Optimizer = torch.optim.Optimizer
+CAUSE_SECONDS = 5.0  # How much later than DDP we may learn of a fault.
 PROGRESS = ("last_epoch", "_step_count", "_last_lr", "_schedulers")
 
 
@@ -85,16 +87,39 @@ def _help_torch() -> None:
 
 
 @contextlib.contextmanager
-def _during_ddps_join(joinables: list[Any]) -> Iterator[None]:
+def _during_ddps_join(joinables: list[Any], device: torch.device) -> Iterator[Callable[..., Any]]:
     """DDP stands in for the gradients and sends the weights, but leaves all else as it was."""
-    gc.collect()
     ddps = [each for each in joinables if isinstance(each, DistributedDataParallel)]
+    if ddps and _live:
+        gc.collect()
     for ddp in ddps:
         neighbours.announce(ddp)  # This rank may have had no batch at all.
     live = [pair for pair in list(_live.items()) if any(map(pair[1].beside.serves, ddps))]
     standing_in = [_in_background(member.beside.stand_in) for _, member in live]
-    yield
+    yield functools.partial(_unless_ours_fail, standing_in, device)
     _catch_up_all(live, [future.result() for future in standing_in])
+
+
+def _unless_ours_fail(
+    standing_in: list[futures.Future[int]], device: torch.device, call: Callable[[], T]
+) -> T:
+    """Ranks that have raised never come to DDP's next collective, which cannot say why."""
+    if not standing_in:
+        return call()
+
+    def on_device() -> T:
+        devices.select(device)
+        return call()
+
+    theirs = in_background(on_device)
+    waiting: set[futures.Future[Any]] = {theirs, *standing_in}
+    while not theirs.done() and not any(f.done() and f.exception() for f in standing_in):
+        waiting = futures.wait(waiting, return_when=futures.FIRST_COMPLETED).not_done
+    if theirs.done() and theirs.exception():
+        futures.wait(standing_in, CAUSE_SECONDS, futures.FIRST_EXCEPTION)
+    for future in filter(futures.Future.done, standing_in):
+        future.result()
+    return theirs.result()
 
 
 def _count(stand_in: Callable[[], bool]) -> int:

@@ -72,10 +72,7 @@ class BesideDDP:
                     "would step on its own. Run each step's last pass through the DDP model, "
                     "outside its no_sync(). Or take the model out of DDP."
                 )
-        try:
-            self._compare(joined=False)
-        except MismatchError as error:
-            raise MismatchError(f"{IN_DDP}, which only averages gradients. {error}") from None
+        self._compare(joined=False)
 
     def serves(self, ddp: DistributedDataParallel) -> bool:
         """Whether it compares the ranks beside this one."""
@@ -120,7 +117,10 @@ class BesideDDP:
             replicas.may_part |= len({row[1] for row in active.values()}) > 1
             replicas.align(lanes, joined)
             digests = {rank: row[2:] for rank, row in active.items()}
-            replicas.judge(lanes, max(row[0] for row in found), digests, message[rows.size :])
+            try:
+                replicas.judge(lanes, max(row[0] for row in found), digests, message[rows.size :])
+            except MismatchError as error:
+                raise MismatchError(f"{IN_DDP}, which only averages gradients. {error}") from None
         return bool(active)
 
     def _digest_of_grads(self) -> int:

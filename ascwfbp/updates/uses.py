@@ -19,21 +19,26 @@ LEARNING_STEPS = 2
 GRAPHS_PER_BLOCK = 8  # Dynamo's limit for a function. Blocks share theirs, but may differ.
 
 
-class Hook:
+class _BeforeForward:
+    def __init__(self, modules: list[nn.Module]) -> None:
+        self.remove = torch_private.hook_before_forward(modules, self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """In a copy or a pickle of the model it becomes `{}.get`, which hands `args` back."""
+        return getattr, ({}, "get")
+
+
+class Hook(_BeforeForward):
     """Calls back before the forward of any of some modules, until it is removed."""
 
     def __init__(self, modules: list[nn.Module], callback: Callable[[], object]) -> None:
         self._callback = callback
-        self.remove = torch_private.hook_before_forward(modules, self)
+        super().__init__(modules)
 
     @torch_private.never_compiled
     def __call__(self, module: nn.Module, args: Any) -> None:
         if not torch.compiler.is_compiling():
             _call_uncompiled(self._callback)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """In a copy or a pickle of the model it becomes `{}.get`, which hands `args` back."""
-        return getattr, ({}, "get")
 
 
 @torch_private.outside_compiler
@@ -41,7 +46,7 @@ def _call_uncompiled(callback: Callable[[], object]) -> None:
     callback()
 
 
-class _GraphBreak(Hook):
+class _GraphBreak(_BeforeForward):
     """Dynamo then runs the module's other hooks, and compiles its forward by itself."""
 
     @torch_private.never_compiled
@@ -66,13 +71,13 @@ class Uses:
         self._called: set[int] = set()
         self._streams: set[object] = set()
         self._steps_left = 0
-        self._blocks: dict[nn.Module, Hook] = {}  # Those of a model that is compiled as a whole.
+        self._blocks: dict[nn.Module, _GraphBreak] = {}  # Of a model that is compiled as a whole.
 
     def was_compiled(self, module: nn.Module) -> None:
         """It may be the model, a part of it, a module around it, or none of these."""
         for block in blocks_of(self._model, module):
             if block not in self._blocks:
-                self._blocks[block] = _GraphBreak([block], torch_private.break_graph)
+                self._blocks[block] = _GraphBreak([block])
                 torch_private.allow_graphs(GRAPHS_PER_BLOCK * len(self._blocks))
 
     def learn(self) -> None:

@@ -12,6 +12,7 @@ import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, post_localSGD_hook
+from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.lr_scheduler import LambdaLR, StepLR
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
@@ -510,6 +511,28 @@ def ranks_that_part_while_another_has_no_data_are_told(job):
                     change(model, optimizer)
                 train(job, model, optimizer, steps=[step])
             ascwfbp.join()
+        job.close()
+
+
+@case
+def a_rank_that_waits_in_ddps_join_is_told_that_others_parted(job):
+    """They catch the error and stay, so nothing else ends its wait."""
+    scripts_all_reduce(job)
+    for waits_in_a_hook in (False, True):
+        torch.manual_seed(0)
+        group = torch.distributed.new_group()  # Rank 0 leaves a collective in it.
+        ddps = [DistributedDataParallel(layers(), process_group=group) for _ in range(2)]
+        ddps = ddps[: 1 + waits_in_a_hook]
+        optimizers = [job.wrap(sgd(ddp.parameters()), ddp.module) for ddp in ddps]
+        told = pytest.raises(ascwfbp.MismatchError, match=r"\(DDP\).* rank 2 differ from rank 1's")
+        with warnings.catch_warnings(), told, Join(ddps):
+            warnings.filterwarnings("ignore", ".*DistributedDataParallel")
+            for step in range(8) if job.rank else ():
+                if (job.rank, step) == (2, 2):
+                    next(ddps[0].parameters()).data.add_(0.1)
+                for ddp, optimizer in zip(ddps, optimizers, strict=True):
+                    train(job, ddp, optimizer, steps=[step])
+        torch.distributed.barrier()
         job.close()
 
 
