@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ascwfbp.compat.devices import Clock, Mark, is_gpu
-from ascwfbp.profiler.rows import Touches
+from ascwfbp.profiler.rows import Touches, is_table
+from ascwfbp.profiler.shares import Shares, likely_tied
 from ascwfbp.profiler.walks import leaves_in
 from ascwfbp.solver import Gradient, Workload
 
@@ -85,9 +86,48 @@ def time_model(
         for p, name in names.items()
     ]
     gradients.sort(key=lambda gradient: gradient.ready_seconds)
+    tables = {name: p for p, name in names.items() if is_table(p) and name in ready_at}
+    for name in likely_tied([gradient.name for gradient in gradients], tables):
+        if name not in touched and (tie := _tie(model, forward, tables[name], clock)):
+            share, rows_bytes = tie
+            early = start + share * (end - start)
+            gradients = [
+                replace(g, touched_bytes=rows_bytes, early_seconds=min(early, g.ready_seconds))
+                if g.name == name
+                else g
+                for g in gradients
+            ]
     workload = Workload(tuple(gradients), start, end - start, ended["update"] - end)
     unused = tuple(name for name in names.values() if name not in ready_at)
     return Timing(workload, clock.device, unused, tuple(sparse.values()))
+
+
+def _tie(
+    model: nn.Module, forward: Forward, table: torch.Tensor, clock: Clock
+) -> tuple[float, int] | None:
+    """How far into backward a table gets its head's share, and the bytes of the rows that follow.
+
+    None unless it gets such a share, and then more.
+    """
+    caught: list[tuple[Mark, torch.Tensor]] = []
+    shares = Shares(lambda _, share: caught.append((clock.now(), share.detach().clone())))
+    rests, moments = Touches({"": table}), []
+    shares.watch({"": table})
+    try:
+        for _ in range(USE_PASSES):
+            model.zero_grad()
+            loss, began = forward(), clock.now()
+            loss.backward()
+            ended = clock.now()
+            if not caught or table.grad is None:
+                return None
+            mark, share = caught.pop()
+            moments.append(clock.between(began, mark) / clock.between(began, ended))
+            rests.count("", share.sub_(table.grad))
+    finally:
+        shares.watch({})
+    rows_bytes = rests.sent_bytes().get("")
+    return (statistics.median(moments), rows_bytes) if rows_bytes else None
 
 
 def _since(clock: Clock, began: Mark, marks: dict[str, Mark]) -> dict[str, float]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import resource
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ascwfbp.compat.devices import Clock, Mark, is_gpu
+from ascwfbp.compat.devices import Clock, Mark, is_gpu, paused
 from ascwfbp.profiler.rows import Touches
 from ascwfbp.solver import Gradient, Network, Workload
 
@@ -39,6 +39,7 @@ class _Step:
     ready: dict[str, Mark] = field(default_factory=dict)
     needed: dict[str, Mark] = field(default_factory=dict)
     shared: dict[str, Mark] = field(default_factory=dict)
+    counted: list[tuple[Mark, Mark]] = field(default_factory=list)
     reader: str = ""  # What read the gradients' values.
 
 
@@ -63,7 +64,8 @@ class Recorder:
         if self._steps:
             self._steps[-1].computed = now
         faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
-        self._steps.append(_Step(now, faults, _preempted_seconds()))
+        preempted = 0.0 if is_gpu(self.clock.device) else _preempted_seconds()
+        self._steps.append(_Step(now, faults, preempted))
 
     def update_ended(self) -> None:
         if self._steps:
@@ -76,6 +78,15 @@ class Recorder:
     def share_ready(self, name: str, share: torch.Tensor) -> None:
         if self._steps:
             self._steps[-1].shared[name], self._shares[name] = self.clock.now(), share
+
+    @contextlib.contextmanager
+    def counting(self) -> Iterator[None]:
+        """Around `gradient_packed`, whose time later steps will not take."""
+        began = self.clock.now()
+        with paused([self.clock]):
+            yield
+        if self._steps:
+            self._steps[-1].counted.append((began, self.clock.now()))
 
     def gradient_packed(self, name: str, grad: torch.Tensor | None) -> None:
         self._touches.count(name, grad)
@@ -104,9 +115,7 @@ class Recorder:
     def preempted_seconds(self) -> float:
         """For how long in a step the thread was ready to run, but another had its core."""
         seconds = np.diff([step.preempted_seconds for step in self._steps])
-        return (
-            0.0 if is_gpu(self.clock.device) or not seconds.size else max(np.median(seconds), 0.0)
-        )
+        return max(float(np.median(seconds)), 0.0) if seconds.size else 0.0
 
     def packed(self, seconds: float) -> None:
         self._pack_seconds.append(seconds)
@@ -134,6 +143,16 @@ class Recorder:
         usual = self._usual()
         rows[~usual] = np.resize(rows[usual], rows[~usual].shape)
         return rows
+
+    def step_seconds(self) -> float:
+        """The usual step, with its waits."""
+        elapsed = self.clock.elapsed
+        seconds = [
+            elapsed(step.began, step.computed) - sum(elapsed(*marks) for marks in step.counted)
+            for step in itertools.compress(self._steps, self._usual())
+            if step.computed is not None
+        ]
+        return float(np.median(seconds))
 
     def tables(self, most: Callable[[torch.Tensor], object]) -> dict[str, Table]:
         """`most` raises each of some numbers to its largest over the ranks."""

@@ -18,11 +18,11 @@ from ascwfbp.engine.frozen import Frozen
 from ascwfbp.engine.launch_order import LaunchOrder
 from ascwfbp.engine.planning.planner import Planner
 from ascwfbp.engine.planning.saved_schedule import check_names
-from ascwfbp.engine.shares import Shares
 from ascwfbp.lanes import Lanes
 from ascwfbp.lanes.agreement import require_same
 from ascwfbp.lanes.world import World
 from ascwfbp.profiler.recorder import Recorder
+from ascwfbp.profiler.shares import Shares
 from ascwfbp.reducer import Entry, Reducer, agree_on_layout, describe
 from ascwfbp.solver import Schedule
 
@@ -113,7 +113,9 @@ class Sender:
             wanted = recorder is not None or reducer.awaits_share(name)
             if not (wanted and fits and self.arrivals.completes_next(name)):
                 return
-            share = self._shares.kept(name, share, grad_of(entry.parameter))
+            # Autograd goes on to add to it. A copy for this pass alone misses the loss's peak.
+            earlier = grad_of(entry.parameter)
+            share = share.clone() if earlier is None else share + earlier.to_dense()
             if recorder is not None:
                 recorder.share_ready(name, share)
             else:

@@ -10,7 +10,7 @@ from ascwfbp.lanes import Lanes
 from ascwfbp.reducer.buffers import Buffers
 
 SHARE = 0.1  # Of the gradients' size. The ring has room for this, and for one group more.
-LEAST_BYTES = 16 << 20
+LEAST_BYTES = 6 << 20  # A few of a small model's groups, which keep the link busy.
 ALIGNMENT = 64
 
 

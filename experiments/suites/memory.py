@@ -8,6 +8,7 @@ from experiments.harness.environment import peak_bytes
 from experiments.harness.rank import timing
 from experiments.harness.rank.jobs import build_job, keep_freed_memory
 from experiments.harness.rank.peers import distribute
+from experiments.harness.rank.training import tune
 from experiments.harness.trials import Settings, Trial
 
 IMPORTS = "scipy.optimize", "torch._dynamo", "ascwfbp.frontends.optimizer.optimizer"
@@ -23,8 +24,7 @@ def main(model: str, peer: str) -> float:
     size, built = sum(p.nbytes for p in job.model.parameters()), peak_bytes()
     keep_freed_memory(2**16)  # Holes in the heap would make the peak vary by half.
     distribute(job, Trial(model, peer, SETTLED_STEPS), Settings())
-    while getattr(job.optimizer, "tuning", False):
-        job.step()
+    tune(job, peer)
     for _ in range(SETTLED_STEPS):
         job.step()
     return timing.slowest(1 + (peak_bytes() - built) / size)

@@ -259,3 +259,14 @@ def test_the_plot_shows_each_strategys_step(tmp_path, plan):
     plan(*EXAMPLE, "--plot", str(tmp_path / "plan.PNG"))
     assert matplotlib.image.imread(tmp_path / "plan.PNG").shape[1] == 1100
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_script_that_clips_overlaps_in_halves(tmp_path):
+    layers = [Gradient(str(n), 10**6, 0.04 + 0.01 * n, 0.04 - 0.005 * n) for n in range(1, 9)]
+    Workload(layers, 0.04, 0.08).save(tmp_path / "layers.json")
+    plan = ["plan", str(tmp_path / "layers.json"), "--latency", "0.1ms", "--per-byte", "20ns"]
+    for clips in (False, True):
+        options = ["--overlap", "--output", str(tmp_path / "plan.json"), *["--clip"] * clips]
+        assert main([*plan, *options]) == 0
+        found = Schedule.load(tmp_path / "plan.json")
+        assert found.overlaps and bool(found.halved) == clips

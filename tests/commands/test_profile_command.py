@@ -6,7 +6,7 @@ import pytest
 from launching import again, command, run, under
 
 from ascwfbp.commands.cli import main
-from ascwfbp.solver import Network, Workload
+from ascwfbp.solver import Network, Schedule, Workload
 
 MODELS = """
 import argparse, time, torch
@@ -55,6 +55,11 @@ def closure():
     return model, lambda: model(x).sum()
 
 def table(): return nn.Embedding(5000, 16), torch.tensor([1, 2, 2, 7, 9])
+def tied():
+    model = nn.ModuleList([nn.Embedding(5000, 16), nn.Linear(16, 16)])
+    hidden = lambda: Pause.apply(model[1](model[0](torch.tensor([1, 2, 2, 7, 9]))))
+    return model, lambda: (hidden() @ model[0].weight.T).square().mean()
+def wide(): return nn.Linear(5000, 16), torch.ones(2, 5000)
 
 def bare(): return nn.Linear(3, 2)
 def frozen(): return nn.Linear(3, 2).requires_grad_(False), x
@@ -78,6 +83,22 @@ def test_a_table_s_touched_rows_reach_the_plan(capsys):
     assert [g.touched_bytes for g in Workload.load("layers.json").gradients] == [5 * (8 + 64)]
     assert main(["plan", "layers.json", "--latency", "1ms", "--bandwidth", "10Mbit"]) == 0
     assert "weight, as 360 B of rows" in capsys.readouterr().out
+
+
+def test_a_tied_table_s_early_share_reaches_the_plan(capsys):
+    assert main(["profile", "my_models:tied", "-o", "layers.json"]) == 0
+    workload = Workload.load("layers.json")
+    table = workload.gradients[-1]
+    assert (table.name, table.touched_bytes) == ("0.weight", 5 * (8 + 64))
+    assert workload.forward_seconds <= table.early_seconds < table.ready_seconds
+    plan = ["plan", "layers.json", "--latency", "0.01ms", "--bandwidth", "100Mbit"]
+    assert main([*plan, "--output", "plan.json"]) == 0
+    assert Schedule.load("plan.json").tied == ["0.weight"]
+
+
+def test_a_layer_near_the_loss_is_no_tied_table():
+    assert main(["profile", "my_models:wide", "-o", "layers.json"]) == 0
+    assert {g.touched_bytes for g in Workload.load("layers.json").gradients} == {None}
 
 
 def test_a_model_s_times_are_where_they_happen(capsys):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from ascwfbp.compat import devices
 from ascwfbp.profiler import network, recorder
 from ascwfbp.profiler.recorder import summarise
 from ascwfbp.solver import Gradient, Network, Workload, simulate, solve, solve_robustly
@@ -110,3 +111,27 @@ def test_lost_time_is_put_down_to_the_bytes_that_fit_beside_backward(wire, per_b
     found = recorder.with_sending(job, link, 0.02)
     assert found.send_seconds_per_byte == pytest.approx(per_byte)
     assert Workload.from_json(found.to_json()) == found and found.format_version == 2
+
+
+@pytest.mark.parametrize(
+    ("measured", "factor"), [(0.45, 1), (0.5, 1), (0.541, 1.1), (0.65, 1.25), (0.75, 1)]
+)
+def test_the_link_is_taken_to_be_as_slow_as_explains_the_profiled_steps(measured, factor):
+    job, idle = Workload([Gradient("a", 1000, 0.1)], 0.05, 0.05), Network.linear(0, 4e-4, 2)
+    found = network.as_in_training(idle, solve(job, idle, "single"), job, measured)
+    assert (found.alone(1000), found.link(1000)) == pytest.approx((0.4 * factor,) * 2)
+
+
+def test_a_step_s_time_has_its_waits_but_not_the_counting_of_rows(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(devices.time, "perf_counter", lambda: now[0])
+    found = recorder.Recorder(torch.device("cpu"), {}, [])
+    found.reduction_ended()
+    now[0] += 1
+    with found.counting():
+        now[0] += 2
+    with devices.paused([found.clock]):
+        now[0] += 4
+    found.packed(0.0)
+    found.reduction_ended()
+    assert (found.step_seconds(), found.times([])[0, 1]) == (5, 1)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from ascwfbp.base.files import write_whole
@@ -61,6 +62,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help=f"{', '.join(STRATEGIES)} or buckets:SIZE; default: %(default)s",
     )
     add("--overlap", action="store_true", help="let transfers run on into the next forward")
+    add("--clip", action="store_true", help="the script clips by norm, or uses GradScaler")
     add("--shard", action="store_true", help="reduce-scatter, update a shard, then all-gather")
     add = parser.add_argument_group("output").add_argument
     add("--json", action="store_true", help="print JSON instead of tables")
@@ -72,6 +74,8 @@ def run(args: argparse.Namespace) -> int:
     request = Request(args.strategy, args.lanes, args.overlap, args.shard)
     _check_outputs(args)
     given = read_inputs(args)
+    if args.clip:
+        given.workload = replace(given.workload, reads=given.workload.reads or "norm")
     found = answer(request, given, what_if(given, args))
     if args.output is not None:
         found.schedule.save(args.output)

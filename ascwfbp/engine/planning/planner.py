@@ -13,7 +13,7 @@ import torch
 
 from ascwfbp.base import log
 from ascwfbp.base.race import Times, race
-from ascwfbp.compat.devices import is_gpu, paused
+from ascwfbp.compat.devices import is_gpu
 from ascwfbp.compat.torch_private import grad_of
 from ascwfbp.engine.config import Config
 from ascwfbp.engine.planning import drift, messages
@@ -23,13 +23,13 @@ from ascwfbp.engine.planning.step_timer import StepTimer
 from ascwfbp.lanes import Lanes
 from ascwfbp.profiler.observation import Observation
 from ascwfbp.profiler.recorder import Recorder
+from ascwfbp.profiler.shares import likely_tied
 from ascwfbp.reducer import Entry
 from ascwfbp.solver import Schedule, buckets
 from ascwfbp.solver.shortlist import sharded
 
 UNTIMED_ROUNDS = 2  # They allocate memory, and compare the weights.
 DEFAULT_LANES = 2
-TIED_AMONG_LAST = 8  # A tied table is taken to be the largest of the last gradients.
 
 
 class Tuner(Protocol):
@@ -99,7 +99,7 @@ class Planner:
     def gradients_packed(self) -> None:
         """`.grad` is still this rank's own."""
         if self.recorder is not None:
-            with paused([self.recorder.clock]):
+            with self.recorder.counting():
                 for name, entry in self._layout.items():
                     self.recorder.gradient_packed(name, grad_of(entry.parameter))
 
@@ -164,9 +164,8 @@ class Planner:
         """Profile the next rounds, and solve. Returns the reason if there is no plan."""
         chooses = strategy == "optimal" and not self.config.shard
         tables = {name: e.template for name, e in self._layout.items() if chooses and e.is_table}
-        last = [name for name in list(self._plan.tensor_bytes)[-TIED_AMONG_LAST:] if name in tables]
-        largest = sorted(last, key=self._sizes.__getitem__)[-1:]
-        may_be_tied = largest if self.config.compression is None else []
+        order = list(self._plan.tensor_bytes)
+        may_be_tied = likely_tied(order, tables) if self.config.compression is None else []
         recorder = self.recorder = Recorder(self.device, tables, may_be_tied)
         self.lanes.clocks["profile"] = recorder.clock
         recorder.reduction_ended()
@@ -175,7 +174,7 @@ class Planner:
         del self.lanes.clocks["profile"]
         config = replace(self.config, schedule=strategy)
         found = take_survey(
-            self.lanes, config, recorder, self._sizes, self.device, self._open_lanes, known
+            self.lanes, config, recorder, self._plan, self._sizes, self._open_lanes, known
         )
         self.count_pause(began)
         return found

@@ -44,8 +44,8 @@ def take_survey(
     lanes: Lanes,
     config: Config,
     recorder: Recorder,
+    in_force: Schedule,
     sizes: dict[str, int],
-    device: torch.device,
     open_lanes: Callable[[int], None],
     known: Survey | None = None,
 ) -> Survey | str:
@@ -53,14 +53,15 @@ def take_survey(
 
     The network is measured unless it is `known` from an earlier survey.
     """
-    times = np.zeros((PROFILE_ROUNDS, 3 + 2 * len(sizes)))
+    times, step_seconds = np.zeros((PROFILE_ROUNDS, 3 + 2 * len(sizes))), 0.0
+    device = recorder.clock.device
     try:
-        times[:] = recorder.times(list(sizes))
+        times[:], step_seconds = recorder.times(list(sizes)), recorder.step_seconds()
     except Exception:  # The other ranks are waiting for this one's times, so it sends some.
         times[:] = np.inf
     mine = socket.gethostname(), float(np.median(times[:, 1])), recorder.preempted_seconds()
-    rows = lanes.pool((*mine, *recorder.habit()), "Sharing the profile")
-    hosts, compute, preempted, norms, readers = zip(*rows, strict=True)
+    rows = lanes.pool((*mine, step_seconds, *recorder.habit()), "Sharing the profile")
+    hosts, compute, preempted, steps, norms, readers = zip(*rows, strict=True)
     reader = next(filter(None, readers), "")
     reads = "values" if reader else "norm" if any(norms) else None
     lanes.combine(torch.from_numpy(times), "Sharing the profile", dist.ReduceOp.MAX)
@@ -83,6 +84,8 @@ def take_survey(
         workload = with_sending(workload, found, statistics.fmean(preempted))
         if config.shard:  # The solver takes the time of the whole update, and a rank did a part.
             workload = replace(workload, update_seconds=workload.update_seconds * lanes.size)
+        if not known:
+            found = network.as_in_training(found, in_force, workload, min(steps))
         candidates = shortlist(
             workload,
             found,

@@ -36,7 +36,7 @@ class Witness(Protocol):
         """The ranks may be other ones from now on."""
 
     def digests(self) -> tuple[int, ...]:
-        """The ballot's last three numbers."""
+        """The ballot's `settings`, `writes` and `frozen`."""
 
     def sample(self) -> Array:
         """Numbers for the vote to sum, equally many on all ranks."""
@@ -241,7 +241,9 @@ class Settler:
         checking = sum(ballot.checking for ballot in ballots)
         if self._witness and turn.unanimous and checking >= max(len(vote.active), 1):
             self._witness.align(lanes, joined=ballots[lanes.rank].intent == Intent.JOIN)
-            digests = {r: b[-3:] for r, b in enumerate(ballots) if b.checking}
+            digests = {
+                r: (b.settings, b.writes, b.frozen) for r, b in enumerate(ballots) if b.checking
+            }
             self._witness.judge(lanes, vote.active[0].step, digests, vote.samples)  # Sums travel.
         if turn.needs_round and sender.reducer is not None:
             stale = any(ballot.stale for ballot in ballots)

@@ -87,18 +87,22 @@ def _begin(job: Job, trial: Trial, settings: Settings, barrier: Barrier) -> Outc
     barrier()
     began = clock()
     distribute(job, trial, settings)
-    while _is_tuning(job):
-        if job.steps == MOST_TUNING_STEPS:
-            raise RuntimeError(f"{trial.peer} has not settled after {job.steps} steps")
-        job.step()
-        if job.favourite is None and job.optimizer.schedule.step_seconds:
-            job.favourite = job.optimizer.schedule
+    tune(job, trial.peer)
     for _ in range(WARMUP_STEPS):
         job.step()
     _finish(job, trial)
     seconds, steps = clock() - began, job.steps
     gc.collect()  # Or a full collection, owed for building the model, could land in the timing.
     return replace(_time(job, trial, barrier), setup_seconds=seconds, setup_steps=steps)
+
+
+def tune(job: Job, peer: str) -> None:
+    while _is_tuning(job):
+        if job.steps == MOST_TUNING_STEPS:
+            raise RuntimeError(f"{peer} has not settled after {job.steps} steps")
+        job.step()
+        if job.favourite is None and job.optimizer.schedule.step_seconds:
+            job.favourite = job.optimizer.schedule
 
 
 def _job_key(trial: Trial) -> Trial:

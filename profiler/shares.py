@@ -19,6 +19,7 @@ from torch.utils.hooks import RemovableHandle
 from ascwfbp.compat import torch_private
 
 NEAREST_EDGES = 64
+AMONG_LAST = 8
 
 _watching: weakref.WeakSet[Shares] = weakref.WeakSet()
 
@@ -27,24 +28,13 @@ class Shares:
     def __init__(self, on_share: Callable[[str, torch.Tensor], None]) -> None:
         self._on_share = on_share
         self._names: dict[torch.Tensor, str] = {}
-        self._rooms: dict[str, torch.Tensor] = {}  # New memory in each step would cost page faults.
 
     def watch(self, tables: Mapping[str, torch.Tensor]) -> None:
         """Exactly these."""
         self._names = {table: name for name, table in tables.items()}
-        self._rooms = {name: room for name, room in self._rooms.items() if name in tables}
         if tables:
             _start()
         (_watching.add if tables else _watching.discard)(self)
-
-    def kept(self, name: str, share: torch.Tensor, earlier: torch.Tensor | None) -> torch.Tensor:
-        """The share and what earlier passes left, in memory that is ours until the next call."""
-        if name not in self._rooms:
-            self._rooms[name] = torch.empty_like(share)
-        room = self._rooms[name]
-        return (
-            room.copy_(share) if earlier is None else torch.add(share, earlier.to_dense(), out=room)
-        )
 
     def hooks(self, roots: Sequence[Any]) -> Iterator[RemovableHandle]:
         left = dict(self._names)
@@ -57,6 +47,12 @@ class Shares:
     def _ran(self, name: str, number: int, shares: Any, _: object) -> None:
         if (share := shares[number]) is not None and not share.is_sparse:
             self._on_share(name, share)
+
+
+def likely_tied(order: Sequence[str], tables: Mapping[str, torch.Tensor]) -> list[str]:
+    """The largest table, if any, among the gradients that are ready last."""
+    last = [name for name in order[-AMONG_LAST:] if name in tables]
+    return sorted(last, key=lambda name: tables[name].nbytes)[-1:]
 
 
 def _edges(roots: Sequence[Any]) -> Iterator[tuple[Any, int, Any]]:
