@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ascwfbp.solver import Curve, Network, Schedule, Workload, simulate
-from ascwfbp.solver.robust import scaled
+from ascwfbp.solver import Curve, Network
 
 SMALLEST_BYTES = 4 << 10
 LARGEST_BYTES = 16 << 20
@@ -20,7 +18,6 @@ NOISE = 0.1
 SEEN_BANDWIDTH = 3.0  # Times the smallest message's time. Below it, latency hides the bandwidth.
 USUAL_GROUPS, USUAL_BYTES = 12, 1 << 20
 APART = 0.6  # Of the speed that lanes would have if they shared nothing.
-SLOWDOWNS = tuple(1 + percent / 100 for percent in range(26))
 
 Trial = Callable[[int, int, int], float]
 """`trial(bytes, lanes, count)` sends `count` all-reduces down each of `lanes` lanes at once.
@@ -97,27 +94,6 @@ def fit(
     """`by_hosts` were timed with a reduction inside each of the `hosts` first."""
     network = _fit(samples, ranks)
     return network.with_hosts(hosts, _fit(by_hosts, ranks)) if by_hosts else network
-
-
-def as_in_training(
-    network: Network, schedule: Schedule, workload: Workload, step_seconds: float
-) -> Network:
-    """As much slower as explains a step that was measured under that schedule.
-
-    The samples had idle cores and ranks that began together. If the most that this allows explains
-    less than half of what the step took longer, the link is not the cause.
-    """
-
-    def slowed(factor: float) -> Network:
-        return network.changed(lambda way: scaled(way, factor, factor))
-
-    def step(factor: float) -> float:
-        return simulate(schedule, workload, slowed(factor)).step_seconds
-
-    least, most = step(SLOWDOWNS[0]), step(SLOWDOWNS[-1])
-    if not least < step_seconds < least + 2 * (most - least):
-        return network
-    return slowed(SLOWDOWNS[bisect.bisect_right(SLOWDOWNS, step_seconds, key=step) - 1])
 
 
 def _fit(samples: Sequence[Sample], ranks: int) -> Network:

@@ -143,22 +143,25 @@ def _ranks(observation: Observation, found: Diagnosis) -> Section:
 
 
 def _plan(observation: Observation, job: Job) -> Section:
-    predicted, measured = job.timeline.step_seconds, observation.step_seconds
+    simulated, measured = job.timeline.step_seconds, observation.step_seconds
+    predicted = simulated + observation.jitter_seconds
 
     def row(name: str, layout: str, seconds: float) -> tuple[str, ...]:
-        return name, layout, milliseconds(seconds), f"{seconds / (predicted or 1):.2f}x"
+        return name, layout, milliseconds(seconds), f"{seconds / (simulated or 1):.2f}x"
 
     rows = [
         ("Schedule", "Shape", "Step", "Over the plan"),
-        row(f"In force: {plain(job.schedule.strategy)}", job.schedule.outline, predicted),
+        row(f"In force: {plain(job.schedule.strategy)}", job.schedule.outline, simulated),
         *(row(name, s.outline, s.step_seconds or 0) for name, s in job.baselines.items()),
         row("Lower bound", "", job.bound_seconds),
     ]
     sentences = [
         f"For {gradients(job.workload)}, "
-        f"the predicted step is {milliseconds(predicted)} and the measured one "
-        f"{milliseconds(measured)}."
+        f"the predicted step is {milliseconds(predicted)} and the "
+        f"measured one {milliseconds(measured)}."
     ]
+    if jitter := observation.jitter_seconds:
+        sentences.append(f"The table leaves out {milliseconds(jitter)} of jitter.")
     tables = sorted((t for t in job.schedule.transfers if t.is_rows), key=lambda t: -t.bytes)
     for table in tables[:SHOWN_TABLES]:
         how = "as rows" if table.collective == "rows" else "early from its head, and then as rows"

@@ -159,7 +159,8 @@ class Looks(Extension):
         """A gradient that was lent the buffer's memory would be saved with all of it."""
         reducer = self._sender.reducer
         if reducer and not grad.is_sparse and grad.is_cpu and reducer.buffers.holds(grad):
-            grad.data = from_dlpack(grad.detach()) if grad.numel() else grad.clone()
+            copies = self._standing.watches_for_edits or not grad.numel()
+            grad.data = grad.detach().clone() if copies else from_dlpack(grad.detach())
 
     def _forget(self) -> None:
         self._held.release()
@@ -231,7 +232,8 @@ class Looks(Extension):
         return self._last.take_back()
 
     def before_delivery(self) -> bool:
-        movable = not self._held.has_aliases
+        in_reach = self._standing.clipping and (self._handed or not self._all_seen)
+        movable = not (self._held.has_aliases or in_reach)
         self._forget()
         return movable
 

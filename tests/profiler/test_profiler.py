@@ -113,13 +113,11 @@ def test_lost_time_is_put_down_to_the_bytes_that_fit_beside_backward(wire, per_b
     assert Workload.from_json(found.to_json()) == found and found.format_version == 2
 
 
-@pytest.mark.parametrize(
-    ("measured", "factor"), [(0.45, 1), (0.5, 1), (0.541, 1.1), (0.65, 1.25), (0.75, 1)]
-)
-def test_the_link_is_taken_to_be_as_slow_as_explains_the_profiled_steps(measured, factor):
-    job, idle = Workload([Gradient("a", 1000, 0.1)], 0.05, 0.05), Network.linear(0, 4e-4, 2)
-    found = network.as_in_training(idle, solve(job, idle, "single"), job, measured)
-    assert (found.alone(1000), found.link(1000)) == pytest.approx((0.4 * factor,) * 2)
+@pytest.mark.parametrize(("measured", "jitter"), [(0.45, 0), (0.53, 0.03), (0.9, 0.05)])
+def test_jitter_is_what_the_profiled_steps_took_beyond_their_simulation(measured, jitter):
+    job, link = Workload([Gradient("a", 1000, 0.1)], 0.05, 0.05), Network.linear(0, 4e-4, 2)
+    found = recorder.jitter_seconds(measured, solve(job, link, "single"), job, link)
+    assert found == pytest.approx(jitter)
 
 
 def test_a_step_s_time_has_its_waits_but_not_the_counting_of_rows(monkeypatch):

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 import ascwfbp
+from ascwfbp.compat.torch_private import grad_of
 from ranks.contract import count_transfers, fresh
 from ranks.jobs import (
     OneProcess,
@@ -198,6 +199,56 @@ def so_is_one_that_follows_a_look_by_all(job):
             loss(model, job.rank, 1).backward()
         clamp_data(model)
         optimizer.step()
+
+
+def clipped_steps(job, model, optimizer):
+    """From the third on, torch clips the mean where it lies in the buffers."""
+    for step in range(4):
+        optimizer.zero_grad()
+        job.backward(lambda rank: loss(model, rank, step))
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+    optimizer.zero_grad()
+
+
+@case
+def so_is_one_that_is_made_in_the_buffers(job):
+    def kept_and_halved(model, kept):
+        kept.mul_(0.5)
+
+    changes = [
+        (0.1, lambda *_: None),
+        (math.inf, lambda model, _: clamp_data(model)),
+        (math.inf, kept_and_halved),
+    ]
+    for limit, change in () if job.mode else changes:  # Parts are clipped with no delivery.
+        model, optimizer = fresh(job, schedule="single")
+        clipped_steps(job, model, optimizer)
+        loss(model, job.rank, 4).backward()
+        first = next(model.parameters())
+        kept = first.grad if change is kept_and_halved else None
+        nn.utils.clip_grad_norm_(model.parameters(), limit)
+        buffers = optimizer._ascwfbp.engine.sender.reducer.buffers
+        assert buffers.holds(grad_of(first)) == (kept is None)
+        with pytest.raises(ascwfbp.MismatchError, match=r"script changed .*synchronize\(\)"):
+            if job.rank == 0:
+                loss(model, job.rank, 5).backward()
+            else:
+                change(model, kept)
+            optimizer.step()
+        job.close()
+
+
+@like_one_process
+def clipping_that_only_measures_may_precede_one_ranks_extra_pass(job):
+    model, optimizer = fresh(job, schedule="single")
+    clipped_steps(job, model, optimizer)
+    job.backward(lambda rank: loss(model, rank, 4))
+    nn.utils.clip_grad_norm_(model.parameters(), math.inf)
+    job.backward(lambda rank: loss(model, rank, 5) if rank == 0 else None)
+    optimizer.step()
+    clipped_steps(job, model, optimizer)
+    return model
 
 
 @like_one_process

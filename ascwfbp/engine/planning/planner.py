@@ -149,6 +149,7 @@ class Planner:
             shard=self.config.shard,
             element_bytes=self._element_bytes,
             reader=survey.reader,
+            jitter_seconds=survey.jitter_seconds,
         )
 
     def close(self) -> None:

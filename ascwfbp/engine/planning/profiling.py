@@ -16,7 +16,7 @@ from ascwfbp.engine.config import Config
 from ascwfbp.lanes import Lanes
 from ascwfbp.lanes.probe import measure_network
 from ascwfbp.profiler import network
-from ascwfbp.profiler.recorder import Recorder, summarise, with_sending
+from ascwfbp.profiler.recorder import Recorder, jitter_seconds, summarise, with_sending
 from ascwfbp.solver import Network, Schedule, Workload
 from ascwfbp.solver.shortlist import shortlist
 
@@ -34,6 +34,7 @@ class Survey:
     workload: Workload
     network: Network
     candidates: tuple[Schedule, ...]
+    jitter_seconds: float  # The candidates' steps include it.
     hosts: tuple[str, ...]
     rank_compute_seconds: tuple[float, ...]
     reader: str
@@ -84,8 +85,6 @@ def take_survey(
         workload = with_sending(workload, found, statistics.fmean(preempted))
         if config.shard:  # The solver takes the time of the whole update, and a rank did a part.
             workload = replace(workload, update_seconds=workload.update_seconds * lanes.size)
-        if not known:
-            found = network.as_in_training(found, in_force, workload, min(steps))
         candidates = shortlist(
             workload,
             found,
@@ -97,7 +96,9 @@ def take_survey(
             budget_seconds=CANDIDATE_SECONDS,
             spare_lanes=lanes.transports[device.type] != "nccl",
         )
-        return [document.to_json() for document in (workload, found, *candidates)]
+        jitter = jitter_seconds(min(steps), in_force, workload, found)
+        plans = map(Schedule.to_json, candidates)
+        return [workload.to_json(), found.to_json(), repr(jitter), *plans]
 
     answer: list[str] | str = ""
     if lanes.rank == 0:
@@ -108,9 +109,13 @@ def take_survey(
     answer = lanes.share(answer, "Sharing the plan")
     if isinstance(answer, str):
         return answer
-    candidates = tuple(map(Schedule.from_json, answer[2:]))
     workload, found = Workload.from_json(answer[0]), Network.from_json(answer[1])
-    return Survey(workload, found, candidates, hosts, compute, reader, count)
+    jitter = float(answer[2])
+    candidates = tuple(
+        replace(plan, step_seconds=(plan.step_seconds or 0.0) + jitter)
+        for plan in map(Schedule.from_json, answer[3:])
+    )
+    return Survey(workload, found, candidates, jitter, hosts, compute, reader, count)
 
 
 def _largest_message(model_bytes: int) -> int:

@@ -27,6 +27,8 @@ class Standing:
         self.shown = False  # Whether `.grad` has been given them.
         self.rounded = False  # Whether they are for the coming step.
         self.spoiled = False  # Whether more was added to a mean that this rank had edited.
+        self.clipping = False  # Whether the look under way is that of torch's clipping.
+        self._clipped = False  # Whether that has changed what a look delivered.
         self._sender, self._arrivals = sender, sender.arrivals
         self._written = False
         self._dropping_at = -1
@@ -40,6 +42,11 @@ class Standing:
     def is_shared(self) -> bool:
         """Whether another optimizer has some of the parameters."""
         return bool(self._shared)
+
+    @property
+    def watches_for_edits(self) -> bool:
+        """Whether the buffers must keep the sums, as other ranks may yet add to them."""
+        return self._looked is not None
 
     def has_news(self) -> bool:
         return self._written or self._arrivals.total() != self.reduced_at
@@ -80,6 +87,10 @@ class Standing:
             self._written = True
         elif self._peek is None:
             self._assigned.add(parameter)
+
+    def clipped(self) -> None:
+        """The buffers may not show it, since `.grad` may have been lent their memory."""
+        self._clipped = True
 
     def suspect_writes(self) -> None:
         """The script may have written final gradients by hand, where we do not see it."""
@@ -129,7 +140,7 @@ class Standing:
 
     def others_went_on(self) -> None:
         if self._looked is not None and self.is_final():
-            self.spoiled |= self._looked.was_edited()
+            self.spoiled |= self._clipped or self._looked.was_edited()
 
     def drop_like(self, drops: int) -> None:
         """A rank that has joined adds what it had accumulated, unless the others dropped theirs."""
@@ -159,10 +170,14 @@ class Standing:
         self._assigned.clear()
 
     def deliver(self, sent: Round, by_look: bool) -> None:
-        """All ranks take the sums. After a look the buffers keep them, to show any edit."""
+        """All ranks take the sums. After a look the buffers keep them, to show any edit.
+
+        torch's clipping may work in the buffers, since it keeps no gradient, and tells of its edit.
+        """
         if not self.shown:
-            sent.deliver(may_lend=self._before_delivery() and not (self._shared or by_look))
-        sent.delivered, self._looked = True, sent if by_look else None
+            copies = self._shared or (by_look and not self.clipping)
+            sent.deliver(may_lend=self._before_delivery() and not copies)
+        sent.delivered, self._looked, self._clipped = True, sent if by_look else None, False
 
     def agreed(self) -> None:
         """After a unanimous turn."""

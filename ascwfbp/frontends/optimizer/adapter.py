@@ -12,7 +12,6 @@ from typing import Any
 import torch
 
 from ascwfbp.compat import torch_private
-from ascwfbp.compat.grad_attribute import unwatched
 from ascwfbp.compiler import registry
 from ascwfbp.compiler.fusing import Fusing
 from ascwfbp.engine import Config, Engine, Extension, Intent
@@ -155,8 +154,8 @@ class Adapter:
         self._synchronized = self._synchronized or "clip"
         if norm is not None:
             return norm
-        with unwatched():
-            return torch.nn.utils.clip_grad_norm_(self._parameters().values(), max_norm, norm_type)
+        clip, parameters = torch.nn.utils.clip_grad_norm_, self._parameters().values()
+        return self._norms.clip_mean(clip, parameters, max_norm, norm_type)
 
     def consolidate(self) -> None:
         self.updater.before_saving()

@@ -58,7 +58,12 @@ class Norms:
         self, intent: Intent, max_norm: float, norm_type: float, must_be_finite: bool = False
     ) -> torch.Tensor | None:
         """A collective. Returns the norm, or None if `.grad` has the mean, still unclipped."""
-        found = self._measure(intent, norm_type, [CLIP, max_norm, must_be_finite])
+        standing = self._engine.standing
+        standing.clipping = intent is Intent.LOOK
+        try:
+            found = self._measure(intent, norm_type, [CLIP, max_norm, must_be_finite])
+        finally:
+            standing.clipping = False
         if found is None:
             return None
         sent, norm = found
@@ -70,6 +75,16 @@ class Norms:
             raise RuntimeError(f"The gradients' norm of order {norm_type} is non-finite: {norm}.")
         self._scale(sent, (max_norm / (total + 1e-6)).clamp(max=1))
         return total.to(forms[0][1])
+
+    def clip_mean(
+        self, clip: Callable[..., torch.Tensor], parameters: Any, max_norm: float, *options: Any
+    ) -> torch.Tensor:
+        """Run torch's own code. It keeps no gradient, so its many reads need no watching."""
+        with unwatched():
+            total = clip(parameters, max_norm, *options)
+        if total.is_cpu and not total + 1e-6 <= max_norm:  # Only the CPU's buffers are lent.
+            self._engine.standing.clipped()
+        return total
 
     def unscale(self, factor: torch.Tensor) -> torch.Tensor | None:
         """A collective. Whether the mean is finite, or None if torch must find out."""
@@ -150,9 +165,9 @@ def _clip_grad_norm(
         total = norms.clip(Intent.LOOK, float(max_norm), float(norm_type), error_if_nonfinite)
         if total is not None:
             return total
-        if norms.is_final():  # torch keeps no gradient, so its many reads need no watching.
-            with unwatched():
-                return original(listed, max_norm, norm_type, error_if_nonfinite, foreach)
+        if norms.is_final():
+            options = norm_type, error_if_nonfinite, foreach
+            return norms.clip_mean(original, listed, max_norm, *options)
     return original(listed or parameters, max_norm, norm_type, error_if_nonfinite, foreach)
 
 
