@@ -64,12 +64,15 @@ def trial(peer: str, layers: int) -> float:
 
 
 def benchmark_row(model: str, rounds: int) -> dict[str, str]:
-    def measure(peer: str) -> float:
-        return float(launch("memory", 2, {"model": model, "peer": peer}))
+    def measure(peer: str) -> list[float]:
+        return list(launch("memory", 2, {"model": model, "peer": peer}))
 
     peaks = interleave(("ddp", "ours", "ours-overlap"), measure, rounds)
-    cells = {BENCHMARK_PEERS[peer].title: spread(some, 2) for peer, some in peaks.items()}
-    return {"Model": MODELS[model].title, **cells}
+    row = {"Model": MODELS[model].title}
+    for at, (unit, digits) in enumerate([("MiB", 0), ("above the imports", 2)]):
+        for peer, some in peaks.items():
+            row[f"{BENCHMARK_PEERS[peer].title}, {unit}"] = spread([p[at] for p in some], digits)
+    return row
 
 
 def main() -> None:

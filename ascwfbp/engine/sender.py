@@ -113,7 +113,7 @@ class Sender:
             wanted = recorder is not None or reducer.awaits_share(name)
             if not (wanted and fits and self.arrivals.completes_next(name)):
                 return
-            # Autograd goes on to add to it. A copy for this pass alone misses the loss's peak.
+            # Autograd adds to it later. Kept between steps, the copy would raise memory's peak.
             earlier = grad_of(entry.parameter)
             share = share.clone() if earlier is None else share + earlier.to_dense()
             if recorder is not None:

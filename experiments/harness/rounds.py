@@ -7,6 +7,7 @@ from random import Random
 from typing import TypeVar
 
 T = TypeVar("T")
+Figure = TypeVar("Figure")
 Order = Callable[[Sequence[T], int], Sequence[T]]  # Of the names in a round, counted from 1.
 
 
@@ -22,10 +23,10 @@ def shuffled(names: Sequence[T], number: int) -> list[T]:
 
 
 def interleave(
-    names: Iterable[T], measure: Callable[[T], float], rounds: int, order: Order[T] | None = None
-) -> dict[T, list[float]]:
+    names: Iterable[T], measure: Callable[[T], Figure], rounds: int, order: Order[T] | None = None
+) -> dict[T, list[Figure]]:
     """Each name's figure in every round."""
-    figures: dict[T, list[float]] = {name: [] for name in names}
+    figures: dict[T, list[Figure]] = {name: [] for name in names}
     for number in range(1, rounds + 1):
         for name in order(list(figures), number) if order else figures:
             figures[name].append(measure(name))

@@ -15,8 +15,8 @@ IMPORTS = "scipy.optimize", "torch._dynamo", "ascwfbp.frontends.optimizer.optimi
 SETTLED_STEPS = 4
 
 
-def main(model: str, peer: str) -> float:
-    """The larger of the ranks' peaks above that of the imports, in model sizes."""
+def main(model: str, peer: str) -> tuple[float, float]:
+    """The larger of the ranks' peaks: in MiB, and above that of the imports in model sizes."""
     rank, _ = timing.join()
     for module in IMPORTS:
         importlib.import_module(module)
@@ -27,7 +27,8 @@ def main(model: str, peer: str) -> float:
     tune(job, peer)
     for _ in range(SETTLED_STEPS):
         job.step()
-    return timing.slowest(1 + (peak_bytes() - built) / size)
+    peak = peak_bytes()
+    return timing.slowest(peak / 2**20), timing.slowest(1 + (peak - built) / size)
 
 
 if __name__ == "__main__":
