@@ -41,3 +41,4 @@ class Observation:
     element_bytes: int  # Of the largest gradient as it travels: 2 if it is 16-bit already.
     reader: str = ""  # What reads the gradients' values before most updates, if anything does.
     jitter_seconds: float = 0.0  # What the profiled steps took beyond their simulation.
+    rounds_per_step: int = 1  # Every "step" above is really one round.

@@ -54,6 +54,11 @@ def verdict(observation: Observation, found: Diagnosis) -> Section:
             "first steps did not show. A rank or the link has slowed since, or cores are short.",
         ),
     }[found.cause]
+    if (rounds := observation.rounds_per_step) > 1:
+        reason += (
+            f" The gradients travel {rounds} times for each optimizer.step(), and a step here is "
+            "one such round. Clip or read them only after the last pass, if you can."
+        )
     if ranks == 1 or not found.compute_seconds:
         return Section(title, (reason,))
     worth = ranks * found.compute_seconds / found.step_seconds

@@ -120,7 +120,7 @@ class BesideDDP:
             try:
                 replicas.judge(lanes, max(row[0] for row in found), digests, message[rows.size :])
             except MismatchError as error:
-                raise MismatchError(f"{IN_DDP}, which only averages gradients. {error}") from None
+                raise MismatchError(f"{error} {IN_DDP}, which cannot mend this.") from None
         return bool(active)
 
     def _digest_of_grads(self) -> int:

@@ -196,6 +196,24 @@ def a_job_that_clips_plans_halves_and_is_advised_to_overlap(job):
 
 
 @case
+def the_report_tells_of_gradients_that_travel_after_each_pass(job):
+    for clips_each in (False, True):
+        torch.manual_seed(0)
+        model = layers()
+        optimizer = job.wrap(sgd(model.parameters()), model, schedule="wfbp")
+        for step in range(10):
+            optimizer.zero_grad()
+            for part in range(3):
+                loss(model, job.rank, 3 * step + part).backward()
+                if clips_each or part == 2:
+                    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+        text = " ".join(str(optimizer.report()).split())
+        assert ("gradients travel 3 times for each" in text) == clips_each
+        job.close()
+
+
+@case
 def the_report_names_a_habit_that_rules_overlap_out(job):
     def by_value(model, step):
         if job.rank == 1:

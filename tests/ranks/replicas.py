@@ -491,7 +491,7 @@ def ranks_that_part_beside_ddp_are_told(job):
             train(job, ddp, optimizer, steps=range(job.rank))
         if job.rank == 1:
             change(ddp, optimizer)
-        with pytest.raises(ascwfbp.MismatchError, match=rf"\(DDP\).*{message}"), ddp.join():
+        with pytest.raises(ascwfbp.MismatchError, match=rf"{message}.*\(DDP\)"), ddp.join():
             train(job, ddp, optimizer, steps=range(6))
         job.close()
 
@@ -524,7 +524,7 @@ def a_rank_that_waits_in_ddps_join_is_told_that_others_parted(job):
         ddps = [DistributedDataParallel(layers(), process_group=group) for _ in range(2)]
         ddps = ddps[: 1 + waits_in_a_hook]
         optimizers = [job.wrap(sgd(ddp.parameters()), ddp.module) for ddp in ddps]
-        told = pytest.raises(ascwfbp.MismatchError, match=r"\(DDP\).* rank 2 differ from rank 1's")
+        told = pytest.raises(ascwfbp.MismatchError, match=r"rank 2 differ from rank 1's.*\(DDP\)")
         with warnings.catch_warnings(), told, Join(ddps):
             warnings.filterwarnings("ignore", ".*DistributedDataParallel")
             for step in range(8) if job.rank else ():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 import warnings
+from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import Protocol
@@ -19,7 +20,7 @@ from ascwfbp.engine.config import Config
 from ascwfbp.engine.planning import drift, messages
 from ascwfbp.engine.planning.profiling import PROFILE_ROUNDS, Survey, take_survey
 from ascwfbp.engine.planning.saved_schedule import fit, with_sparse
-from ascwfbp.engine.planning.step_timer import StepTimer
+from ascwfbp.engine.planning.step_timer import KEPT_STEPS, StepTimer
 from ascwfbp.lanes import Lanes
 from ascwfbp.profiler.observation import Observation
 from ascwfbp.profiler.recorder import Recorder
@@ -64,6 +65,7 @@ class Planner:
         self.device = main.device if main else torch.device("cpu")
         self._element_bytes = main.template.element_size() if main else 1
         self._step = self._rounds_in_force = 0
+        self._steps: deque[int] = deque(maxlen=KEPT_STEPS)  # Of the latest rounds.
         self._survey: Survey | None = None
         self._trials: Times = []
         self._timer = StepTimer(lanes, self.device)
@@ -91,6 +93,11 @@ class Planner:
         """The tables whose first share is wanted."""
         return self.schedule.tied if self.recorder is None else self.recorder.may_be_tied
 
+    @property
+    def rounds_per_step(self) -> int:
+        """Lately. More than one if the script takes the mean between its passes."""
+        return statistics.median_low(Counter(self._steps).values())
+
     def gradient_ready(self, name: str) -> None:
         self._timer.gradient_ready()
         if self.recorder is not None:
@@ -106,6 +113,7 @@ class Planner:
     def end_round(self, step: int, pack_seconds: float) -> bool:
         """Returns whether the schedule has other transfers from now on."""
         self._step = step
+        self._steps.append(step)
         self._rounds_in_force += 1
         self._timer.round_ended()
         if self.recorder is not None:
@@ -149,6 +157,7 @@ class Planner:
             shard=self.config.shard,
             element_bytes=self._element_bytes,
             reader=survey.reader,
+            rounds_per_step=self.rounds_per_step,
             jitter_seconds=survey.jitter_seconds,
         )
 
@@ -258,6 +267,8 @@ class Planner:
         route = self.lanes.route(self.device)
         self.say(messages.of_network(route, self._transport(), survey.network))
         self.say(*messages.of_plan(self._step + 1, self._plan, self._sizes))
+        if (rounds := self.rounds_per_step) > 1:
+            self.say(f"the gradients travel {rounds} times a step, and times are for one round")
         return survey
 
     def _choose(self, candidates: tuple[Schedule, ...]) -> Iterator[None]:
