@@ -221,8 +221,12 @@ def so_is_one_that_is_made_in_the_buffers(job):
         (math.inf, lambda model, _: clamp_data(model)),
         (math.inf, kept_and_halved),
     ]
-    for limit, change in () if job.mode else changes:  # Parts are clipped with no delivery.
-        model, optimizer = fresh(job, schedule="single")
+    for limit, change in changes:
+        torch.manual_seed(0)
+        model = layers()  # In no mode, since parts are clipped with no delivery.
+        optimizer = ascwfbp.Optimizer(
+            sgd(model.parameters()), model.named_parameters(), schedule="single", timeout=60
+        )
         clipped_steps(job, model, optimizer)
         loss(model, job.rank, 4).backward()
         first = next(model.parameters())
@@ -236,7 +240,7 @@ def so_is_one_that_is_made_in_the_buffers(job):
             else:
                 change(model, kept)
             optimizer.step()
-        job.close()
+        optimizer.close()
 
 
 @like_one_process

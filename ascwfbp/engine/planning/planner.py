@@ -64,7 +64,7 @@ class Planner:
         main = max(dense.values(), key=lambda entry: entry.template.nbytes, default=None)
         self.device = main.device if main else torch.device("cpu")
         self._element_bytes = main.template.element_size() if main else 1
-        self._step = self._rounds_in_force = 0
+        self._rounds_in_force = 0
         self._steps: deque[int] = deque(maxlen=KEPT_STEPS)  # Of the latest rounds.
         self._survey: Survey | None = None
         self._trials: Times = []
@@ -98,6 +98,10 @@ class Planner:
         """Lately. More than one if the script takes the mean between its passes."""
         return statistics.median_low(Counter(self._steps).values())
 
+    @property
+    def _step(self) -> int:
+        return self._steps[-1]
+
     def gradient_ready(self, name: str) -> None:
         self._timer.gradient_ready()
         if self.recorder is not None:
@@ -112,7 +116,6 @@ class Planner:
 
     def end_round(self, step: int, pack_seconds: float) -> bool:
         """Returns whether the schedule has other transfers from now on."""
-        self._step = step
         self._steps.append(step)
         self._rounds_in_force += 1
         self._timer.round_ended()
