@@ -57,10 +57,10 @@ def watch(parameters: Iterable[torch.Tensor], watcher: Watcher) -> bool:
     for parameter in parameters:
         _watchers.setdefault(id(parameter), []).append(watcher)
         if type(parameter) is torch.Tensor:
-            parameter.__class__ = _Leaf
+            parameter.__class__ = Leaf
     if _watchers and "grad" not in vars(nn.Parameter):
         nn.Parameter.grad = nn.Parameter._grad = _GRAD  # type: ignore[assignment]
-    return all(issubclass(type(parameter), nn.Parameter | _Leaf) for parameter in parameters)
+    return all(issubclass(type(parameter), nn.Parameter | Leaf) for parameter in parameters)
 
 
 def unwatch(parameters: Iterable[torch.Tensor], watcher: Watcher) -> None:
@@ -68,7 +68,7 @@ def unwatch(parameters: Iterable[torch.Tensor], watcher: Watcher) -> None:
         _watchers[id(parameter)].remove(watcher)
         if not _watchers[id(parameter)]:
             del _watchers[id(parameter)]
-            if type(parameter) is _Leaf:
+            if type(parameter) is Leaf:
                 parameter.__class__ = torch.Tensor  # type: ignore[assignment]
     if not _watchers and "grad" in vars(nn.Parameter):
         del nn.Parameter.grad, nn.Parameter._grad
@@ -169,7 +169,7 @@ def _set(parameter: torch.Tensor, grad: torch.Tensor | None = None) -> None:
 _GRAD = property(_get, _set, _set)
 
 
-class _Leaf(torch.Tensor):
+class Leaf(torch.Tensor):
     """A plain tensor that is trained. It is copied and saved as the plain tensor that it was."""
 
     __torch_function__ = nn.Parameter.__torch_function__
@@ -186,7 +186,7 @@ class _Leaf(torch.Tensor):
         try:
             return method(self, argument)
         finally:
-            self.__class__ = _Leaf
+            self.__class__ = Leaf
 
 
-torch_private.allow_foreach(_Leaf)
+torch_private.allow_foreach(Leaf)

@@ -19,6 +19,7 @@ from torch import nn
 
 from ascwfbp.base.errors import MismatchError, name_ranks
 from ascwfbp.compat import torch_private, withheld
+from ascwfbp.compat.data_attribute import DataUses
 from ascwfbp.compat.devices import Fetch
 from ascwfbp.engine.fingerprints import PHASES, fingerprint
 from ascwfbp.engine.voting.settler import Array, Digests
@@ -31,6 +32,9 @@ PERIOD = 4  # Steps from one sample to the next, which is taken somewhere else.
 FIRST_STEPS = 8  # Each of these has a sample, since most scripts that part do so at once.
 WHOLE_PERIOD = 32  # Once in so many visits, the sample is of sums over a whole tensor.
 MOST_SAMPLED = 128  # More tensors than this take turns.
+# Writes that are unusual on all ranks alike are seldom a fault, and some scripts have them in every
+# step. So they get a few comparisons, and then one in so many steps.
+SPARE_COMPARISONS, SPARE_PERIOD = 4, 128
 RUN = 128
 TOLERANCE = 1e-4
 NOT_SETTINGS = ("params", "foreach", "fused", "capturable")
@@ -65,11 +69,11 @@ class Replicas:
         self.suspect = True
         self.freeze_alike = True  # In the last step that all took. A script may mean it otherwise.
         self._limits = RowLimits()
-        self._tensors: list[torch.Tensor] = []
         self._sampled: list[torch.Tensor] = []  # In the last turn.
         self._turn = self._samples = 0
         self._runs: list[tuple[list[int], list[int], Fetch]] = []
-        self._marks = self._now = self._changes = np.zeros(0, np.int64)
+        self._spare = float(SPARE_COMPARISONS)
+        self._follow([])
 
     def digests(self) -> tuple[int, ...]:
         """Of the settings, the weights written more or less often than usual, and those frozen."""
@@ -78,7 +82,7 @@ class Replicas:
             addresses = map(torch.Tensor.data_ptr, withheld.contents_of(tensors))
             marks = [*map(torch_private.version, tensors), *addresses]
             trains = bytes(map(operator.attrgetter("requires_grad"), tensors))
-        self._now = np.array(marks, np.int64)
+        self._now = np.concatenate([np.array(marks, np.int64), self._uses.counts()])
         unusual = np.flatnonzero(self._written() != self._changes)
         return tuple(map(zlib.crc32, (repr(self._settings()).encode(), unusual.tobytes(), trains)))
 
@@ -104,6 +108,9 @@ class Replicas:
             self.freeze_alike = not frozen
         if self.may_part or len(active) == 1:
             return
+        self._spare = min(self._spare + 1 / SPARE_PERIOD, SPARE_COMPARISONS)
+        if digests[active[0]][1] and not (writes or self.suspect) and self._spare >= 1:
+            self._spare, writes = self._spare - 1, True
         self.suspect |= writes
         if self._sampled:
             self.suspect |= self._are_apart(sums, len(active), step)
@@ -123,10 +130,15 @@ class Replicas:
         return bool(((squares - mixed**2) * ranks > allowed).any())
 
     def _written(self) -> NDArray[np.int64]:
-        changes = self._now - self._marks
-        addresses = changes[len(self._tensors) :]
+        changes: NDArray[np.int64] = self._now - self._marks
+        addresses = changes.reshape(3, -1)[1]
         addresses[:] = addresses != 0
         return changes
+
+    def _follow(self, tensors: list[torch.Tensor]) -> None:
+        """A tensor's marks are its version, its address and the uses of its `.data`."""
+        self._tensors, self._uses = tensors, DataUses(tensors)
+        self._marks = self._now = self._changes = np.zeros(3 * len(tensors), np.int64)
 
     @torch.no_grad()
     def _take_sample(self) -> None:
@@ -180,8 +192,8 @@ class Replicas:
                 f"{active[0]}'s, such as {name!r}, so the ranks would train different models. "
                 + fix
             )
-        self._tensors = list(weights.values())
-        self._marks = self._now = self._changes = np.zeros(2 * len(self._tensors), np.int64)
+        if list(map(id, weights.values())) != list(map(id, self._tensors)):
+            self._follow(list(weights.values()))
         self.digests()
         self._marks, self.suspect = self._now, False
 

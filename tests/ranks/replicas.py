@@ -35,7 +35,7 @@ from ranks.jobs import (
 )
 
 
-def parting(change, message):
+def parting(change, message, within=1):
     @case
     def check(job):
         for first in (0, 2, 12):
@@ -49,7 +49,7 @@ def parting(change, message):
                 with torch.no_grad():
                     change(model, optimizer)
             with pytest.raises(ascwfbp.MismatchError, match=message):
-                train(job, model, optimizer, steps=range(6))
+                train(job, model, optimizer, steps=range(within))
             job.close()
 
     return check
@@ -60,6 +60,15 @@ a_frozen_layer = parting(
 )
 one_element = parting(
     lambda m, o: m[1].weight[399, 7].add_(0.1), r"on rank 1 differ .* '1\.weight'"
+)
+one_element_through_data = parting(
+    lambda m, o: m[1].weight.data[399, 7].add_(0.1), r"on rank 1 differ .* '1\.weight'"
+)
+one_element_through_numpy = parting(
+    lambda m, o: m[1].weight.data.numpy()[399, 7:].fill(0.5), r"on rank 1 differ .* '1\.weight'"
+)
+a_write_that_nothing_counts = parting(
+    lambda m, o: m[1].weight.detach().numpy().fill(0.5), r"on rank 1 differ .* '1\.weight'", 6
 )
 a_learning_rate = parting(
     lambda m, o: o.param_groups[0].update(lr=0.001),
@@ -113,9 +122,45 @@ def one_element_of_a_large_tensor_is_found(job):
     optimizer = job.wrap(sgd(model.parameters(), weight_decay=0), model)
     look_up = lambda model, rank, step: model(torch.tensor([rank])).square().mean()  # noqa: E731
     train(job, model, optimizer, look_up)
-    model.weight.data[777, 7] += job.rank == 1
+    model.weight.detach().numpy()[777, 7] += job.rank == 1
     with pytest.raises(ascwfbp.MismatchError, match=r"rank 1 differ .* 'weight'"):
         train(job, model, optimizer, look_up, range(128))
+
+
+@case
+def a_write_through_data_that_was_kept_stops_the_next_step(job):
+    model, optimizer = fresh(job)
+    train(job, model, optimizer, steps=range(3))
+    kept = [parameter.data for parameter in model.parameters()]
+    train(job, model, optimizer, steps=range(10))
+    if job.rank == 1:
+        kept[0][0, 0] += 0.1
+    with pytest.raises(ascwfbp.MismatchError, match="In step 14 the weights on rank 1"):
+        train(job, model, optimizer, steps=[0])
+
+
+@case
+def unlike_values_that_all_ranks_write_stop_the_next_step(job):
+    model, optimizer = fresh(job)
+    train(job, model, optimizer, steps=range(13))
+    model[0][0].weight.data[0, 0] += 0.1 * (job.rank == 1)
+    with pytest.raises(ascwfbp.MismatchError, match="In step 14 the weights on rank 1"):
+        train(job, model, optimizer, steps=[0])
+
+
+@case
+def habits_of_using_data_soon_cost_no_comparisons(job):
+    """One rank reads in every step, and all write in every other."""
+    model, optimizer = fresh(job)
+    original = Replicas._compare_weights
+    with mock.patch.object(Replicas, "_compare_weights", autospec=True, side_effect=original) as m:
+        for step in range(40):
+            train(job, model, optimizer, steps=[step])
+            if job.rank == 0:
+                model[0][0].weight.data.norm()
+            if step % 2:
+                model[1][0].weight.data.clamp_(-1, 1)
+    assert 2 <= m.call_count <= 6
 
 
 @case
@@ -381,11 +426,11 @@ def models_may_differ_behind_their_masters_only_on_all_ranks(job):
 
 
 @case
-def state_on_one_rank_alone_shows_in_the_third_step(job):
+def state_on_one_rank_alone_shows_in_the_second_step(job):
     model, optimizer = fresh(job)
     for parameter in model.parameters() if job.rank == 0 else ():
         optimizer.state[parameter]["momentum_buffer"] = torch.ones_like(parameter)
-    with pytest.raises(ascwfbp.MismatchError, match=r"In step 3 .* broadcast_optimizer_state"):
+    with pytest.raises(ascwfbp.MismatchError, match=r"In step 2 .* broadcast_optimizer_state"):
         train(job, model, optimizer)
 
 

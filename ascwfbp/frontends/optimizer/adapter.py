@@ -66,6 +66,7 @@ class Adapter:
         extensions += [Resting(), RepeatedSum()] if config.op == "sum" else [Resting()]
         keys = list(getattr(original, "defaults", ())) or ["lr"]
         replicas = Replicas(parameters.with_frozen, lambda: (parameters.groups, keys))
+        self._replicas = replicas
         world = functools.partial(find_world, process_set)
         self.engine = Engine(parameters, config, world, extensions, replicas)
         self._beside = BesideDDP(self.engine, replicas)
@@ -265,3 +266,4 @@ class Adapter:
         self._looks.close()
         self.engine.close()
         self.updater.close(self.original)
+        self._replicas.reset()
