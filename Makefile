@@ -46,7 +46,7 @@ soak: .venv/installed
 horovod: .venv/dev
 	bash .ci/install-peers
 
-.venv/installed: pyproject.toml setup.py
+.venv/installed: pyproject.toml setup.py ascwfbp/wire/kernels.c
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)" -e .
 	touch $@

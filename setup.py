@@ -1,6 +1,6 @@
 """Installs one name, `ascwfbp`: users' projects often have a solver.py or profiler.py already."""
 
-from setuptools import find_packages, setup
+from setuptools import Extension, find_packages, setup
 
 FOLDERS = {"ascwfbp": "ascwfbp", "ascwfbp.profiler": "profiler", "ascwfbp.solver": "solver"}
 
@@ -12,4 +12,13 @@ setup(
     ],
     package_dir=FOLDERS,
     package_data={"": ["py.typed", "*.json", "*.npz"]},
+    # Without a compiler, torch's operators stand in for it.
+    ext_modules=[
+        Extension(
+            "ascwfbp.wire._kernels",
+            ["ascwfbp/wire/kernels.c"],
+            extra_compile_args=["-O3"],
+            optional=True,
+        )
+    ],
 )

@@ -12,10 +12,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from ascwfbp.compat.devices import Clock, Mark, is_gpu
+from ascwfbp.profiler.codecs import Sample
 from ascwfbp.profiler.rows import Touches, is_table
 from ascwfbp.profiler.shares import Shares, likely_tied
 from ascwfbp.profiler.walks import leaves_in
 from ascwfbp.solver import Gradient, Workload
+from ascwfbp.wire import has_kernels
 
 WARM_UP_STEPS = 2
 USE_PASSES = 3
@@ -51,6 +53,7 @@ def time_model(
         p.register_post_accumulate_grad_hook(lambda p: ready.__setitem__(names[p], clock.now()))
         for p in names
     ]
+    sample = Sample(sum(p.nbytes for p in names))
     phases, arrivals, touches = [], [], Touches({name: p for p, name in names.items()})
     try:
         for step in range(-WARM_UP_STEPS, steps):
@@ -67,6 +70,7 @@ def time_model(
                 arrivals.append(_since(clock, began, ready))
                 for parameter, name in names.items():
                     touches.count(name, parameter.grad)
+                    sample.take(name, parameter.grad)
     finally:
         for hook in hooks:
             hook.remove()
@@ -97,7 +101,9 @@ def time_model(
                 else g
                 for g in gradients
             ]
-    workload = Workload(tuple(gradients), start, end - start, ended["update"] - end)
+    dtype = max(everything, key=torch.numel).dtype.to_real()
+    codecs = tuple(sample.costs(clock.device, dtype, has_kernels()))
+    workload = Workload(tuple(gradients), start, end - start, ended["update"] - end, codecs=codecs)
     unused = tuple(name for name in names.values() if name not in ready_at)
     return Timing(workload, clock.device, unused, tuple(sparse.values()))
 

@@ -38,7 +38,7 @@ class Observation:
     step: int  # Steps taken so far.
     overlap: bool  # Whether the optimizer was given overlap=.
     shard: bool
-    element_bytes: int  # Of the largest gradient as it travels: 2 if it is 16-bit already.
+    wire: str = "exact"  # As the optimizer was given it.
     reader: str = ""  # What reads the gradients' values before most updates, if anything does.
     jitter_seconds: float = 0.0  # What the profiled steps took beyond their simulation.
     rounds_per_step: int = 1  # Every "step" above is really one round.

@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 
 from ascwfbp.compat.devices import Clock, Mark, is_gpu, paused
+from ascwfbp.profiler.codecs import Sample
 from ascwfbp.profiler.rows import Touches
 from ascwfbp.solver import Gradient, Network, Schedule, Workload, simulate
 
@@ -48,10 +49,15 @@ class Recorder:
     """Whoever waits for the network meanwhile pauses `clock`."""
 
     def __init__(
-        self, device: torch.device, tables: Mapping[str, torch.Tensor], may_be_tied: list[str]
+        self,
+        device: torch.device,
+        tables: Mapping[str, torch.Tensor],
+        may_be_tied: list[str],
+        total_bytes: int = 0,
     ) -> None:
         """`tables` has the forms of the gradients whose touched rows are counted."""
         self.clock, self._touches = Clock(device), Touches(tables)
+        self.sample = Sample(total_bytes)
         self._rests = Touches({name: tables[name] for name in may_be_tied})
         self.may_be_tied = self._rests.names
         self._shares: dict[str, torch.Tensor] = {}
@@ -91,6 +97,7 @@ class Recorder:
 
     def gradient_packed(self, name: str, grad: torch.Tensor | None) -> None:
         self._touches.count(name, grad)
+        self.sample.take(name, grad)
         if (share := self._shares.pop(name, None)) is not None and grad is not None:
             grad = share.sub_(grad.detach()) if grad.shape == share.shape else grad
         self._rests.count(name, grad)

@@ -10,11 +10,12 @@ from ascwfbp.solver.schedule import MAX_LANES, Schedule, Slice, Transfer
 from ascwfbp.solver.simulator import Span, Timeline, simulate
 from ascwfbp.solver.split import split_large
 from ascwfbp.solver.strategies import STRATEGIES, check_strategy, is_strategy, solve
-from ascwfbp.solver.workload import Gradient, Workload
+from ascwfbp.solver.workload import CodecCost, Gradient, Workload
 
 __all__ = [
     "MAX_LANES",
     "STRATEGIES",
+    "CodecCost",
     "Curve",
     "Gradient",
     "Network",

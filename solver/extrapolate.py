@@ -54,6 +54,17 @@ def with_per_byte(network: Network, seconds_per_byte: float) -> Network:
     return network.changed(change)
 
 
+def with_share(network: Network, share: float) -> Network:
+    """Each message costs what that share of it did."""
+
+    def stretch(curve: Curve) -> Curve:
+        return Curve(tuple(round(size / share) for size in curve.bytes), curve.seconds)
+
+    return network.changed(
+        lambda way: replace(way, alone=stretch(way.alone), link=stretch(way.link))
+    )
+
+
 def with_batch(workload: Workload, factor: float) -> Workload:
     """Forward, backward and the touched rows grow with the batch. The update does not."""
     gradients = tuple(

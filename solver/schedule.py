@@ -13,6 +13,8 @@ from ascwfbp.solver.document import OPTIONAL, Document
 
 MAX_LANES = 16
 CUT_BYTES = 16  # The solver cuts a tensor only at multiples of this, which suits every dtype.
+NARROW = ("bf16", "int8", "int4")  # The formats that round.
+FORMATS = ("lossless", *NARROW)
 
 _CHOICES = {
     "collective": ("all_reduce", "reduce_scatter", "rows", "tied_rows", "halves"),
@@ -48,6 +50,7 @@ class Transfer:
     "tied_rows" carries what a table gets after earlier all-reduces took its head's share.
     "halves" is an all-reduce whose all-gather waits until `step()`.
     The algorithm "hosts" reduces inside each host first, where hosts have several ranks.
+    `wire` is the format in which its values cross the link, if they do not go as they are.
     """
 
     PARTS: ClassVar[dict[str, type]] = {"slices": Slice}
@@ -58,6 +61,7 @@ class Transfer:
     algorithm: str = "auto"
     needed_at: str = "step"
     sent_bytes: int | None = field(default=None, metadata=OPTIONAL)
+    wire: str | None = field(default=None, metadata=OPTIONAL)
 
     def __post_init__(self) -> None:
         checks.store(
@@ -70,7 +74,11 @@ class Transfer:
         for name, choices in _CHOICES.items():
             if (value := getattr(self, name)) not in choices:
                 raise ValueError(f"unknown {name} {checks.show(value)}: use {', '.join(choices)}")
+        if self.wire is not None:
+            check_format(self.wire)
         if self.is_rows:
+            if self.wire is not None:
+                raise ValueError("rows travel as they are: leave wire out")
             checks.store(self, sent_bytes=checks.whole(self.sent_bytes or 0, "sent_bytes"))
             if len(self.slices) > 1 or self.needed_at != "step":
                 raise ValueError("a transfer of rows has one slice, and is needed at 'step'")
@@ -101,7 +109,7 @@ class Schedule(Document):
     """
 
     KIND: ClassVar[str] = "schedule"
-    NEWEST_VERSION: ClassVar[int] = 3
+    NEWEST_VERSION: ClassVar[int] = 4
     PARTS: ClassVar[dict[str, type]] = {"transfers": Transfer}
 
     transfers: tuple[Transfer, ...]
@@ -135,6 +143,8 @@ class Schedule(Document):
 
     @property
     def format_version(self) -> int:
+        if self.formats:
+            return 4
         if self._is_mixed or self.by_hosts:
             return 3
         return 2 if self.overlaps or self.sharded else 1
@@ -164,6 +174,12 @@ class Schedule(Document):
         return sum(transfer.algorithm == "hosts" for transfer in self.transfers)
 
     @property
+    def formats(self) -> dict[str, int]:
+        """How many transfers are coded in each format that it uses, from the most exact on."""
+        counts = Counter(transfer.wire for transfer in self.transfers)
+        return {wire: counts[wire] for wire in FORMATS if wire in counts}
+
+    @property
     def _is_mixed(self) -> bool:
         kinds = {transfer.collective for transfer in self.transfers}
         return not (kinds <= {"all_reduce"} or kinds == {"reduce_scatter"})
@@ -181,6 +197,7 @@ class Schedule(Document):
         words += ["overlapped"] * self.overlaps + ["sharded"] * self.sharded
         words += [f"{count} as {kind}" for kind, count in kinds.items() if self._is_mixed]
         words += [f"with {self.by_hosts} by hosts"] * bool(self.by_hosts)
+        words += [f"{count} {wire}" for wire, count in self.formats.items()]
         return ", ".join(words)
 
     @property
@@ -206,6 +223,11 @@ class Schedule(Document):
         if step <= bound:
             return 0.0
         return step / bound - 1 if bound else math.inf
+
+
+def check_format(wire: object) -> None:
+    if wire not in FORMATS:
+        raise ValueError(f"unknown wire {checks.show(wire)}: use {', '.join(FORMATS)}")
 
 
 def _check_tiling(tensor: str, spans: list[tuple[int, int]]) -> None:

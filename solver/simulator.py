@@ -10,7 +10,7 @@ import numpy as np
 
 from ascwfbp.base import checks
 from ascwfbp.solver.network import Network
-from ascwfbp.solver.schedule import Schedule, Transfer
+from ascwfbp.solver.schedule import NARROW, Schedule, Transfer
 from ascwfbp.solver.training_thread import Arrival, TrainingThread
 from ascwfbp.solver.workload import Workload
 
@@ -47,10 +47,13 @@ class Timeline:
 def simulate(schedule: Schedule, workload: Workload, network: Network) -> Timeline:
     """Time a step. The schedule must send the workload's gradients, in any slices and order."""
     _check_match(schedule, workload)
+    workload = _while_coding(schedule, workload, network)
     if schedule.overlaps or schedule.sharded or schedule.halved:
         return _cycle(schedule, workload, network)
     ready = [gradient.ready_seconds for gradient in workload.gradients]
-    spans = _Link(schedule, network).send(schedule.transfers, _packed(schedule, workload, ready))
+    spans = _Link(schedule, workload, network).send(
+        schedule.transfers, _packed(schedule, workload, ready)
+    )
     compute = workload.compute_seconds
     finish = max([compute, *(span.end_seconds for span in spans)])
     return Timeline(
@@ -65,13 +68,14 @@ def simulate(schedule: Schedule, workload: Workload, network: Network) -> Timeli
 class _Link:
     """The link and its lanes, which carry transfers in the order of issue."""
 
-    def __init__(self, schedule: Schedule, network: Network) -> None:
-        self.network = network
+    def __init__(self, schedule: Schedule, workload: Workload, network: Network) -> None:
+        self.workload, self.network = workload, network
         self.free = [0.0] * schedule.lanes
         self.start = self.link_free = 0.0
 
     def send(self, transfers: Sequence[Transfer], ready_seconds: Sequence[float]) -> list[Span]:
-        sizes = np.array(list(map(self.network.equivalent_bytes, transfers)), dtype=np.float64)
+        job = self.workload, self.network
+        sizes = np.array([_link_bytes(transfer, *job) for transfer in transfers], dtype=np.float64)
         ways = {name: self.network.for_algorithm(name) for name in {t.algorithm for t in transfers}}
         costs = {
             name: (way.latency_seconds, way.alone(sizes).tolist(), way.link(sizes).tolist())
@@ -81,19 +85,60 @@ class _Link:
         for at, (transfer, ready) in enumerate(zip(transfers, ready_seconds, strict=True)):
             latency, alone, link = costs[transfer.algorithm]
             self.start = max(ready, self.free[transfer.lane], self.start)
-            self.link_free = max(self.link_free, self.start + latency) + link[at]
-            self.free[transfer.lane] = max(self.link_free, self.start + alone[at])
+            coding = _coding_seconds(transfer, *job) / 2  # Before the link, and as much after it.
+            began = self.start + coding + (latency if transfer.wire else 0.0)  # It has more moves.
+            self.link_free = max(self.link_free, began + latency) + link[at]
+            self.free[transfer.lane] = max(self.link_free, began + alone[at]) + coding
             spans.append(Span(ready, self.start, self.free[transfer.lane]))
         return spans
+
+
+def _link_bytes(transfer: Transfer, workload: Workload, network: Network) -> float:
+    return network.equivalent_bytes(transfer) * workload.share(transfer)
+
+
+def _coding_seconds(transfer: Transfer, workload: Workload, network: Network) -> float:
+    """Over both halves, a rank encodes and decodes about as much as it has between the hosts."""
+    if transfer.wire is None:
+        return 0.0
+    own = network.by_hosts.hosts / network.shards if network.by_hosts else 1.0
+    return own * network.equivalent_bytes(transfer) * workload.codec(transfer.wire).seconds_per_byte
+
+
+def _while_coding(schedule: Schedule, workload: Workload, network: Network) -> Workload:
+    """Codecs share the device with compute. Backward takes longer by those that run beside it."""
+    if not (schedule.formats and workload.backward_seconds):
+        return workload
+    transfers, forward, backward = (
+        schedule.transfers,
+        workload.forward_seconds,
+        workload.backward_seconds,
+    )
+    coding = sum(_coding_seconds(transfer, workload, network) for transfer in transfers)
+    wire = network.at_best().link(sum(_link_bytes(t, workload, network) for t in transfers))
+    factor = 1 + coding / max(wire, backward)
+
+    def later(seconds: float) -> float:
+        return seconds + max(seconds - forward, 0.0) * (factor - 1)
+
+    gradients = tuple(
+        replace(
+            g,
+            ready_seconds=later(g.ready_seconds),
+            early_seconds=g.early_seconds and later(g.early_seconds),
+        )
+        for g in workload.gradients
+    )
+    return replace(workload, gradients=gradients, backward_seconds=backward * factor)
 
 
 def _cycle(schedule: Schedule, workload: Workload, network: Network) -> Timeline:
     """Run a backward, `step()` and the next forward, which leaves the link idle again."""
     transfers = schedule.transfers
     ready, needed, backward_end = workload.within_cycle()
-    link = _Link(schedule, network)
+    link = _Link(schedule, workload, network)
     spans = link.send(transfers, _packed(schedule, workload, ready.tolist()))
-    thread = TrainingThread(backward_end, _busy_speed(workload, network))
+    thread = TrainingThread(backward_end, _busy_speed(transfers, workload, network))
     thread.wait_until(backward_end + network.alone(0))
     gathers: list[Span] = []
     update = workload.update_seconds
@@ -110,7 +155,7 @@ def _cycle(schedule: Schedule, workload: Workload, network: Network) -> Timeline
     else:
         if schedule.halved:
             gathers = _gather(transfers, "halves", [thread.now] * len(transfers), link)
-            gathers = _sharing_evenly(transfers, gathers, network)
+            gathers = _sharing_evenly(transfers, gathers, link)
         updates = _shares(_completed_bytes(schedule, gathers or spans), update)
 
     needed_at = dict(zip((g.name for g in workload.gradients), needed.tolist(), strict=True))
@@ -140,20 +185,22 @@ def _cycle(schedule: Schedule, workload: Workload, network: Network) -> Timeline
     )
 
 
-def _busy_speed(workload: Workload, network: Network) -> float:
+def _busy_speed(transfers: Sequence[Transfer], workload: Workload, network: Network) -> float:
     sending = (workload.send_seconds_per_byte or 0.0) * workload.bytes
-    return max(1 - sending / (network.link(workload.bytes) or math.inf), LEAST_SPEED)
+    busy = sending / (network.link(workload.bytes) or math.inf)
+    if coding := sum(_coding_seconds(transfer, workload, network) for transfer in transfers):
+        sent = sum(_link_bytes(transfer, workload, network) for transfer in transfers)
+        busy += coding / (network.at_best().link(sent) or coding)
+    return max(1 - busy, LEAST_SPEED)
 
 
-def _sharing_evenly(
-    transfers: Sequence[Transfer], gathers: list[Span], network: Network
-) -> list[Span]:
+def _sharing_evenly(transfers: Sequence[Transfer], gathers: list[Span], link: _Link) -> list[Span]:
     """These all start at once, so none has the link to itself while another lane has work."""
     carried, depths = dict.fromkeys({t.lane for t in transfers}, 0.0), {}
     for number, transfer in reversed(list(enumerate(transfers))):
         if transfer.collective == "halves":
-            way = network.for_algorithm(transfer.algorithm)
-            carried[transfer.lane] += way.link(network.equivalent_bytes(transfer))
+            way = link.network.for_algorithm(transfer.algorithm)
+            carried[transfer.lane] += way.link(_link_bytes(transfer, link.workload, link.network))
             depths[number] = carried[transfer.lane]
     spans = list(gathers)
     for number, depth in depths.items():
@@ -170,7 +217,8 @@ def _update_and_gather(
     for number, transfer in enumerate(transfers):
         shares[number] /= link.network.shards if transfer.collective == "reduce_scatter" else 1
     updated = [thread.work(seconds) for seconds in reversed(shares)][::-1]
-    return _gather(transfers, "reduce_scatter", updated, link)
+    weights = [replace(t, wire=None) if t.wire in NARROW else t for t in transfers]
+    return _gather(weights, "reduce_scatter", updated, link)
 
 
 def _gather(

@@ -11,6 +11,9 @@ import numpy as np
 from ascwfbp.base import checks
 from ascwfbp.solver.document import OPTIONAL, Document
 from ascwfbp.solver.network import Floats
+from ascwfbp.solver.schedule import Transfer, check_format
+
+USUAL_SHARES = {"lossless": 0.89, "bf16": 1 / 2, "int8": 65 / 256, "int4": 33 / 256}  # Of float32.
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,32 @@ class Gradient:
 
 
 @dataclass(frozen=True)
+class CodecCost:
+    """What a format does to these gradients.
+
+    It leaves a `share` of their bytes, and takes `seconds_per_byte` to encode and decode them once.
+    That changes them by `error`, as a share of their norm.
+    """
+
+    wire: str
+    share: float
+    seconds_per_byte: float = 0.0
+    error: float = 0.0
+
+    def __post_init__(self) -> None:
+        check_format(self.wire)
+        of = f"of {self.wire}"
+        checks.store(
+            self,
+            share=checks.amount(self.share, f"share {of}", high=1),
+            seconds_per_byte=checks.amount(self.seconds_per_byte, f"seconds_per_byte {of}", high=1),
+            error=checks.amount(self.error, f"error {of}"),
+        )
+        if self.share < 0.001:
+            raise ValueError(f"share {of} must be at least 0.001, not {self.share:g}")
+
+
+@dataclass(frozen=True)
 class Workload(Document):
     """A step's gradients in the order that backward finishes them, and its compute times.
 
@@ -60,8 +89,8 @@ class Workload(Document):
     """
 
     KIND: ClassVar[str] = "workload"
-    NEWEST_VERSION: ClassVar[int] = 2
-    PARTS: ClassVar[dict[str, type]] = {"gradients": Gradient}
+    NEWEST_VERSION: ClassVar[int] = 3
+    PARTS: ClassVar[dict[str, type]] = {"gradients": Gradient, "codecs": CodecCost}
 
     gradients: tuple[Gradient, ...]
     forward_seconds: float
@@ -70,6 +99,7 @@ class Workload(Document):
     pack_seconds_per_byte: float = 0.0
     reads: str | None = field(default=None, metadata=OPTIONAL)
     send_seconds_per_byte: float | None = field(default=None, metadata=OPTIONAL)
+    codecs: tuple[CodecCost, ...] | None = field(default=None, metadata=OPTIONAL)
 
     def __post_init__(self) -> None:
         checks.store(
@@ -86,6 +116,8 @@ class Workload(Document):
             checks.store(
                 self, send_seconds_per_byte=checks.amount(sending, "send_seconds_per_byte")
             )
+        if self.codecs is not None:
+            checks.store(self, codecs=checks.instances(self.codecs, CodecCost, "codecs"))
         if self.reads not in (None, "norm", "values"):
             raise ValueError(f"unknown reads {checks.show(self.reads)}: use norm or values")
         names: set[str] = set()
@@ -103,6 +135,8 @@ class Workload(Document):
 
     @property
     def format_version(self) -> int:
+        if self.codecs is not None:
+            return 3
         has_tables = any(gradient.touched_bytes is not None for gradient in self.gradients)
         return 2 if has_tables or self.reads or self.send_seconds_per_byte is not None else 1
 
@@ -114,6 +148,15 @@ class Workload(Document):
     def compute_seconds(self) -> float:
         """When backward ends."""
         return self.forward_seconds + self.backward_seconds
+
+    def codec(self, wire: str) -> CodecCost:
+        """One that was not measured is taken to code float32, in no time."""
+        measured = (cost for cost in self.codecs or () if cost.wire == wire)
+        return next(measured, None) or CodecCost(wire, USUAL_SHARES[wire])
+
+    def share(self, transfer: Transfer) -> float:
+        """How much of its bytes crosses the link."""
+        return 1.0 if transfer.wire is None else self.codec(transfer.wire).share
 
     def within_cycle(self) -> tuple[Floats, Floats, float]:
         """When each gradient is ready and needed, and when backward ends.

@@ -113,6 +113,28 @@ class Handover:
             yield
 
 
+class SideStream:
+    """Runs work beside the current stream's, after what that has been given so far."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device, priority=-1)
+
+    @contextlib.contextmanager
+    def using(self, buffer: torch.Tensor) -> Iterator[None]:
+        self._stream.wait_stream(torch.cuda.current_stream(buffer.device))
+        buffer.record_stream(self._stream)
+        with torch.cuda.stream(self._stream):
+            yield
+
+    def end(self) -> Any:
+        """An event, after what it has been given so far."""
+        return self._stream.record_event()
+
+
+def follow(event: torch.cuda.Event, device: torch.device) -> None:
+    torch.cuda.current_stream(device).wait_event(event)
+
+
 class Fetch:
     """Copies a tensor to the CPU. Only `result` waits for the GPU."""
 

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ascwfbp.lanes import TRANSPORTS
-from ascwfbp.reducer import Wire
+from ascwfbp.reducer import Summing
 from ascwfbp.solver import MAX_LANES, Schedule, check_strategy, is_strategy
+from ascwfbp.solver.schedule import NARROW
+from ascwfbp.solver.wire import check_wire
 
 DEFAULT_TIMEOUT = 600.0
 MAX_TIMEOUT = 7 * 24 * 3600
@@ -30,6 +32,7 @@ class Config:
     sync: str = "step"  # When the front end has `.grad` reduced.
     overlap: bool = False
     shard: bool = False
+    wire: str = "exact"
     sends_early: bool = True  # False if the ranks' graphs differ by design. It matters on NCCL.
     connects_late: bool = False  # At the first round. Other ranks may be elsewhere until then.
     has_deputy: bool = False  # Whether one rank alone may ask for the sums.
@@ -61,6 +64,7 @@ class Config:
         if self.sync not in ("use", "step", "backward"):
             raise ValueError(f"sync is {self.sync!r}. Use 'use', 'step' or 'backward'.")
         self._check_modes()
+        self._check_wire()
 
     def _check_modes(self) -> None:
         if not isinstance(self.shard, bool):
@@ -68,7 +72,7 @@ class Config:
         if self.shard and self.compression is not None:
             raise ValueError(
                 "shard=True sends weights where the gradients were, and compressing them would "
-                "lose precision. Leave out either shard or compression."
+                "lose precision. Leave compression out: wire='bf16' narrows the gradients alone."
             )
         if isinstance(self.schedule, Schedule):
             if self.schedule.sharded and not self.shard:
@@ -76,18 +80,39 @@ class Config:
             if self.schedule.overlaps and not self.overlap:
                 raise ValueError("The schedule overlaps the next forward. Pass overlap=model too.")
 
+    def _check_wire(self) -> None:
+        check_wire(self.wire)
+        if self.wire != "exact" and self.compression is not None:
+            raise ValueError(
+                f"wire={self.wire!r} and compression would both round the gradients. "
+                "Leave compression out."
+            )
+        if not isinstance(self.schedule, Schedule):
+            return
+        narrow = [wire for wire in self.schedule.formats if wire in NARROW]
+        if narrow and self.wire == "exact":
+            raise ValueError(
+                f"The schedule rounds gradients to {' and '.join(narrow)}, and wire is 'exact'. "
+                "Pass wire='auto' to follow the schedule, or use one that an exact job saved."
+            )
+
+    @property
+    def fixed_wire(self) -> str | None:
+        """The format of every group, unless the schedule chooses."""
+        return self.wire if self.wire in NARROW else None
+
     @property
     def splits_update(self) -> bool:
         return self.shard or self.overlap
 
-    def wire(self, ranks: int) -> Wire:
+    def summing(self, ranks: int) -> Summing:
         before, after = 1.0, 1.0
         if self.op == "average":
             divisor = ranks if self.predivide == 1 else self.predivide
             if self.compression is not None and self.predivide == 1:
                 divisor = 1 << (ranks - 1).bit_length()  # No part is rounded up, into an overflow.
             before, after = 1 / divisor, divisor / ranks
-        return Wire(before, after, self.compression, self.sparse_as_dense)
+        return Summing(before, after, self.compression, self.sparse_as_dense)
 
     def shared(self) -> dict[str, str]:
         """The options that every rank must give alike."""
@@ -109,6 +134,7 @@ class Config:
             "sync": self.sync,
             "overlap": self.overlap,
             "shard": self.shard,
+            "wire": self.wire,
         }
         return {f"option {name}": str(value) for name, value in values.items()}
 

@@ -155,8 +155,10 @@ class Sender:
         """A collective. Agree on which gradients travel, and start planning anew."""
         self._drop_plan()
         self._compare_ranks(lanes)
-        wire = self.config.wire(lanes.size)
-        self.layout = agree_on_layout(lanes, self.parameters, wire, self._frozen.drop(self.layout))
+        summing = self.config.summing(lanes.size)
+        self.layout = agree_on_layout(
+            lanes, self.parameters, summing, self._frozen.drop(self.layout)
+        )
         for extension in self.extensions:
             extension.laid_out(lanes, self.layout)
         order, first = self.arrivals.order(), not self._laid_out
@@ -280,6 +282,6 @@ class Sender:
 
     def _use_schedule(self, lanes: Lanes, schedule: Schedule) -> None:
         self.reducer = None  # Free the old buffers first.
-        self.reducer = Reducer(lanes, self.layout, schedule, self.config.wire(lanes.size))
+        self.reducer = Reducer(lanes, self.layout, schedule, self.config.summing(lanes.size))
         self.reducer.expect(self.arrivals.expected)
         self.listed = {e.name: e.parameter for e in self.reducer.entries} | self.parameters

@@ -82,8 +82,8 @@ def check_options(config: Config, process_set: Any) -> None:
             "With shard=True a lost rank takes its part of the optimizer's state with it, so "
             "an elastic job could not go on. Leave shard out."
         )
-    if config.op == "adasum" and config.splits_update:
-        raise ValueError("Horovod runs Adasum, without overlap= or shard=. Leave them out.")
+    if config.op == "adasum" and (config.splits_update or config.wire != "exact"):
+        raise ValueError("Horovod runs Adasum, without overlap=, shard= or wire=. Leave them out.")
 
 
 def hand_over(

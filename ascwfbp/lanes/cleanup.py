@@ -20,7 +20,7 @@ from typing import Protocol
 
 from ascwfbp.base.deadlines import THREAD_NAME, join_threads, poll
 from ascwfbp.compat import horovod_support
-from ascwfbp.lanes.lane import Collectives
+from ascwfbp.lanes.lane import Releasable
 
 THREAD_SECONDS = 1  # One that asks a frozen rank's store never ends.
 SHUTDOWN_SECONDS = 5
@@ -32,7 +32,7 @@ class Closable(Protocol):
 
 
 _open: weakref.WeakSet[Closable] = weakref.WeakSet()
-_busy: list[Collectives] = []
+_busy: list[Releasable] = []
 _lingering: list[object] = []
 _endings: dict[futures.Future[None], float] = {}
 _shutdowns: dict[Callable[[], object], None] = {}
@@ -59,7 +59,7 @@ def set_failed(failed: bool) -> None:
     _failed = failed
 
 
-def retire(lanes: list[Collectives], seconds: float = 0) -> None:
+def retire(lanes: list[Releasable], seconds: float = 0) -> None:
     """Free these lanes, and earlier ones whose operations have ended since."""
     _busy.extend(lanes)
 

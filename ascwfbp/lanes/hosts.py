@@ -1,4 +1,4 @@
-"""A lane that reduces inside each host first, so that a byte crosses the network once each way.
+"""Reduces inside each host first, so that a byte crosses the network once each way.
 
 A host's ranks each take a part of the buffer, and share it only with the ranks that have the same
 place on the other hosts. So all of a host's ranks add, and each has connections of its own.
@@ -8,23 +8,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 
-from ascwfbp.lanes.lane import Lane, Work, part_of
-from ascwfbp.lanes.threaded import LaneThread
+from ascwfbp.lanes.lane import Moves, part_of
+from ascwfbp.lanes.team import Coding, Room, Team
 
 PIECE_BYTES = 8 << 20  # A longer buffer goes piece by piece, which bounds the scratch memory.
-POLL_SECONDS = 0.1
 
 Teams = list[list[int]]
-
-
-class ByHosts(NamedTuple):
-    """In place of a lane's number: its twin that reduces by hosts, if the job has one."""
-
-    lane: int
 
 
 def teams_of(hosts: Sequence[str]) -> Teams:
@@ -41,59 +33,45 @@ def teams_of(hosts: Sequence[str]) -> Teams:
     return [own[at : at + size] for own in ranks.values() for at in range(0, len(own), size)]
 
 
-class HostsLane:
-    def __init__(self, teams: Teams, rank: int, connect: Callable[[list[int], bool], Lane]) -> None:
-        """`connect(ranks, two_way)` makes a lane among some ranks."""
+class Hosts:
+    """As `Team`. Only what crosses between the hosts is coded."""
+
+    def __init__(self, teams: Teams, rank: int, connect: Callable[[list[int], bool], Team]) -> None:
+        """`connect(ranks, two_way)` joins some ranks."""
         own = next(team for team in teams if rank in team)
-        self._place, self._places = own.index(rank), len(own)
         self._inside = connect(own, False)
-        self._across = connect([team[self._place] for team in teams], True)
+        self._across = connect([team[own.index(rank)] for team in teams], True)
         self._owners = [team[place] for place in range(len(own)) for team in teams]
         self._row = self._owners.index(rank)
-        self._staging, self._scratch = torch.empty(
-            (2, 2 * PIECE_BYTES), dtype=torch.uint8, device="cpu"
-        )
-        self._thread = LaneThread("ascwfbp-hosts")
+        self._staging = Room()
 
-    def all_reduce(self, buffer: torch.Tensor, awaited: bool = False) -> Work:
-        return self._thread.start(self._sum, buffer)
+    def sum(self, buffer: torch.Tensor, coding: Coding | None = None) -> Moves:
+        for piece in buffer.split(_most(buffer, coding)):
+            yield from self._inside.scatter(piece)
+            if len(mine := self._inside.own(piece)):
+                yield from self._across.sum(mine, coding)
+            yield from self._inside.gather(piece)
 
-    def reduce_scatter(self, buffer: torch.Tensor, scratch: torch.Tensor | None = None) -> Work:
-        return self._thread.start(self._scatter, buffer)
-
-    def all_gather(self, buffer: torch.Tensor) -> Work:
-        return self._thread.start(self._gather, buffer)
-
-    def release(self) -> bool:
-        return self._thread.stop() and self._inside.release() and self._across.release()
-
-    def _sum(self, buffer: torch.Tensor) -> None:
-        for piece in buffer.split(PIECE_BYTES // buffer.element_size()):
-            self._finish(self._inside.reduce_scatter(piece, self._scratch))
-            if len(mine := self._own(piece)):
-                self._finish(self._across.all_reduce(mine, awaited=True))
-            self._finish(self._inside.all_gather(piece))
-
-    def _scatter(self, buffer: torch.Tensor) -> None:
-        for staged, pairs in self._staged(buffer):
+    def scatter(self, buffer: torch.Tensor, coding: Coding | None = None) -> Moves:
+        for staged, pairs in self._staged(buffer, coding):
             for row, part in pairs:
                 row.copy_(part)
-            self._finish(self._inside.reduce_scatter(staged, self._scratch))
-            self._finish(self._across.reduce_scatter(self._own(staged), self._scratch))
+            yield from self._inside.scatter(staged)
+            yield from self._across.scatter(self._inside.own(staged), coding)
             row, part = pairs[self._row]
             part.copy_(row)
 
-    def _gather(self, buffer: torch.Tensor) -> None:
-        for staged, pairs in self._staged(buffer):
-            row, part = pairs.pop(self._row)
+    def gather(self, buffer: torch.Tensor, coding: Coding | None = None) -> Moves:
+        for staged, pairs in self._staged(buffer, coding):
+            row, part = pairs[self._row] if coding else pairs.pop(self._row)
             row.copy_(part)
-            self._finish(self._across.all_gather(self._own(staged)))
-            self._finish(self._inside.all_gather(staged))
+            yield from self._across.gather(self._inside.own(staged), coding)
+            yield from self._inside.gather(staged)
             for row, part in pairs:
                 part.copy_(row)
 
     def _staged(
-        self, buffer: torch.Tensor
+        self, buffer: torch.Tensor, coding: Coding | None
     ) -> Iterator[tuple[torch.Tensor, list[tuple[torch.Tensor, torch.Tensor]]]]:
         """Room for a piece of every rank's part, in rows of one length and by place on the host.
 
@@ -101,16 +79,16 @@ class HostsLane:
         """
         size = len(self._owners)
         parts = [part_of(buffer, owner, size) for owner in self._owners]
-        most = PIECE_BYTES // buffer.element_size() // size
+        most = max(_most(buffer, coding) // size, 1)
         for start in range(0, max(map(len, parts)), most):
             pieces = [part[start : start + most] for part in parts]
-            staged = self._staging.view(buffer.dtype)[: size * max(map(len, pieces))]
-            rows = zip(staged.view(size, -1), pieces, strict=True)
+            longest = max(pieces, key=len)
+            staged = self._staging.take(size * longest.nbytes, buffer.device).view(buffer.dtype)
+            rows = list(zip(staged.view(size, -1), pieces, strict=True))
+            for row, piece in rows if coding else ():
+                row[len(piece) :].zero_()  # Or it would set the step of the last block.
             yield staged, [(row[: len(piece)], piece) for row, piece in rows]
 
-    def _own(self, buffer: torch.Tensor) -> torch.Tensor:
-        return part_of(buffer, self._place, self._places)
 
-    def _finish(self, work: Work) -> None:
-        while not work.wait(POLL_SECONDS):
-            self._thread.check()
+def _most(buffer: torch.Tensor, coding: Coding | None) -> int:
+    return (coding.piece_bytes if coding else PIECE_BYTES) // buffer.element_size()

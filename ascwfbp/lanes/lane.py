@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any, NamedTuple, Protocol
 
@@ -64,6 +65,9 @@ class Work(Protocol):
         """Whether `wait` would return or raise at once. Any thread may ask."""
 
 
+Moves = Iterator[Work]  # A collective of several operations. Each must end before it goes on.
+
+
 class AllOf:
     def __init__(self, *works: Work) -> None:
         self._works = works
@@ -93,11 +97,13 @@ class Collectives(Protocol):
     def all_gather(self, buffer: torch.Tensor) -> Work:
         """Start filling the other ranks' parts of the buffer with what they hold there."""
 
+
+class Releasable(Protocol):
     def release(self) -> bool:
         """Free the lane without blocking. False if an operation still needs it: try again."""
 
 
-class Lane(Collectives, Protocol):
+class Lane(Collectives, Releasable, Protocol):
     """One that joins each rank to every other."""
 
     def exchange(self, runs: Runs, run_bytes: int) -> Work:

@@ -22,16 +22,18 @@ from ascwfbp.compat import horovod_support, torch_private
 from ascwfbp.compat.devices import Clock, paused
 from ascwfbp.lanes import cleanup, nccl_settings
 from ascwfbp.lanes.gloo import GlooLane
-from ascwfbp.lanes.hosts import ByHosts, HostsLane, Teams, teams_of
+from ascwfbp.lanes.hosts import Teams, teams_of
 from ascwfbp.lanes.interface import host_identity
-from ascwfbp.lanes.lane import AllOf, Collectives, Lane, Runs, Work, part_of
+from ascwfbp.lanes.lane import AllOf, Collectives, Lane, Releasable, Runs, Work, part_of
 from ascwfbp.lanes.meeting import SAME_ORDER, MeetingError, meet
-from ascwfbp.lanes.nccl import NcclWork
+from ascwfbp.lanes.nccl import NcclWork, StreamWork
 from ascwfbp.lanes.roll_call import BEAT_SECONDS, RollCall
 from ascwfbp.lanes.tracer import Tracer
 from ascwfbp.lanes.transports import TRANSPORTS, Transport, choose_transport
+from ascwfbp.lanes.twins import Route, Twin
 from ascwfbp.lanes.watch import Watch
 from ascwfbp.lanes.world import World
+from ascwfbp.wire import has_kernels, is_coded
 
 __all__ = ["TRANSPORTS", "Lanes"]
 
@@ -57,8 +59,8 @@ class Lanes:
         self._pid = os.getpid()
         self._lanes: dict[str, list[Lane]] = {}
         self._chosen: dict[str, Transport] = {}
-        self._by_hosts: dict[str, list[HostsLane]] = {}
-        self._owned: list[Collectives] = []
+        self._twins: dict[str, list[Twin]] = {}
+        self._owned: list[Releasable] = []
         self._store: Any = None
         self._parent: Lanes | None = world.parent
         self._children: weakref.WeakSet[Lanes] = weakref.WeakSet()
@@ -102,6 +104,11 @@ class Lanes:
         """The ranks that can reduce by hosts. The first use is a collective."""
         return teams_of(self.pool(host_identity(), "Finding the hosts"))
 
+    @functools.cached_property
+    def has_lossless(self) -> bool:
+        """Whether all ranks can code without loss. The first use is a collective."""
+        return all(self.pool(has_kernels(), "Finding the codecs"))
+
     def open(
         self,
         devices: list[torch.device],
@@ -135,18 +142,33 @@ class Lanes:
                 second = self._connect_all(functools.partial(chosen.connect, store, True))
                 cast(GlooLane, lane).downward = cast(GlooLane, second)
 
-    def open_by_hosts(self, kind: str, count: int) -> bool:
-        """After `open`: make sure of the first lanes' twins. False if the job can have none."""
-        if (among := self._chosen[kind].among) is None or not self.teams:
+    def open_twins(self, kind: str, count: int, coded: bool = False) -> bool:
+        """After `open`: make sure of the first lanes' twins. False if they would be of no use.
+
+        NCCL finds the hosts by itself, so there only `coded` collectives need twins.
+        """
+        chosen = self._chosen[kind]
+        may_divide = chosen.gpu is None or (coded and self.concurrent)
+        teams = self.teams if may_divide else []
+        if not (teams or (coded and self.size > 1)):
             return False
-        lanes = self._by_hosts.setdefault(kind, [])
-        while len(lanes) < count:
-            connect = functools.partial(among, self.store_for(f"{kind}/{len(lanes)}/hosts"))
-            lanes.append(
-                self._connect_all(functools.partial(HostsLane, self.teams, self.rank, connect))
-            )
-            self._owned.append(lanes[-1])
+        if coded:
+            self.has_lossless  # noqa: B018 (The ranks agree on it now.)
+        twins = self._twins.setdefault(kind, [])
+        for number in range(len(twins), count):
+            store, lane = self.store_for(f"{kind}/{number}/twin"), self._lanes[kind][number]
+            connect: Callable[[list[int], bool], Lane] = functools.partial(chosen.among, store)
+            if chosen.gpu is not None and not teams:  # With no thread, it needs no lane of its own.
+                connect = functools.partial(lambda lane, *_: lane, lane)
+            seed = self.size * number + self.rank
+            twin = functools.partial(Twin, teams, self.rank, self.size, connect, chosen.gpu, seed)
+            twins.append(self._connect_all(twin))
+            self._owned.append(twins[-1])
         return True
+
+    def coding_device(self, device: torch.device) -> torch.device:
+        """Where the codecs run for a device's gradients."""
+        return self._chosen[device.type].gpu or torch.device("cpu")
 
     def open_up_to(
         self, device: torch.device, most: int, transport: str | None, two_way: bool = False
@@ -198,16 +220,16 @@ class Lanes:
         self.check()
         return dist.PrefixStore(name, self._store)
 
-    def all_reduce(self, lane: int | ByHosts, buffer: torch.Tensor, awaited: bool = False) -> Work:
+    def all_reduce(self, lane: int | Route, buffer: torch.Tensor, awaited: bool = False) -> Work:
         """See `Lane`, for the next three as well. All ranks must give a lane the same sequence."""
         return self._lane(lane, buffer).all_reduce(buffer, awaited)
 
     def reduce_scatter(
-        self, lane: int | ByHosts, buffer: torch.Tensor, scratch: torch.Tensor | None = None
+        self, lane: int | Route, buffer: torch.Tensor, scratch: torch.Tensor | None = None
     ) -> Work:
         return self._lane(lane, buffer).reduce_scatter(buffer, scratch)
 
-    def all_gather(self, lane: int | ByHosts, buffer: torch.Tensor) -> Work:
+    def all_gather(self, lane: int | Route, buffer: torch.Tensor) -> Work:
         return self._lane(lane, buffer).all_gather(buffer)
 
     def exchange(
@@ -227,9 +249,9 @@ class Lanes:
     def own_part(self, buffer: torch.Tensor) -> torch.Tensor:
         return part_of(buffer, self.rank, self.size)
 
-    def scratch_bytes(self, buffer: torch.Tensor) -> int:
+    def scratch_bytes(self, lane: int | Route, buffer: torch.Tensor) -> int:
         """What a reduce-scatter of this buffer takes until it has been waited for."""
-        on_gloo = self._chosen[buffer.device.type].name == "gloo"
+        on_gloo = isinstance(self._lane(lane, buffer), GlooLane)
         return self.size * self.own_part(buffer).nbytes if on_gloo else 0
 
     def sum_now(self, values: torch.Tensor) -> Work:
@@ -283,7 +305,7 @@ class Lanes:
 
     def wait(self, work: Work, what: str) -> None:
         """Wait for an operation, or raise an error that says what it was and who is missing."""
-        self.gpu_waits += isinstance(work, NcclWork)
+        self.gpu_waits += isinstance(work, NcclWork | StreamWork)
         try:
             with paused(self.clocks.values()):
                 reason = self._watch.until_done(work, what)
@@ -295,7 +317,7 @@ class Lanes:
 
     def follow(self, work: Work, what: str) -> None:
         """`wait`, but on NCCL only the stream waits. The result is not sound until `confirm`."""
-        if isinstance(work, NcclWork):
+        if isinstance(work, NcclWork | StreamWork):
             with paused(self.clocks.values()):
                 if work.follow():
                     return self._followed.append((work, what))
@@ -359,15 +381,20 @@ class Lanes:
             if self.rank == 0 and broken:
                 cleanup.linger(store, 3 * BEAT_SECONDS)  # Until the others have read why.
         owned, self._owned, self._lanes, self._subsets = self._owned, [], {}, {}
-        self._by_hosts = {}
+        self._twins = {}
         cleanup.retire(owned, seconds=0 if broken else 1)
 
-    def _lane(self, lane: int | ByHosts, buffer: torch.Tensor) -> Collectives:
+    def _lane(self, lane: int | Route, buffer: torch.Tensor) -> Collectives:
         self.check()
-        kind = buffer.device.type
-        if isinstance(lane, ByHosts):
-            return (self._by_hosts.get(kind) or self._lanes[kind])[lane.lane]
-        return self._lanes[kind][lane]
+        route, kind = lane if isinstance(lane, Route) else Route(lane), buffer.device.type
+        if route.lane < len(twins := self._twins.get(kind, ())):
+            wire, twin = route.wire, twins[route.lane]
+            may_code = wire != "lossless" or (self.has_lossless and not self._chosen[kind].gpu)
+            if wire is not None and may_code and is_coded(wire, buffer.dtype):
+                return twin.on(route)
+            if route.by_hosts and twin.by_hosts:
+                return twin.on(Route(route.lane))
+        return self._lanes[kind][route.lane]
 
     def _adopt(self, child: Lanes, members: tuple[int, ...]) -> dist.Store:
         """A part of the store where the same ranks have not met before."""

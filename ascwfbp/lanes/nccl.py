@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -14,7 +14,7 @@ import torch.distributed as dist
 from ascwfbp.base.deadlines import in_background, poll
 from ascwfbp.compat import devices, torch_private
 from ascwfbp.lanes import cleanup, nccl_settings
-from ascwfbp.lanes.lane import LIBRARY_TIMEOUT, Runs, Work
+from ascwfbp.lanes.lane import LIBRARY_TIMEOUT, Moves, Runs, Work
 from ascwfbp.lanes.watch import Watch
 
 DRAIN_SECONDS = 1.0
@@ -68,6 +68,52 @@ class NcclWork:
             return "the lane was aborted"
         failed = any(end.done() and int(end.value()) != 0 for _, end in self._parts or ())
         return self._error or ("NCCL reported an error" if failed else "")
+
+
+class StreamWork:
+    """NCCL's operations with kernels between them, on a stream that follows each in turn."""
+
+    def __init__(self, works: list[NcclWork], end: Any, device: torch.device) -> None:
+        self._works, self._end, self._device = works, end, device
+
+    def wait(self, seconds: float) -> bool:
+        if not poll(self.is_done, seconds):
+            return False
+        if not self.follow():
+            raise RuntimeError(self._error())
+        return True
+
+    def follow(self) -> bool:
+        """See `NcclWork`."""
+        if self._error():
+            return False
+        devices.follow(self._end, self._device)
+        return True
+
+    def is_done(self) -> bool:
+        return bool(self._error()) or all(work.is_done() for work in self._works)
+
+    def _error(self) -> str:
+        return next(filter(None, (work.error() for work in self._works)), "")
+
+
+class LaneStream:
+    """As `LaneThread`, but all of a collective's moves are launched at once."""
+
+    def __init__(self, device: torch.device) -> None:
+        devices.select(device)
+        self._stream = devices.SideStream(device)
+
+    def move(self, moves: Callable[[torch.Tensor], Moves], buffer: torch.Tensor) -> Work:
+        works = []
+        with self._stream.using(buffer):
+            for work in moves(buffer.data):
+                works.append(cast(NcclWork, work))
+                works[-1].follow()  # A failure shows when the whole is waited for.
+        return StreamWork(works, self._stream.end(), buffer.device)
+
+    def stop(self) -> bool:
+        return True
 
 
 class NcclLane:

@@ -8,7 +8,7 @@ import time
 import torch
 
 from ascwfbp.compat.pages import own_pages, return_holes
-from ascwfbp.lanes import ByHosts, Lanes
+from ascwfbp.lanes import Lanes, Route
 from ascwfbp.profiler import network
 
 
@@ -19,10 +19,10 @@ def measure_network(
 
     With `by_hosts` it times their twins, and has no samples if the job has none.
     """
-    if by_hosts and not lanes.open_by_hosts(device.type, count):
+    if by_hosts and not lanes.open_twins(device.type, count):
         return []
     what = "Measuring the network"
-    timed: list[int | ByHosts] = [ByHosts(lane) if by_hosts else lane for lane in range(count)]
+    timed = [Route(lane, by_hosts) for lane in range(count)]
     return_holes()  # That makes room for the messages.
 
     @functools.lru_cache(1)  # New pages for each trial would make the ranks begin it apart.

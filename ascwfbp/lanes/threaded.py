@@ -9,7 +9,9 @@ from collections.abc import Callable
 import torch
 
 from ascwfbp.compat.devices import Handover
-from ascwfbp.lanes.lane import Work
+from ascwfbp.lanes.lane import Moves, Work
+
+POLL_SECONDS = 0.1
 
 Collective = Callable[[torch.Tensor], None]
 
@@ -55,6 +57,14 @@ class LaneThread:
         work = ThreadWork(collective, buffer)
         self._queue.put(work)
         return work
+
+    def move(self, moves: Callable[[torch.Tensor], Moves], buffer: torch.Tensor) -> Work:
+        def collective(data: torch.Tensor) -> None:
+            for work in moves(data):
+                while not work.wait(POLL_SECONDS):
+                    self.check()
+
+        return self.start(collective, buffer)
 
     def check(self) -> None:
         """A collective calls this while it waits."""

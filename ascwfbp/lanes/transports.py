@@ -25,14 +25,15 @@ Pool = Callable[[Any, str], list[Any]]
 class Transport(NamedTuple):
     """`connect(store, exchanges)` makes one lane through a fresh store.
 
-    `among(store, ranks, two_way)` makes one among some ranks. NCCL has none, as it finds the
-    hosts by itself.
+    `among(store, ranks, two_way)` makes one among some ranks. `gpu` is the device of a library
+    that works on the GPU's memory and streams.
     """
 
     name: str
     connect: Callable[[dist.Store, bool], Lane]
+    among: Callable[[dist.Store, list[int], bool], Lane]
     concurrent: bool = True  # Whether it is safe to run several lanes at once.
-    among: Callable[[dist.Store, list[int], bool], Lane] | None = None
+    gpu: torch.device | None = None
 
 
 def choose_transport(
@@ -50,7 +51,7 @@ def choose_transport(
         return Transport(
             "mpi",
             lambda store, _: MpiLane(world_ranks),
-            among=lambda store, ranks, _: MpiLane([world_ranks[member] for member in ranks]),
+            lambda store, ranks, _: MpiLane([world_ranks[member] for member in ranks]),
         )
     may_be_nccl = wanted != "gloo" and devices.is_gpu(used[0])
     offers = pool(_offer(used) if may_be_nccl else None, "Choosing a transport")
@@ -60,7 +61,16 @@ def choose_transport(
             return Transport(
                 "nccl",
                 lambda store, exchanges: NcclLane(store, rank, size, used[0], watch, exchanges),
+                lambda store, ranks, exchanges: NcclLane(
+                    _store_of(ranks, store),
+                    ranks.index(rank),
+                    len(ranks),
+                    used[0],
+                    watch,
+                    exchanges,
+                ),
                 all(_Offer(*offer).orders_launches for offer in offers),
+                used[0],
             )
         if wanted == "nccl":
             raise ValueError(f"transport='nccl' cannot be used: {obstacle}, or use 'gloo'.")
@@ -74,14 +84,18 @@ def choose_transport(
 
     def among(store: dist.Store, ranks: list[int], two_way: bool) -> Lane:
         def connect(name: str) -> GlooLane:
-            own = dist.PrefixStore(f"{ranks[0]}/{ranks[1]}/{name}", store)
+            own = dist.PrefixStore(name, _store_of(ranks, store))
             return GlooLane(own, ranks.index(rank), len(ranks), address)
 
         lane = connect("up")
         lane.downward = connect("down") if two_way else None
         return lane
 
-    return Transport("gloo", lambda store, _: GlooLane(store, rank, size, address), among=among)
+    return Transport("gloo", lambda store, _: GlooLane(store, rank, size, address), among)
+
+
+def _store_of(ranks: list[int], store: dist.Store) -> dist.Store:
+    return dist.PrefixStore(f"{ranks[0]}/{ranks[1]}", store)
 
 
 class _Offer(NamedTuple):

@@ -19,6 +19,7 @@ from ascwfbp.parallel.starting import Start
 from ascwfbp.profiler.graph import LEAST_TORCH, Inputs, capture, device_of
 from ascwfbp.profiler.graph.slots import Slot, find_slots
 from ascwfbp.solver import check_strategy
+from ascwfbp.solver.wire import check_wire
 
 if TYPE_CHECKING:
     from ascwfbp.parallel.model import Parallel
@@ -39,6 +40,7 @@ def parallelize(
     profile: bool = True,
     init: Init | None = None,
     schedule: str = "optimal",
+    wire: str = "exact",
     interface: str | None = None,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Parallel:
@@ -52,7 +54,8 @@ def parallelize(
         split_batch: Each rank passes its own batch and gets its own outputs, as with DDP.
         profile: Measure the links and devices. Otherwise plans are ranked by amounts alone.
         init: Fills the own tensors of one module, for a model that is built on the meta device.
-        schedule, interface, timeout: As for `ascwfbp.Optimizer`.
+        schedule, wire, interface, timeout: As for `ascwfbp.Optimizer`. `wire` is for the sums of
+            gradients that the plan leaves to a schedule.
     """
     require_torch("ascwfbp.parallelize", LEAST_TORCH)
     # These import names that an older torch lacks.
@@ -64,6 +67,7 @@ def parallelize(
 
     request = Request(plan, memory, pipeline, split_batch, profile)
     check_strategy(schedule)
+    check_wire(wire)
     check_timeout(timeout)
     if isinstance(model, Parallel) or model in _taken:
         raise ValueError("This model is parallel already. Use what parallelize() returned.")
@@ -74,7 +78,7 @@ def parallelize(
     try:
         if lanes is not None:
             facts = {**request.shared(), "option schedule": schedule, **_describe(slots, inputs)}
-            facts["the graph"] = captured.graph.fingerprint
+            facts |= {"option wire": wire, "the graph": captured.graph.fingerprint}
             require_same(lanes, facts, "Give every rank the same model, example and options.")
         floats = (p.dtype for p in model.parameters() if p.is_floating_point())
         planned = find_plan(request, captured.graph, lanes, device, next(floats, torch.float32))
@@ -87,7 +91,7 @@ def parallelize(
         start_distributed(lanes, device)
         planned = race.fastest(planned, model, (inputs, captured), lanes, device)
         mesh = Mesh(planned.plan, lanes, device)
-        runtime = Runtime(model, (inputs, captured), values, planned.plan, mesh, schedule)
+        runtime = Runtime(model, (inputs, captured), values, planned.plan, mesh, schedule, wire)
         parallel = Parallel(model, planned, start, runtime)
     except BaseException:
         if lanes is not None:

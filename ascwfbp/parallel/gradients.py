@@ -24,7 +24,9 @@ SMALL_BYTES = 128 << 10  # Up to this, one group is not worth a pause to tune.
 class Gradients:
     """Parameters that are summed among the same ranks share an engine."""
 
-    def __init__(self, parts: list[Part], mesh: Mesh, passes: int, schedule: str) -> None:
+    def __init__(
+        self, parts: list[Part], mesh: Mesh, passes: int, schedule: str, wire: str
+    ) -> None:
         self._parts, self.hooks, self._is_open = parts, Hooks(parts), False
         # Queued once more, so that it follows the engines' own callbacks.
         self._end = BackwardEnd(lambda: after_backward(self.finish))
@@ -35,7 +37,7 @@ class Gradients:
                 groups[ranks][part.slot.name] = part.leaf
         # Connecting and reducing both block, so all ranks take the groups in one order.
         self._engines = [
-            _engine(mesh, key, groups[key], passes, schedule) for key in sorted(groups)
+            _engine(mesh, key, groups[key], passes, schedule, wire) for key in sorted(groups)
         ]
         devices.backward_on_callers_thread(self, True)
         horovod_support.let_rest(self, True)
@@ -84,7 +86,12 @@ class Gradients:
 
 
 def _engine(
-    mesh: Mesh, ranks: tuple[int, ...], leaves: dict[str, torch.Tensor], passes: int, schedule: str
+    mesh: Mesh,
+    ranks: tuple[int, ...],
+    leaves: dict[str, torch.Tensor],
+    passes: int,
+    schedule: str,
+    wire: str,
 ) -> Engine:
     sizes = [(name, leaf.nbytes) for name, leaf in leaves.items()]
     small = sum(size for _, size in sizes) <= SMALL_BYTES and schedule == "optimal"
@@ -93,6 +100,7 @@ def _engine(
         sparse_as_dense=True,
         passes=passes,
         schedule=buckets(sizes, SMALL_BYTES, 1) if small else schedule,
+        wire=wire,
         timeout=mesh.lanes.timeout,
         sends_early=ranks[0] // mesh.size == ranks[-1] // mesh.size,  # All in one stage.
     )

@@ -40,11 +40,12 @@ class Runtime:
         plan: Plan,
         mesh: Mesh,
         schedule: str,
+        wire: str = "exact",
     ) -> None:
         self._model, self.plan, self.mesh = model, plan, mesh
         self._keywords, fitter = default_keywords(model), Fitter(example[1], plan)
         self.weights = Weights(values, plan, fitter.holders, mesh)
-        self.gradients = Gradients(self.weights.held, mesh, plan.micro_batches, schedule)
+        self.gradients = Gradients(self.weights.held, mesh, plan.micro_batches, schedule, wire)
         self._parts = mesh.size if plan.split_batch else 1
         cut = any(max(choice.axes) >= 0 for choice in plan.operators + plan.parameters)
         self._is_whole = not (cut or plan.split_batch or plan.stages > 1)

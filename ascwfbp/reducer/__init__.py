@@ -4,7 +4,7 @@ The reducer keeps the order. How a group travels is up to its kind, in `transfer
 """
 
 from ascwfbp.reducer.buffers import Buffers, Group, Run
-from ascwfbp.reducer.entries import Entry, Wire, agree_on_layout, describe
+from ascwfbp.reducer.entries import Entry, Summing, agree_on_layout, describe
 from ascwfbp.reducer.reducer import Contents, Reducer
 from ascwfbp.reducer.round import Round
 
@@ -16,7 +16,7 @@ __all__ = [
     "Reducer",
     "Round",
     "Run",
-    "Wire",
+    "Summing",
     "agree_on_layout",
     "describe",
 ]

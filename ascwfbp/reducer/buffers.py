@@ -10,7 +10,7 @@ import torch
 
 from ascwfbp.compat import torch_private
 from ascwfbp.compat.devices import Streams
-from ascwfbp.lanes import ByHosts, Lanes, part_range
+from ascwfbp.lanes import Lanes, Route, part_range
 from ascwfbp.reducer.entries import Entry
 from ascwfbp.solver import Schedule, Slice
 
@@ -57,7 +57,7 @@ class Group:
     number: int
     label: str
     collective: str
-    lane: int | ByHosts
+    lane: Route
     deferred: bool
     awaited: bool  # Whether a wait for it follows soon after its start.
     is_sparse: bool
@@ -151,14 +151,14 @@ class Buffers:
     def _lay_out(self, entries: list[Entry], schedule: Schedule) -> Iterator[Group]:
         index = {entry.name: position for position, entry in enumerate(entries)}
         count, packed = len(schedule.transfers), 0
+        memory = sum(block.nbytes for block in self._blocks.values()) // schedule.lanes
         for number, transfer in enumerate(schedule.transfers):
             first = index[transfer.tensors[0]]
-            way = ByHosts if transfer.algorithm == "hosts" else int
             group = Group(
                 number,
                 label=f"group {number + 1} of {count} (from {transfer.tensors[0]!r})",
                 collective=transfer.collective,
-                lane=way(transfer.lane),
+                lane=Route(transfer.lane, transfer.algorithm == "hosts", transfer.wire, memory),
                 deferred=transfer.needed_at == "forward",
                 awaited=self.splits_update or number == count - 1,
                 is_sparse=entries[first].gathered,

@@ -13,7 +13,7 @@ from ascwfbp.profiler.rows import INDEX_BYTES, is_table
 
 
 @dataclass(frozen=True)
-class Wire:
+class Summing:
     """How gradients become what is summed: scaled by `before`, compressed, and back again."""
 
     before: float = 1.0
@@ -85,7 +85,7 @@ def describe(parameters: dict[str, torch.Tensor]) -> dict[str, str]:
 
 
 def agree_on_layout(
-    lanes: Lanes, parameters: dict[str, torch.Tensor], wire: Wire, known: dict[str, Entry]
+    lanes: Lanes, parameters: dict[str, torch.Tensor], summing: Summing, known: dict[str, Entry]
 ) -> dict[str, Entry]:
     """Entries for the parameters that any rank trains, given that all have the same parameters."""
     names = sorted(parameters)
@@ -102,20 +102,22 @@ def agree_on_layout(
     seen = torch.tensor(rows, dtype=torch.int32, device="cpu")
     lanes.combine(seen, "Agreeing on the gradients", dist.ReduceOp.MAX)
     return {
-        name: _entry(name, parameters[name], bool(dense), 0 if dense else sparse_dim, count, wire)
+        name: _entry(
+            name, parameters[name], bool(dense), 0 if dense else sparse_dim, count, summing
+        )
         for name, (active, dense, sparse_dim, count) in zip(names, seen.tolist(), strict=True)
         if active
     }
 
 
 def _entry(
-    name: str, parameter: torch.Tensor, dense: bool, sparse_dim: int, rows: int, wire: Wire
+    name: str, parameter: torch.Tensor, dense: bool, sparse_dim: int, rows: int, summing: Summing
 ) -> Entry:
-    gathered = sparse_dim > 0 and not wire.sparse_as_dense
+    gathered = sparse_dim > 0 and not summing.sparse_as_dense
     dtype = getattr(parameter, "grad_dtype", None) or parameter.dtype
     template = torch.empty_like(parameter, dtype=dtype, device="meta", requires_grad=False)
-    if wire.compression is not None and not gathered:
-        compressed, _ = wire.compression.compress(torch.zeros_like(parameter, dtype=dtype))
+    if summing.compression is not None and not gathered:
+        compressed, _ = summing.compression.compress(torch.zeros_like(parameter, dtype=dtype))
         template = torch.empty(compressed.shape, dtype=compressed.dtype, device="meta")
     form = (dtype, parameter.device, parameter.shape)
     return Entry(name, parameter, template, form, sparse_dim, dense, gathered, rows)

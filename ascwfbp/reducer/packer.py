@@ -11,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from ascwfbp.compat import torch_private
 from ascwfbp.reducer.buffers import Batch, Buffers
-from ascwfbp.reducer.entries import Entry, Wire
+from ascwfbp.reducer.entries import Entry, Summing
 from ascwfbp.reducer.snapshot import Grads
 from ascwfbp.solver import Schedule
 
@@ -30,8 +30,8 @@ class Packer:
     would on a change of type, device or shape. Plain rounds skip the checks on each gradient.
     """
 
-    def __init__(self, entries: list[Entry], schedule: Schedule, wire: Wire) -> None:
-        self.wire = wire
+    def __init__(self, entries: list[Entry], schedule: Schedule, summing: Summing) -> None:
+        self.summing = summing
         self.entries = sorted(
             entries, key=lambda entry: entry.gathered
         )  # As the buffers have them.
@@ -49,7 +49,7 @@ class Packer:
     @property
     def is_verbatim(self) -> bool:
         """Whether the messages hold the gradients' own real numbers."""
-        return self.wire.compression is None and not self._has_complex
+        return self.summing.compression is None and not self._has_complex
 
     def begin(self) -> bool:
         """Start a round, in buffers that the script cannot reach. True if they are new ones."""
@@ -63,7 +63,7 @@ class Packer:
         addresses = list(map(torch.Tensor.data_ptr, self.parameters))
         if addresses != self._addresses:
             self._addresses = addresses
-            self._may_be_plain = self.wire.compression is None and all(
+            self._may_be_plain = self.summing.compression is None and all(
                 entry.accepts(entry.parameter) and entry.parameter.stride() == view.stride()
                 for entry, view in zip(self.buffers.entries, self.buffers.views, strict=True)
             )
@@ -80,15 +80,15 @@ class Packer:
 
     def scale_part(self, region: torch.Tensor) -> None:
         """Ready this rank's part of a sum for its journey."""
-        wire = self.wire
-        if wire.compression is None and wire.before != 1 and region.dtype not in WIDE_TYPES:
-            region.mul_(wire.before)
+        summing = self.summing
+        if summing.compression is None and summing.before != 1 and region.dtype not in WIDE_TYPES:
+            region.mul_(summing.before)
 
     def scale_sum(self, message: torch.Tensor) -> None:
         """Finish a message that has arrived. This overlaps the wait for the later ones."""
-        wire = self.wire
-        factor = wire.after * (wire.before if message.dtype in WIDE_TYPES else 1)
-        if wire.compression is None and factor != 1:
+        summing = self.summing
+        factor = summing.after * (summing.before if message.dtype in WIDE_TYPES else 1)
+        if summing.compression is None and factor != 1:
             message.mul_(factor)
 
     @torch.no_grad()
@@ -123,8 +123,8 @@ class Packer:
         return torch.empty_like(entry.parameter, dtype=entry.form[0]).copy_(total)
 
     def _decompressed(self, index: int, total: torch.Tensor) -> torch.Tensor:
-        if (compression := self.wire.compression) is not None:
-            total = compression.decompress(total, self._contexts[index]) * self.wire.after
+        if (compression := self.summing.compression) is not None:
+            total = compression.decompress(total, self._contexts[index]) * self.summing.after
         return total
 
     def _pack_plain(self, batch: Batch, grads: Grads) -> bool:
@@ -143,7 +143,7 @@ class Packer:
         return False
 
     def _pack_each(self, batch: Batch, grads: Grads) -> bool:
-        compression, fits = self.wire.compression, True
+        compression, fits = self.summing.compression, True
         for index, grad in zip(batch.indices, grads, strict=True):
             entry, view = self.entries[index], self.buffers.views[index]
             if grad is not None and not entry.accepts(grad):
@@ -153,7 +153,7 @@ class Packer:
                 grad = torch.zeros((), dtype=dtype, device=device).expand(shape)
             grad = grad.to_dense()
             if compression is not None:
-                grad, self._contexts[index] = compression.compress(grad * self.wire.before)
+                grad, self._contexts[index] = compression.compress(grad * self.summing.before)
             view.copy_(grad)
         return fits
 

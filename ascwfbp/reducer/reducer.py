@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from ascwfbp.compat.devices import is_gpu
 from ascwfbp.lanes import Lanes
 from ascwfbp.reducer.buffers import Buffers
-from ascwfbp.reducer.entries import Entry, Wire
+from ascwfbp.reducer.entries import Entry, Summing
 from ascwfbp.reducer.packer import Packer
 from ascwfbp.reducer.round import Round
 from ascwfbp.reducer.scratch import Scratch
@@ -40,11 +40,11 @@ class Reducer:
     """Reads each parameter's `.grad`, and leaves writing it to the round. Not thread-safe."""
 
     def __init__(
-        self, lanes: Lanes, layout: dict[str, Entry], schedule: Schedule, wire: Wire
+        self, lanes: Lanes, layout: dict[str, Entry], schedule: Schedule, summing: Summing
     ) -> None:
         self.pack_seconds = 0.0  # Spent in the latest round.
         self._lanes = lanes
-        self._packer = Packer([layout[name] for name in schedule.tensor_bytes], schedule, wire)
+        self._packer = Packer([layout[name] for name in schedule.tensor_bytes], schedule, summing)
         self.entries = self._packer.entries
         self._scratch = Scratch(lanes, self.buffers)
         self.group_of = {

@@ -23,8 +23,8 @@ class Scratch:
 
     def __init__(self, lanes: Lanes, buffers: Buffers) -> None:
         needs = [
-            [_aligned(lanes.scratch_bytes(m)) if group.is_scattered else 0 for m in group.messages]
-            for group in buffers.groups
+            [_aligned(lanes.scratch_bytes(g.lane, m)) if g.is_scattered else 0 for m in g.messages]
+            for g in buffers.groups
         ]
         totals = list(map(sum, needs))
         room = max(int(sum(totals) * SHARE), LEAST_BYTES) + max(totals, default=0)

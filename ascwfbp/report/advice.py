@@ -60,11 +60,12 @@ def _ideas(observation: Observation, job: Job, diagnosis: Diagnosis) -> Iterator
         2 * gain(job.with_compute(2, 1)),
         "Double each rank's batch, if memory and convergence allow.",
     )
-    if observation.element_bytes > 2 and not observation.shard:  # Sharding refuses compression.
+    if observation.wire in ("exact", "bf16") and job.workload.codecs:  # Not with compression=.
         yield Advice(
-            "fp16",
-            gain(job.with_fewer_bytes(observation.element_bytes // 2)),
-            "Send fp16 gradients, which rounds them: compression=hvd.Compression.fp16.",
+            "wire",
+            gain(job.in_format("int8")),
+            'Pass wire="auto", which rounds gradients to as few as 8 bits on the link. Rounding '
+            f"these once changes them by {job.workload.codec('int8').error:.2%} (measured).",
         )
     if not (observation.overlap or observation.reader):
         now = job.timeline.step_seconds if observation.shard else job.best_seconds

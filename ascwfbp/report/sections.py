@@ -12,6 +12,7 @@ from ascwfbp.report.diagnosis import Diagnosis
 from ascwfbp.report.what_if import Job
 from ascwfbp.report.words import gradients, milliseconds, plain, rank_name
 from ascwfbp.solver import Workload
+from ascwfbp.solver.wire import sent_bytes
 
 SHOWN_RANKS, SHOWN_TABLES = 8, 6
 MODEL_TOLERANCE = 0.25
@@ -31,12 +32,12 @@ class Section:
 def verdict(observation: Observation, found: Diagnosis) -> Section:
     step, ranks = milliseconds(found.step_seconds), len(observation.hosts)
     slowest = rank_name(observation, found.slowest_rank)
+    sent = sent_bytes(observation.schedule, observation.workload)
     title, reason = {
         "link": (
             "The link is the bottleneck",
             f"Of each {step} step, {milliseconds(found.exposed_seconds)} is spent waiting for "
-            f"{size_text(observation.schedule.sent_bytes)} of gradients to cross "
-            f"{plain(observation.interface)}.",
+            f"{size_text(sent)} of gradients to cross {plain(observation.interface)}.",
         ),
         "rank": (
             f"A slow rank holds up the job: {slowest}",
@@ -77,6 +78,7 @@ def details(
         _network(observation),
         _ranks(observation, found),
         _plan(observation, job),
+        *([_formats(job)] if job.schedule.formats else []),
         _tuner(observation),
     ]
 
@@ -185,6 +187,25 @@ def _plan(observation: Observation, job: Job) -> Section:
     if abs(measured - predicted) > MODEL_TOLERANCE * measured:
         sentences.append("They are far apart, so take the simulated figures as rough.")
     return Section("The plan (simulated)", (*sentences,), (*rows,), "<<>>")
+
+
+def _formats(job: Job) -> Section:
+    rows = [("Format", "Groups", "Gradients", "Sent as", "Coding", "Error")]
+    for wire, count in job.schedule.formats.items():
+        cost = job.workload.codec(wire)
+        size = sum(transfer.bytes for transfer in job.schedule.transfers if transfer.wire == wire)
+        sent, coding = round(size * cost.share), milliseconds(size * cost.seconds_per_byte)
+        rows.append(
+            (wire, str(count), size_text(size), size_text(sent), coding, f"{cost.error:.2%}")
+        )
+    saved = job.schedule.sent_bytes - sent_bytes(job.schedule, job.workload)
+    sentences = [f"Coding saves {size_text(saved)} of {size_text(job.schedule.sent_bytes)}."]
+    if job.schedule.formats.keys() - {"lossless"}:
+        sentences.append(
+            "The error is that of one rounding, as a share of the norm. It has a mean of zero, "
+            "and a value is rounded at most twice."
+        )
+    return Section("The wire (measured on a sample)", (*sentences,), (*rows,), "<>>>>>")
 
 
 def _come_at_once(workload: Workload) -> bool:

@@ -46,6 +46,8 @@ def _chart(title: str, schedule: Schedule, trace: Trace | Timeline) -> Chart:
             detail = f"{count_text(len(names), 'gradient')}, {size_text(transfer.bytes)}: {ends}"
             if transfer.sent_bytes is not None:
                 detail += f", as {size_text(transfer.sent_bytes)} of rows"
+            if transfer.wire is not None:
+                detail += f", {transfer.wire}"
             label = f"{'group' if kind == 'transfer' else 'gather'} {number}"
             bar = Bar(kind, span.start_seconds, span.end_seconds, label, detail)
             tracks[f"lane {transfer.lane}"].append(bar)

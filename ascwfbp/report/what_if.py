@@ -22,8 +22,9 @@ from ascwfbp.solver import (
 )
 from ascwfbp.solver.baselines import bucket_stops
 from ascwfbp.solver.cycle.bounds import sharded_lower_bound
-from ascwfbp.solver.extrapolate import with_batch
+from ascwfbp.solver.extrapolate import with_batch, with_share
 from ascwfbp.solver.rows import as_sent
+from ascwfbp.solver.wire import as_coded, in_format
 
 BASELINES = STRATEGIES[1:]
 QUICK = ("single", "mg-wfbp", "asc-wfbp")
@@ -53,9 +54,9 @@ class Job:
     @property
     def bound_seconds(self) -> float:
         if self.schedule.sharded:
-            return sharded_lower_bound(self.workload, self.network, self.schedule.overlaps)
+            return sharded_lower_bound(*self._as_coded, self.schedule.overlaps)
         bound = cycle_lower_bound if self.schedule.overlaps else lower_bound
-        return bound(self.workload, self.network)
+        return bound(*self._as_coded)
 
     @property
     def busy_seconds(self) -> float:
@@ -73,7 +74,8 @@ class Job:
         Without that option nobody has timed forward, so it is taken to mirror backward.
         """
         tables = {t.tensors[0] for t in self.schedule.transfers if t.is_rows}
-        was, fused = as_sent(self.workload, self.network, tables), []
+        coded, network = self._as_coded
+        was, fused = as_sent(coded, network, tables), []
         sizes = [gradient.bytes for gradient in was.gradients]
         for start, stop in pairwise([0, *bucket_stops(sizes, was.bytes // SEARCHED_GRADIENTS)]):
             run = was.gradients[start:stop]
@@ -82,7 +84,7 @@ class Job:
             size = sum(gradient.bytes for gradient in run)
             fused.append(Gradient(run[-1].name, size, ready, left * was.forward_seconds))
         workload, shard = replace(was, gradients=tuple(fused)), self.schedule.sharded
-        return solve_cycle(workload, self.network, 2, shard=shard).step_seconds or 0.0
+        return solve_cycle(workload, network, 2, shard=shard).step_seconds or 0.0
 
     def with_compute(self, factor: float, update_factor: float) -> Job:
         update = self.workload.update_seconds * update_factor
@@ -90,15 +92,7 @@ class Job:
         return replace(self, workload=workload)
 
     def with_bandwidth(self, factor: int) -> Job:
-        """Each message costs what one `factor` times smaller did."""
-
-        def stretch(curve: Curve) -> Curve:
-            return Curve(tuple(size * factor for size in curve.bytes), curve.seconds)
-
-        def change(was: Network) -> Network:
-            return replace(was, alone=stretch(was.alone), link=stretch(was.link))
-
-        return replace(self, network=self.network.changed(change))
+        return replace(self, network=with_share(self.network, 1 / factor))
 
     def with_half_the_latency(self) -> Job:
         def lower(curve: Curve) -> Curve:
@@ -109,8 +103,12 @@ class Job:
 
         return replace(self, network=self.network.changed(change))
 
-    def with_fewer_bytes(self, factor: int) -> Job:
-        """Compressed gradients. The cast is charged as one more pass like packing."""
-        packing = 2 * self.workload.pack_seconds_per_byte
-        workload = replace(self.workload, pack_seconds_per_byte=packing)
-        return replace(self.with_bandwidth(factor), workload=workload)
+    def in_format(self, wire: str) -> Job:
+        return replace(self, schedule=in_format(self.schedule, wire, self.network))
+
+    @property
+    def _as_coded(self) -> tuple[Workload, Network]:
+        """As if every group had the narrowest of the schedule's formats."""
+        if not (formats := list(self.schedule.formats)):
+            return self.workload, self.network
+        return as_coded(self.workload, self.network, formats[-1])

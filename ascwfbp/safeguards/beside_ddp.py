@@ -142,6 +142,7 @@ class BesideDDP:
         obstacles = {
             f"it does not hold {outside[:1]}, as after unfreezing or adding a layer": outside,
             "it cannot do shard=True": config.shard,
+            f"it cannot do wire={config.wire!r}": config.wire != "exact",
             f"it cannot do op={config.op!r}": config.op != "average",
             f"it has {ranks} rank(s), and the job another number": lanes and lanes.size != ranks,
         }

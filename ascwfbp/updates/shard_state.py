@@ -110,7 +110,7 @@ def _collect(
                         values = held[key] if device else held.pop(key)
                         staging[piece.run.offset :][: piece.run.length].copy_(values)
                 if group.is_scattered:
-                    lanes.wait(lanes.all_gather(group.lane, staging), what)
+                    lanes.wait(lanes.all_gather(group.lane.exactly(), staging), what)
                 for run, owner in zip(runs, owners, strict=True):
                     if key in outlines.get(owner, ({}, []))[1]:
                         _hand_out(staging, run, key, targets.get(owner, []), device)

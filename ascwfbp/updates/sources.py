@@ -42,7 +42,7 @@ class GatheredWeights:
         lanes, group = self._sent.lanes, self._sent.buffers.groups[number]
         works = self._works[number] = []
         for message in group.messages if group.is_scattered else ():
-            works.append(lanes.all_gather(group.lane, message))
+            works.append(lanes.all_gather(group.lane.exactly(), message))
             lanes.note(("gather", number), works[-1])
 
     def has_arrived(self, number: int) -> bool:

@@ -6,11 +6,13 @@ from dataclasses import replace
 
 from ascwfbp import solver
 from ascwfbp.solver import Gradient, Network, Workload
+from ascwfbp.solver.schedule import NARROW
+from ascwfbp.solver.wire import as_coded
 from experiments.harness.trials import Cell, Peer, Settings
 
 BALANCED = "balanced"
 # In place of a rate: the one at which whole gradients take this share of the compute time.
-WIRE_SHARES = {"twice": 2.0, BALANCED: 1.0, "half": 0.5}
+WIRE_SHARES = {"tenfold": 10.0, "fourfold": 4.0, "twice": 2.0, BALANCED: 1.0, "half": 0.5}
 MESSAGE_BYTES = tuple(4096 * 4**power for power in range(6))
 AT_ONCE = (1, 2, 4)
 # An Ethernet frame of 1514 bytes carries 1448 bytes of a TCP stream.
@@ -60,11 +62,14 @@ def balance(cell: Cell, workload: Workload, settings: Settings) -> Cell:
 
 
 def bound(cell: Cell, workload: Workload, settings: Settings, peer: Peer) -> float:
-    """A step time that no schedule of the peer's kind can beat."""
+    """A step time that no schedule of the peer's kind can beat, unless it codes without loss."""
     if peer.shard:
         workload = replace(workload, update_seconds=workload.update_seconds / cell.ranks)
     lower_bound = solver.cycle_lower_bound if peer.overlap else solver.lower_bound
-    return lower_bound(workload, replace(network_of(cell, settings), ranks=cell.ranks))
+    network = replace(network_of(cell, settings), ranks=cell.ranks)
+    if peer.wire in (*NARROW, "auto"):
+        return lower_bound(*as_coded(workload, network, peer.wire.replace("auto", "int8")))
+    return lower_bound(workload, network)
 
 
 def together_seconds(network: Network, size: int, count: int) -> float:

@@ -20,6 +20,7 @@ class Peer:
     overlap: bool = False
     shard: bool = False
     horovod: str | None = None  # "resting" or "polling", to run after hvd.init().
+    wire: str = "exact"  # For DDP, "fp16" is its hook.
 
 
 PEERS = {
@@ -28,6 +29,7 @@ PEERS = {
     "best-horovod": Peer("Horovod, swept", "horovod"),
     "ddp": Peer("Default DDP", "ddp"),
     "best-ddp": Peer("Best DDP", "ddp"),
+    "best-ddp-fp16": Peer("Best DDP, fp16 hook", "ddp", wire="fp16"),
     "fsdp2": Peer("FSDP2", "fsdp2"),
     "zero": Peer("ZeroRedundancyOptimizer", "zero"),
     "ours-wfbp": Peer("WFBP", schedule="wfbp"),
@@ -41,6 +43,10 @@ PEERS = {
     "ours-shard": Peer("ascwfbp, shard", shard=True),
     "ours-overlap": Peer("ascwfbp, overlap", overlap=True),
     "ours-both": Peer("ascwfbp, both", overlap=True, shard=True),
+    **{
+        f"ours-{wire}": Peer(f"ascwfbp, overlap, {wire}", overlap=True, wire=wire)
+        for wire in ("bf16", "int8", "int4", "auto")
+    },
     "ours-horovod": Peer("ascwfbp after hvd.init()", horovod="resting"),
     "ours-polling": Peer("ascwfbp, Horovod polling", horovod="polling"),
     "alone": Peer("No communication", "none"),
@@ -109,6 +115,7 @@ class Outcome:
     transfers: int | None = None
     lanes: int | None = None
     strategy: str | None = None
+    formats: str | None = None  # How many transfers were coded, and how.
     tuning: bool = False  # Whether ascwfbp was planning again during the timed steps.
     losses: list[float] = field(default_factory=list)  # From the job's first step on.
 

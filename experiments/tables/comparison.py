@@ -21,6 +21,7 @@ RIVALS = {
     "stock Horovod": ("horovod-gloo", "horovod-mpi"),
     "the best Horovod": ("best-horovod", "horovod-gloo", "horovod-mpi"),
     "the best DDP": ("best-ddp", "ddp"),
+    "DDP's fp16 hook": ("best-ddp-fp16",),
     "the best peer": tuple(
         n for n, peer in PEERS.items() if peer.library not in ("ascwfbp", "none")
     ),
@@ -107,9 +108,10 @@ def speedup(cells: Sequence[Comparison], peer: str, rivals: Sequence[str]) -> st
 
 
 def loss_curves(results: Results, experiment: str, cell: Cell) -> pd.DataFrame:
-    """A column for each peer that communicates, over the steps that at least two of them took."""
+    """A column for each peer that sums exactly, over the steps that at least two of them took."""
     rows = results.select("losses", experiment=experiment, **vars(cell))
-    rows = rows[rows["peer"] != "alone"].fillna({"loss": math.inf})
+    exact = [name for name, peer in PEERS.items() if peer.wire == "exact" and name != "alone"]
+    rows = rows[rows["peer"].isin(exact)].fillna({"loss": math.inf})
     return rows.pivot(index="step", columns="peer", values="loss").dropna(thresh=2)
 
 

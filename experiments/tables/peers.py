@@ -12,6 +12,9 @@ from experiments.workloads.catalog import HEADLINE_MODELS, LANGUAGE_MODELS
 
 Cells = Sequence[Comparison]
 PLANNED = ("ours", "ours-shard", "ours-overlap", "ours-both")
+PLANNED_NARROW = tuple(
+    name for name, peer in PEERS.items() if peer.overlap and peer.wire != "exact"
+)
 
 
 def label(cell: Comparison) -> dict[str, object]:
@@ -85,7 +88,7 @@ def choices(cells: Cells) -> str:
         for peer in cell.peers:
             last = cell.rows[cell.rows["peer"] == peer].iloc[-1]
             title = PEERS[peer].title
-            if peer == "best-ddp":
+            if peer.startswith("best-ddp"):
                 row[title] = f"{last.bucket_mib:g} MiB" + ", batched copy" * bool(last.batched_copy)
                 if (count := last.get("connections", 1)) > 1:
                     row[title] = f"{row[title]}, {count:g} connections"
@@ -94,10 +97,12 @@ def choices(cells: Cells) -> str:
             elif PEERS[peer].library == "ascwfbp":
                 transfers, lanes = (span(cell.values(peer, n)) for n in ("transfers", "lanes"))
                 again = ", planned again" * any(cell.values(peer, "tuning"))
-                row[title] = f"{transfers} on {lanes}{again}"
+                coded = f" ({last.formats})" if isinstance(last.get("formats"), str) else ""
+                row[title] = f"{transfers} on {lanes}{coded}{again}"
         rows += [row] * (row != label(cell))
     return f"The sweeps' winners, and our transfers on so many lanes:\n\n{table(rows)}" * bool(rows)
 
 
 def against_peers(cells: Cells) -> list[str]:
-    return [times(cells), *(speedups(cells, peer) for peer in PLANNED), choices(cells)]
+    ours = (speedups(cells, peer) for peer in (*PLANNED, *PLANNED_NARROW))
+    return [times(cells), *ours, choices(cells)]

@@ -173,7 +173,7 @@ def test_by_hosts_a_byte_crosses_the_link_once(launch, launcher, tmp_path):
         import json, socket, sys
         import psutil, torch
         import ascwfbp
-        from ascwfbp.lanes import ByHosts, Lanes
+        from ascwfbp.lanes import Lanes, Route
         from ascwfbp.lanes.world import find_world
 
         def sent():
@@ -184,9 +184,9 @@ def test_by_hosts_a_byte_crosses_the_link_once(launch, launcher, tmp_path):
 
         lanes = Lanes(find_world(), 60)
         lanes.open([torch.device("cpu")], 1, sys.argv[1])
-        lanes.open_by_hosts("cpu", 1)
+        lanes.open_twins("cpu", 1)
         values, shares = torch.ones(2**21), []
-        for lane in (0, ByHosts(0)):
+        for lane in (0, Route(0, by_hosts=True)):
             for start in (lanes.all_reduce, lanes.reduce_scatter, lanes.all_gather):
                 before = sent()
                 lanes.wait(start(lane, values), "Sending")

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from launching import RANKS, again, launches, only, run, under
-from ranks import on_gpu, on_nccl, situations
+from ranks import coded, on_gpu, on_nccl, situations
 from ranks.jobs import cases_of
 from simulating import needs_simulation, simulated
 
@@ -79,6 +79,17 @@ def test_streams_over_mpi(over_mpi, case):
 @pytest.mark.parametrize("case", [*STREAMS, *STOPS])
 def test_streams_with_split_updates(split, case):
     check(split, case)
+
+
+in_formats = launches(
+    "coded", under("torchrun", 4, "device=cuda"), environment=lambda: simulated(gpus=4)
+)
+
+
+@pytest.mark.parametrize("case", cases_of(coded))
+def test_formats_over_nccl(in_formats, case):
+    in_formats.check(case)
+    assert [record["problems"] for record in records(in_formats, case)] == [[], []]
 
 
 sharing = launches("on_gpu", again("torchrun", 2), environment=lambda: simulated(gpus=1))

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from ascwfbp import CommunicationError
-from ascwfbp.lanes import ByHosts, Lanes, hosts
+from ascwfbp.lanes import Lanes, Route, hosts
 from ascwfbp.lanes import lanes as lanes_module
 from ascwfbp.lanes.world import find_world
 from ascwfbp.profiler import network
@@ -35,7 +35,7 @@ def opened(job, placing=None, timeout=30):
     lanes = Lanes(find_world(), timeout)
     lanes.open(CPU, 2, job.transport)
     with placed(job, placing):
-        return lanes, lanes.open_by_hosts("cpu", 2)
+        return lanes, lanes.open_twins("cpu", 2)
 
 
 def numbers(rank, length, dtype):
@@ -55,14 +55,14 @@ def every_collective_at_any_length_and_placing(job):
                 total = sum(numbers(rank, length, dtype) for rank in range(job.size))
                 whole, halved = (numbers(job.rank, length, dtype) for _ in range(2))
                 works = (
-                    lanes.all_reduce(ByHosts(0), whole),
-                    lanes.reduce_scatter(ByHosts(1), halved),
+                    lanes.all_reduce(Route(0, by_hosts=True), whole),
+                    lanes.reduce_scatter(Route(1, by_hosts=True), halved),
                 )
                 for work in works:
                     lanes.wait(work, "Summing")
                 assert torch.equal(whole, total)
                 assert torch.equal(lanes.own_part(halved), lanes.own_part(total))
-                lanes.wait(lanes.all_gather(ByHosts(1), halved), "Gathering")
+                lanes.wait(lanes.all_gather(Route(1, by_hosts=True), halved), "Gathering")
                 assert torch.equal(halved, total)
         lanes.gather(b"", "Ending")
         lanes.close()
@@ -74,7 +74,7 @@ def all_ranks_round_alike(job):
     for length in (33, 400_000):
         torch.manual_seed(job.rank)
         values = torch.randn(length, dtype=torch.float32)
-        lanes.wait(lanes.all_reduce(ByHosts(0), values), "Summing")
+        lanes.wait(lanes.all_reduce(Route(0, by_hosts=True), values), "Summing")
         assert len(set(lanes.gather(values.numpy().tobytes(), "Comparing"))) == 1
     lanes.close()
 
@@ -84,7 +84,7 @@ def without_hosts_the_plain_lane_serves(job):
     for placing in ("aaaaaa", "abcdef", "aaabcd"):
         lanes, has_twins = opened(job, placing)
         values = torch.ones(5)
-        lanes.wait(lanes.all_reduce(ByHosts(1), values), "Summing")
+        lanes.wait(lanes.all_reduce(Route(1, by_hosts=True), values), "Summing")
         assert not has_twins
         assert values.tolist() == [job.size] * 5
         lanes.gather(b"", "Ending")
@@ -183,5 +183,5 @@ def a_rank_that_stays_away_is_named_on_every_host(job):
         return
     warnings.filterwarnings("ignore", "Summing has waited")
     with pytest.raises(CommunicationError, match=r"(?i)rank 1\b"):
-        lanes.wait(lanes.all_reduce(ByHosts(0), torch.ones(100)), "Summing")
+        lanes.wait(lanes.all_reduce(Route(0, by_hosts=True), torch.ones(100)), "Summing")
     open("gave-up", "w").close()

@@ -11,7 +11,7 @@ from ranks.jobs import cases_of, layers, one_by_one, sgd
 from ascwfbp.commands.cli import main
 from ascwfbp.lanes import Lanes
 from ascwfbp.lanes.world import World
-from ascwfbp.reducer import Reducer, Wire, agree_on_layout
+from ascwfbp.reducer import Reducer, Summing, agree_on_layout
 from ascwfbp.reducer.snapshot import Snapshot
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -36,13 +36,13 @@ def test_two_ranks_on_one_gpu(launched, case):
     ("device", "transport"), [("cpu", "gloo"), pytest.param("cuda:0", "nccl", marks=needs_gpu)]
 )
 def test_the_lower_layers_with_one_rank(device, transport):
-    model, wire = layers().to(device), Wire(before=0.5)
+    model, summing = layers().to(device), Summing(before=0.5)
     parameters = dict(model.named_parameters())
     with contextlib.closing(Lanes(World(rank=0, size=1), 60, "lo")) as lanes:
         lanes.open([torch.device(device)], 2, transport)
         assert list(lanes.transports.values()) == [transport]
-        layout = agree_on_layout(lanes, parameters, wire, {})
-        reducer = Reducer(lanes, layout, one_by_one(sgd(model.parameters()), model), wire)
+        layout = agree_on_layout(lanes, parameters, summing, {})
+        reducer = Reducer(lanes, layout, one_by_one(sgd(model.parameters()), model), summing)
         for _ in range(3):
             model.zero_grad()
             model(torch.ones(8, device=device)).sum().backward()

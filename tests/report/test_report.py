@@ -16,10 +16,14 @@ from launching import RANKS, command, run
 
 from ascwfbp.profiler.observation import Observation, Trace
 from ascwfbp.report import Report, is_asked, save_if_asked
-from ascwfbp.solver import Gradient, Network, Workload, simulate, solve, solve_cycle
+from ascwfbp.solver import CodecCost, Gradient, Network, Workload, simulate, solve, solve_cycle
+from ascwfbp.solver.wire import in_format
 
 GIGABIT = Network.linear(1e-3, 12e-9, 2)
 FAST = Network.linear(5e-5, 1e-10, 2)
+
+
+INT8 = CodecCost("int8", 0.25, 0.0, 0.009)
 
 
 def observe(network, slowness=(1, 1, 1, 1), strategy="buckets:4MB", layers=20, name="layer"):
@@ -29,7 +33,7 @@ def observe(network, slowness=(1, 1, 1, 1), strategy="buckets:4MB", layers=20, n
         Gradient(f"{name}{i}", 40_000_000 // layers, scale * (0.05 + 0.1 * (i + 1) / layers))
         for i in range(layers)
     ]
-    workload = Workload(gradients, 0.05 * scale, 0.1 * scale, 0.002 * scale)
+    workload = Workload(gradients, 0.05 * scale, 0.1 * scale, 0.002 * scale, codecs=[INT8])
     schedule = solve(workload, network, strategy, 2)
     timeline = simulate(schedule, workload, network)
     step, own = timeline.step_seconds, slowness[0]
@@ -50,7 +54,6 @@ def observe(network, slowness=(1, 1, 1, 1), strategy="buckets:4MB", layers=20, n
         step=30,
         overlap=False,
         shard=False,
-        element_bytes=4,
     )
 
 
@@ -79,9 +82,10 @@ def test_a_slow_link():
     assert report.exposed_seconds == pytest.approx(0.060 + 0.481 - 0.150)
     assert report.hidden_seconds == pytest.approx(0.090)
     assert report.compute_seconds == pytest.approx(0.152)
-    assert set(gains(report)) == {"bandwidth", "batch", "fp16", "overlap"}
+    assert set(gains(report)) == {"bandwidth", "batch", "wire", "overlap"}
     assert report.advice[0].name == "bandwidth"
-    assert gains(report)["fp16"] == pytest.approx((0.058 + 0.480) / (0.058 + 0.240), rel=0.01)
+    assert gains(report)["wire"] == pytest.approx((0.058 + 0.480) / (0.062 + 0.120), rel=0.03)
+    assert "by 0.90% (measured)" in " ".join(str(report).split())
     # Overlap can at best leave the link as the whole step.
     assert 1.05 < gains(report)["overlap"] <= (0.058 + 0.480) / 0.480
     text = str(report)
@@ -130,12 +134,22 @@ def test_it_says_when_one_rank_alone_would_be_faster():
 
 
 def test_what_is_done_already_is_not_advised():
-    seen = replace(observe(GIGABIT), overlap=True, element_bytes=2)
+    seen = replace(observe(GIGABIT), overlap=True, wire="auto")
     assert set(gains(Report(seen))) == {"bandwidth", "batch"}
 
 
-def test_a_sharded_job_is_not_advised_what_it_would_refuse():
-    assert "fp16" not in gains(Report(replace(observe(GIGABIT), shard=True)))
+def test_a_job_with_compression_is_not_advised_what_it_would_refuse():
+    seen = observe(GIGABIT)
+    assert "wire" not in gains(Report(replace(seen, workload=replace(seen.workload, codecs=None))))
+
+
+def test_a_coded_job_is_shown_its_formats_the_bytes_saved_and_the_error():
+    seen = observe(GIGABIT)
+    coded = replace(seen, schedule=in_format(seen.schedule, "int8"), wire="int8")
+    text = " ".join(str(Report(coded)).split())
+    assert "Coding saves 30.0 MB of 40.0 MB" in text
+    assert "40.0 MB 10.0 MB 0.00 ms 0.90%" in text
+    assert "Coding saves" not in str(Report(seen))
 
 
 def test_a_poor_chosen_strategy_is_pointed_out():

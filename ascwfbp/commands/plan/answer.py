@@ -8,13 +8,16 @@ from ascwfbp.commands.plan.inputs import Inputs
 from ascwfbp.commands.plan.stock_ddp import Settings, nearest_settings
 from ascwfbp.solver import (
     STRATEGIES,
+    Network,
     Schedule,
     Timeline,
+    Workload,
     check_strategy,
     simulate,
     solve,
     solve_cycle,
 )
+from ascwfbp.solver.wire import check_wire, with_wire
 
 
 @dataclass(frozen=True)
@@ -23,15 +26,18 @@ class Request:
     lanes: int | None
     overlap: bool
     shard: bool
+    wire: str = "exact"
 
     def __post_init__(self) -> None:
         check_strategy(self.strategy)
+        check_wire(self.wire)
         if (self.overlap or self.shard) and self.strategy != "optimal":
             raise ValueError("--overlap and --shard search for their plan: leave out --strategy")
 
     @property
     def name(self) -> str:
-        return "+".join(["shard"] * self.shard + ["overlap"] * self.overlap) or self.strategy
+        name = "+".join(["shard"] * self.shard + ["overlap"] * self.overlap) or self.strategy
+        return name if self.wire == "exact" else f"{name}+{self.wire}"
 
 
 @dataclass(frozen=True)
@@ -86,12 +92,20 @@ def answer(request: Request, given: Inputs, asked: Inputs) -> Answer:
         notes.append("the script reads its gradients before each update, which rules --overlap out")
     elif request.overlap and not schedule.overlaps:
         notes.append("--overlap gains nothing here, so this plan ends within its step")
+    if schedule.formats and not workload.codecs:
+        notes.append("the layers are taken to be float32, and coding them to take no time")
     timeline = simulate(schedule, workload, network)
     return Answer(asked, schedule, timeline, compared, ddp, before.step_seconds or 0.0, notes)
 
 
 def _plan(request: Request, inputs: Inputs) -> Schedule:
+    def plan(workload: Workload, network: Network) -> list[Schedule]:
+        job, lanes = (workload, network), request.lanes
+        if request.overlap or request.shard:
+            return [solve_cycle(*job, lanes, shard=request.shard, overlap=request.overlap)]
+        return [solve(*job, request.strategy, lanes)]
+
     job = inputs.workload, inputs.network
-    if request.overlap or request.shard:
-        return solve_cycle(*job, request.lanes, shard=request.shard, overlap=request.overlap)
-    return solve(*job, request.strategy, request.lanes)
+    if request.wire == "exact" and request.strategy != "optimal":
+        return plan(*job)[0]
+    return with_wire(plan, *job, request.wire)[0]

@@ -14,6 +14,7 @@ from ascwfbp.commands.plan.answer import Request, answer
 from ascwfbp.commands.plan.inputs import PAPER_CONTENTION, read_inputs, what_if
 from ascwfbp.commands.plan.output import as_json, as_text
 from ascwfbp.solver import STRATEGIES, Schedule
+from ascwfbp.solver.wire import WIRES
 
 _PLOT_FORMATS = ("png", "svg", "pdf")
 
@@ -64,6 +65,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--overlap", action="store_true", help="let transfers run on into the next forward")
     add("--clip", action="store_true", help="the script clips by norm, or uses GradScaler")
     add("--shard", action="store_true", help="reduce-scatter, update a shard, then all-gather")
+    add("--wire", default="exact", help=f"{', '.join(WIRES)}; default: %(default)s")
     add = parser.add_argument_group("output").add_argument
     add("--json", action="store_true", help="print JSON instead of tables")
     add("--plot", metavar="FILE", help="also draw the strategies and the plan: .png, .svg or .pdf")
@@ -71,7 +73,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    request = Request(args.strategy, args.lanes, args.overlap, args.shard)
+    request = Request(args.strategy, args.lanes, args.overlap, args.shard, args.wire)
     _check_outputs(args)
     given = read_inputs(args)
     if args.clip:

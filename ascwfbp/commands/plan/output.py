@@ -54,6 +54,7 @@ def as_json(answer: Answer) -> dict[str, object]:
                 "collective": transfer.collective,
                 "algorithm": transfer.algorithm,
                 "sent_bytes": transfer.sent_bytes,
+                "wire": transfer.wire,
                 "start_seconds": span.start_seconds,
                 "end_seconds": span.end_seconds,
                 "needed_at": transfer.needed_at,
@@ -119,6 +120,8 @@ def _groups(answer: Answer) -> list[str]:
             held += f", as {size_text(transfer.sent_bytes)} of rows"
         if transfer.collective == "halves":
             held += ", in halves"
+        if transfer.wire is not None:
+            held += f", {transfer.wire}"
         if transfer.algorithm == "hosts":
             held += ", by hosts"
         if transfer.needed_at == "forward":

@@ -6,7 +6,8 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 from ascwfbp.base.text import count_text, size_text
-from ascwfbp.solver import Network, Schedule
+from ascwfbp.solver import Network, Schedule, Workload
+from ascwfbp.solver.wire import sent_bytes
 
 
 def of_network(interface: str, transport: str, network: Network) -> str:
@@ -18,11 +19,11 @@ def of_network(interface: str, transport: str, network: Network) -> str:
     ) + (f", or {way.link.bytes_per_second / 1e6:.0f} MB/s by {way.hosts} hosts" if way else "")
 
 
-def of_plan(step: int, schedule: Schedule, sizes: dict[str, int]) -> Iterator[str]:
-    total = sum(sizes.values())
-    sent = f", sent as {size_text(schedule.sent_bytes)}" * (schedule.sent_bytes < total)
+def of_plan(step: int, schedule: Schedule, workload: Workload) -> Iterator[str]:
+    count, total, size = len(workload.gradients), workload.bytes, sent_bytes(schedule, workload)
+    sent = f", sent as {size_text(size)}" * (size < total)
     yield (
-        f"from step {step}, {schedule.strategy} schedule: {count_text(len(sizes), 'gradient')} "
+        f"from step {step}, {schedule.strategy} schedule: {count_text(count, 'gradient')} "
         f"({size_text(total)}{sent}) in {schedule.outline}"
     )
     yield (

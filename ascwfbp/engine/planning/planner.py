@@ -28,6 +28,7 @@ from ascwfbp.profiler.shares import likely_tied
 from ascwfbp.reducer import Entry
 from ascwfbp.solver import Schedule, buckets
 from ascwfbp.solver.shortlist import sharded
+from ascwfbp.solver.wire import in_format
 
 UNTIMED_ROUNDS = 2  # They allocate memory, and compare the weights.
 DEFAULT_LANES = 2
@@ -63,7 +64,7 @@ class Planner:
         self._sizes = {name: entry.template.nbytes for name, entry in dense.items()}
         main = max(dense.values(), key=lambda entry: entry.template.nbytes, default=None)
         self.device = main.device if main else torch.device("cpu")
-        self._element_bytes = main.template.element_size() if main else 1
+        self._dtype = main.template.dtype.to_real() if main else torch.float32
         self._rounds_in_force = 0
         self._steps: deque[int] = deque(maxlen=KEPT_STEPS)  # Of the latest rounds.
         self._survey: Survey | None = None
@@ -158,7 +159,7 @@ class Planner:
             step=self._step,
             overlap=self.config.overlap,
             shard=self.config.shard,
-            element_bytes=self._element_bytes,
+            wire=self.config.wire,
             reader=survey.reader,
             rounds_per_step=self.rounds_per_step,
             jitter_seconds=survey.jitter_seconds,
@@ -179,7 +180,9 @@ class Planner:
         tables = {name: e.template for name, e in self._layout.items() if chooses and e.is_table}
         order = list(self._plan.tensor_bytes)
         may_be_tied = likely_tied(order, tables) if self.config.compression is None else []
-        recorder = self.recorder = Recorder(self.device, tables, may_be_tied)
+        recorder = self.recorder = Recorder(
+            self.device, tables, may_be_tied, sum(self._sizes.values())
+        )
         self.lanes.clocks["profile"] = recorder.clock
         recorder.reduction_ended()
         yield from _rounds(PROFILE_ROUNDS)
@@ -187,7 +190,14 @@ class Planner:
         del self.lanes.clocks["profile"]
         config = replace(self.config, schedule=strategy)
         found = take_survey(
-            self.lanes, config, recorder, self._plan, self._sizes, self._open_lanes, known
+            self.lanes,
+            config,
+            recorder,
+            self._plan,
+            self._sizes,
+            self._dtype,
+            self._open_lanes,
+            known,
         )
         self.count_pause(began)
         return found
@@ -217,6 +227,7 @@ class Planner:
         sizes = [(name, self._sizes[name]) for name in names if name in self._sizes]
         bucket_bytes = min(max(sum(self._sizes.values()) // 12, 1 << 20), 25 << 20)
         plan = buckets(sizes, bucket_bytes, self.config.lanes or DEFAULT_LANES)
+        plan = in_format(plan, self.config.fixed_wire)
         self._use(replace(sharded(plan) if self.config.shard else plan, strategy="warm-up"))
 
     def say(self, *lines: str) -> None:
@@ -269,7 +280,7 @@ class Planner:
         self._timer.trace_next(self._plan)
         route = self.lanes.route(self.device)
         self.say(messages.of_network(route, self._transport(), survey.network))
-        self.say(*messages.of_plan(self._step + 1, self._plan, self._sizes))
+        self.say(*messages.of_plan(self._step + 1, self._plan, survey.workload))
         if (rounds := self.rounds_per_step) > 1:
             self.say(f"the gradients travel {rounds} times a step, and times are for one round")
         return survey
@@ -297,8 +308,9 @@ class Planner:
         self._plan, self.schedule = plan, with_sparse(plan, self._layout)
         gathers = any(transfer.collective != "all_reduce" for transfer in self.schedule.transfers)
         self._open_lanes(self.schedule.lanes, gathers)
-        for kind in sorted(self.lanes.transports) if self.schedule.by_hosts else ():
-            self.lanes.open_by_hosts(kind, self.schedule.lanes)
+        coded = bool(self.schedule.formats)
+        for kind in sorted(self.lanes.transports) if self.schedule.by_hosts or coded else ():
+            self.lanes.open_twins(kind, self.schedule.lanes, coded)
 
     def _mean_over_ranks(self, seconds: list[float]) -> list[float]:
         values = torch.tensor(seconds, dtype=torch.float64, device="cpu") / self.lanes.size
@@ -310,7 +322,8 @@ class Planner:
             raise ValueError("transport='nccl' needs CUDA gradients. On the CPU, leave it out.")
         for kind in sorted({device.type for device in devices}):
             of_kind = [device for device in devices if device.type == kind]
-            self.lanes.open(of_kind, count, self.config.transport, two_way)
+            exchanges = self.config.wire != "exact"
+            self.lanes.open(of_kind, count, self.config.transport, two_way, exchanges)
 
     def _transport(self) -> str:
         return " and ".join(sorted(set(self.lanes.transports.values())))

@@ -5,7 +5,8 @@ from __future__ import annotations
 import socket
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -17,8 +18,9 @@ from ascwfbp.lanes import Lanes
 from ascwfbp.lanes.probe import measure_network
 from ascwfbp.profiler import network
 from ascwfbp.profiler.recorder import Recorder, jitter_seconds, summarise, with_sending
-from ascwfbp.solver import Network, Schedule, Workload
+from ascwfbp.solver import CodecCost, Network, Schedule, Workload
 from ascwfbp.solver.shortlist import shortlist
+from ascwfbp.solver.wire import with_wire
 
 PROFILE_ROUNDS = 6
 USUAL_LANES, MOST_LANES = 3, 12
@@ -47,6 +49,7 @@ def take_survey(
     recorder: Recorder,
     in_force: Schedule,
     sizes: dict[str, int],
+    dtype: torch.dtype,
     open_lanes: Callable[[int], None],
     known: Survey | None = None,
 ) -> Survey | str:
@@ -69,6 +72,7 @@ def take_survey(
     tables = recorder.tables(
         lambda rows: lanes.combine(rows, "Sharing the profile", dist.ReduceOp.MAX)
     )
+    codecs = _codecs(lanes, config, recorder, dtype)
     if known:
         count = known.most_lanes
     else:
@@ -80,22 +84,22 @@ def take_survey(
     def plan() -> list[str]:
         if not np.isfinite(times).all():
             raise RuntimeError("a rank could not time its steps")
-        workload = replace(summarise(times, sizes, tables), reads=reads)
+        workload = replace(summarise(times, sizes, tables), reads=reads, codecs=codecs)
         found = known.network if known else network.fit(samples, lanes.size, by_hosts, teams)
         workload = with_sending(workload, found, statistics.fmean(preempted))
         if config.shard:  # The solver takes the time of the whole update, and a rank did a part.
             workload = replace(workload, update_seconds=workload.update_seconds * lanes.size)
-        candidates = shortlist(
-            workload,
-            found,
-            str(config.schedule),
-            config.lanes,
+        listed = partial(
+            shortlist,
+            strategy=str(config.schedule),
+            lanes=config.lanes,
             max_lanes=count,
             overlap=config.overlap,
             shard=config.shard,
             budget_seconds=CANDIDATE_SECONDS,
             spare_lanes=lanes.transports[device.type] != "nccl",
         )
+        candidates = with_wire(listed, workload, found, config.wire)
         jitter = jitter_seconds(min(steps), in_force, workload, found)
         plans = map(Schedule.to_json, candidates)
         return [workload.to_json(), found.to_json(), repr(jitter), *plans]
@@ -116,6 +120,18 @@ def take_survey(
         for plan in map(Schedule.from_json, answer[3:])
     )
     return Survey(workload, found, candidates, jitter, hosts, compute, reader, count)
+
+
+def _codecs(
+    lanes: Lanes, config: Config, recorder: Recorder, dtype: torch.dtype
+) -> tuple[CodecCost, ...] | None:
+    """Each figure at its worst over the ranks. Only the solver's own plans are coded unasked."""
+    if config.compression is not None or lanes.size == 1:
+        return None
+    lossless = config.schedule == "optimal" and lanes.has_lossless
+    mine = recorder.sample.costs(lanes.coding_device(recorder.clock.device), dtype, lossless)
+    pooled = lanes.pool(list(map(astuple, mine)), "Sharing the profile")
+    return tuple(CodecCost(*map(max, *costs)) for costs in zip(*pooled, strict=True))
 
 
 def _largest_message(model_bytes: int) -> int:

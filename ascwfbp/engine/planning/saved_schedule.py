@@ -11,6 +11,7 @@ from ascwfbp.engine.config import Config
 from ascwfbp.reducer import Entry
 from ascwfbp.solver import Schedule, Slice, Transfer
 from ascwfbp.solver.shortlist import sharded
+from ascwfbp.solver.wire import in_format
 
 FIX = "Use a schedule saved from this model with these options, or leave schedule= out."
 
@@ -27,7 +28,7 @@ def fit(schedule: Schedule, layout: dict[str, Entry], config: Config, strict: bo
     """The schedule without the tensors that do not travel, plus a group for those it omits.
 
     With `strict`, which holds until the job first changes its parameters, it may omit no dense
-    one. A plain schedule's groups serve a sharded job too.
+    one. A plain schedule's groups serve a sharded job too, and a fixed `wire` applies to them all.
     """
     entries = {name: entry for name, entry in layout.items() if not entry.gathered}
     sizes, shard = schedule.tensor_bytes, config.shard
@@ -70,8 +71,11 @@ def fit(schedule: Schedule, layout: dict[str, Entry], config: Config, strict: bo
         )
         rest = tuple(Slice(name, 0, entries[name].template.nbytes) for name in omitted)
         transfers.append(Transfer(rest, 0, "reduce_scatter" if schedule.sharded else "all_reduce"))
-    if tuple(transfers) != schedule.transfers:
-        schedule = Schedule(tuple(transfers), schedule.strategy)
+    fitted = Schedule(tuple(transfers), schedule.strategy)
+    if config.fixed_wire:
+        fitted = in_format(fitted, config.fixed_wire)
+    if fitted.transfers != schedule.transfers:
+        schedule = fitted
     return sharded(schedule) if shard and not schedule.sharded else schedule
 
 

@@ -39,6 +39,8 @@ class Optimizer(torch.optim.Optimizer):
         sync: When `.grad` becomes the mean: at its first "use", at "step", or after "backward".
         overlap: The model. Updates may then finish during its next forward.
         shard: Whether each rank updates, and keeps state for, only its part of the parameters.
+        wire: "exact", or what gradients are rounded to on the link: "bf16", "int8" or "int4".
+            "auto" rounds each group only as far as it pays, and to no fewer than 8 bits.
     """
 
     _ascwfbp: Adapter
@@ -64,6 +66,7 @@ class Optimizer(torch.optim.Optimizer):
         sync: str = "use",
         overlap: torch.nn.Module | None = None,
         shard: bool = False,
+        wire: str = "exact",
     ) -> Optimizer:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(f"Expected a torch optimizer, but got {type(optimizer).__name__}.")
@@ -89,6 +92,7 @@ class Optimizer(torch.optim.Optimizer):
             sync=sync,
             overlap=overlap is not None,
             shard=shard,
+            wire=wire,
             connects_late=horovod_support.is_elastic(),
             has_deputy=True,
         )

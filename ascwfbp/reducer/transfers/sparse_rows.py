@@ -22,7 +22,7 @@ class SparseRows(Rows):
         rows.fill_(count := len(grad.values()))
         if count <= len(values):
             indices[:, :count] = grad.indices()
-            values[:count] = grad.values() * self.packer.wire.before
+            values[:count] = grad.values() * self.packer.summing.before
         return True
 
     @torch.no_grad()
@@ -33,7 +33,7 @@ class SparseRows(Rows):
         indices = torch.cat([parcel.indices[:, : int(parcel.rows)] for parcel in parcels], 1)
         values = torch.cat([parcel.values[: int(parcel.rows)] for parcel in parcels])
         with torch.sparse.check_sparse_tensor_invariants():  # As an argument, torch 2.11 warns.
-            total = torch.sparse_coo_tensor(indices, values * self.packer.wire.after, shape)
+            total = torch.sparse_coo_tensor(indices, values * self.packer.summing.after, shape)
         self.total = total.coalesce().to(device)
         super().commit()
 

@@ -11,6 +11,7 @@ from unittest import mock
 
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
 import ascwfbp
@@ -27,6 +28,8 @@ def distribute(job: Job, trial: Trial, settings: Settings) -> None:
     peer, model = PEERS[trial.peer], job.model
     if peer.library in ("ddp", "zero"):
         job.model = DistributedDataParallel(model, **_ddp_options(trial, settings))
+        if peer.wire == "fp16":
+            job.model.register_comm_hook(job.model.process_group, fp16_compress_hook)
     if peer.library == "fsdp2":
         _shard_fully(model, settings.device)
     if peer.library == "zero":
@@ -51,6 +54,7 @@ def distribute(job: Job, trial: Trial, settings: Settings) -> None:
             model.named_parameters(),
             schedule=settings.strategy(peer),
             lanes=peer.lanes,
+            wire=peer.wire,
             timeout=TIMEOUT_SECONDS,
             **modes,
         )

@@ -152,6 +152,7 @@ def _time(job: Job, trial: Trial, barrier: Barrier) -> Outcome:
         transfers=len(schedule.transfers),
         lanes=schedule.lanes,
         strategy=schedule.strategy,
+        formats=", ".join(f"{count} {wire}" for wire, count in schedule.formats.items()) or None,
     )
 
 

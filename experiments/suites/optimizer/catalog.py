@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ascwfbp.commands.testbed.network import LOOPBACK
-from experiments.harness.links import BALANCED, WIRE_SHARES
+from experiments.harness.links import BALANCED
 from experiments.workloads.catalog import (
+    HEADLINE_MODELS,
     HUGGING_FACE_MODELS,
     OWN_MODELS,
     PAPER_MODELS,
@@ -99,7 +100,22 @@ EXPERIMENTS = {
         "The reference benchmark",
         tuple(HUGGING_FACE_MODELS),
         ("horovod-gloo", "best-ddp", "ours", "ours-overlap"),
-        links=(*WIRE_SHARES, LOOPBACK),
+        links=("twice", BALANCED, "half", LOOPBACK),
+        simulated_links=(),
+    ),
+    "wire": Experiment(
+        "Fewer bits on a slow link",
+        tuple(HEADLINE_MODELS),
+        (
+            "best-ddp",
+            "best-ddp-fp16",
+            "ours-overlap",
+            "ours-bf16",
+            "ours-int8",
+            "ours-int4",
+            "ours-auto",
+        ),
+        links=("tenfold", "fourfold"),
         simulated_links=(),
     ),
     "replays": Experiment(

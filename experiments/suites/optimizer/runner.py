@@ -115,7 +115,7 @@ class Runner:
             if peer == "best-horovod":
                 trial = replace(trial, bucket_mib=fusion_mib, cycle_ms=FIRST_CYCLE_MS)
                 trial = self._sweep(cell, trial, wanted)
-            elif peer == "best-ddp":
+            elif peer.startswith("best-ddp"):
                 trial = replace(trial, bucket_mib=bucket_mib, batched_copy=True)
                 trial = trial if settings.ddp_bucket_mib else self._sweep(cell, trial, wanted)
             elif peer == "zero":
@@ -142,7 +142,7 @@ class Runner:
             rows.append(_row(trial, self._measure(cell, trial, "sweep")))
             return float(rows[-1]["step_seconds"])
 
-        if start.peer == "best-ddp":
+        if start.peer.startswith("best-ddp"):
             best = sweeps.tune_ddp(start, measure, any(links.conditions(cell.link)))
         else:
             best = sweeps.tune_horovod(start, measure)
