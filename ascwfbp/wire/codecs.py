@@ -35,5 +35,9 @@ def codec_for(wire: str, device: torch.device, seed: int) -> Codec:
     """Only the CPU has "lossless", and only if it `has_kernels`."""
     if device.type == "cpu" and has_kernels():
         return Compiled(wire, seed)
+    return in_operators(wire, device, seed)
+
+
+def in_operators(wire: str, device: torch.device, seed: int) -> Codec:
     generator = torch.Generator(device).manual_seed(seed)
     return Bfloat16(generator) if wire == "bf16" else WholeNumbers(wire, generator)

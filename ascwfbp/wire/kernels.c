@@ -61,10 +61,8 @@ INLINE void put(const float *restrict block, float *restrict values, int64_t lef
     int count = left < BLOCK ? left : BLOCK;
     if (add)
         EACH(i, count) values[i] += block[i];
-    else if (count == BLOCK)
-        EACH(i, BLOCK) values[i] = block[i];
-    else
-        memcpy(values, block, 4 * count);
+    else /* With a length that it knew, gcc would pick a string move, which is far slower. */
+        memcpy(values, block, *(volatile int *)&count * 4);
 }
 
 /* bf16 */

@@ -181,7 +181,9 @@ def in_mode(mode):
             for wire in ("bf16", "int8", "int4"):
                 state = torch.manual_seed(0).get_state()
                 model, optimizer = trained(job, wire)
-                assert optimizer.schedule.formats == {wire: 8 + ("shard" in mode)}  # It has no rows.
+                assert optimizer.schedule.formats == {
+                    wire: 8 + ("shard" in mode)
+                }  # It has no rows.
                 assert_same_bits(lanes, flat(model))
                 moved = distance(flat(model) - start, flat(reference) - start)
                 assert ERRORS[wire] / 200 < moved < ERRORS[wire], (wire, moved)

@@ -147,8 +147,8 @@ def test_a_coded_job_is_shown_its_formats_the_bytes_saved_and_the_error():
     seen = observe(GIGABIT)
     coded = replace(seen, schedule=in_format(seen.schedule, "int8"), wire="int8")
     text = " ".join(str(Report(coded)).split())
-    assert "Coding saves 30.0 MB of 40.0 MB" in text
-    assert "40.0 MB 10.0 MB 0.00 ms 0.90%" in text
+    assert "Coding saves 30.00 MB of 40.00 MB" in text
+    assert "40.00 MB 10.00 MB 0.00 ms 0.90%" in text
     assert "Coding saves" not in str(Report(seen))
 
 

@@ -112,6 +112,11 @@ class Gpu(_python_dispatch.TorchDispatchMode):
         return tree_map_only(torch.Tensor, place, op(*args, **kwargs))
 
 
+class Generator(torch.Generator):
+    def __new__(cls, device="cpu"):
+        return torch._C.Generator("cpu")
+
+
 def enter():
     """On each thread."""
     torch._C._set_only_lift_cpu_tensors(True)
@@ -145,6 +150,7 @@ def install(driver):
     attention = aten._scaled_dot_product_attention_math  # Choosing a kernel would ask the driver.
     torch.nn.functional.scaled_dot_product_attention = lambda *a, **k: attention(*a, **k)[0]
     fake_tensor.init_gpu_context = lambda device: None
+    torch.Generator = Generator
     torch.Tensor.record_stream = lambda x, stream: x.untyped_storage().block.recorded.add(stream)
     torch.UntypedStorage.clone = _cloning(torch.UntypedStorage.clone)
     _python_dispatch._disable_current_modes = contextlib.nullcontext  # A GPU cannot be left.

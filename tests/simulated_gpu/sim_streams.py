@@ -73,7 +73,7 @@ def set_stream(stream):
 
 
 class Stream:
-    def __init__(self, device=None):
+    def __init__(self, device=None, priority=0):
         self.device, self.clock = resolve(device), {}
         self.running = set()  # Kernels that wait for other ranks.
         _streams.append(self)

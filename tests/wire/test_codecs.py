@@ -4,17 +4,12 @@ import pytest
 import torch
 
 from ascwfbp.wire import codec_for, has_kernels, is_coded
+from ascwfbp.wire.codecs import in_operators
 from ascwfbp.wire.compiled import Compiled
 from ascwfbp.wire.formats import BITS, BLOCK, room
-from ascwfbp.wire.operators import Bfloat16, WholeNumbers
 
 LENGTHS = (0, 1, 63, 127, 128, 129, 1000)
 INF, NAN = float("inf"), float("nan")
-
-
-def in_operators(wire, device="cpu"):
-    generator = torch.Generator(device).manual_seed(0)
-    return Bfloat16(generator) if wire == "bf16" else WholeNumbers(wire, generator)
 
 
 @pytest.fixture(
@@ -22,7 +17,7 @@ def in_operators(wire, device="cpu"):
 )
 def codec(request):
     kind, wire = request.param
-    return Compiled(wire, 0) if kind == "compiled" else in_operators(wire)
+    return Compiled(wire, 0) if kind == "compiled" else in_operators(wire, "cpu", 0)
 
 
 def normal(length, seed=0):
@@ -112,7 +107,7 @@ def test_decoding_can_add(codec):
 def test_unlike_devices_decode_the_same_bits(wire, device):
     values = normal(1000) * torch.logspace(-40, 30, 1000, dtype=torch.float64).float()
     values[[3, 500, 999]] = torch.tensor([INF, NAN, -INF])
-    compiled, operators = Compiled(wire, 0), in_operators(wire, device)
+    compiled, operators = Compiled(wire, 0), in_operators(wire, device, 0)
     for data, _ in (encoded(compiled, values), encoded(operators, values.to(device))):
         ours, theirs = (
             decoded(compiled, data.cpu(), 1000),
