@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -46,15 +47,14 @@ def with_wire(plan: Plan, workload: Workload, network: Network, wire: str) -> li
     chosen = next(name for name, step in steps.items() if step <= SLACK * min(steps.values()))
     if chosen is None:
         return plain
-    wider: list[str | None] = [None]
+    coded = _planned(plan, workload, network, chosen)
     if chosen in NARROW:
-        wider = [min((name for name in steps if name not in NARROW), key=steps.__getitem__)]
-        wider += ["bf16"] * (chosen == "int8")
-    slack = SLACK * min(steps.values()) / steps[chosen] if chosen in NARROW else 1.0
-    coded = [
-        _widened(schedule, wider, slack, workload, network)
-        for schedule in _planned(plan, workload, network, chosen)
-    ]
+        exact = min((name for name in steps if name not in NARROW), key=steps.__getitem__)
+        wider = [exact, *["bf16"] * (chosen == "int8")]
+        widen = partial(_widened, wider=wider, workload=workload, network=network)
+        slack = SLACK * min(steps.values()) / steps[chosen]
+        # The favourite as it was stays in the race, in case the model has made too light of bytes.
+        coded = [*(widen(schedule, slack=slack) for schedule in coded[:3]), coded[0]]
     if steps[None] < DOUBT * steps[chosen] and len(plain) > 1:
         coded = [*coded[:2], plain[0], plain[-1]]
     distinct = {schedule.transfers: schedule for schedule in reversed(coded)}
@@ -106,7 +106,8 @@ def _planned(plan: Plan, workload: Workload, network: Network, wire: str) -> lis
             for t in in_format(found, wire, network).transfers
         )
         schedules.append(_timed(replace(found, transfers=transfers), workload, network))
-    return schedules
+    # Each coded group has a cost that the planners do not see, which may change the favourite.
+    return sorted(schedules[:2], key=lambda schedule: schedule.step_seconds or 0.0) + schedules[2:]
 
 
 def _widened(

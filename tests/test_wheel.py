@@ -12,13 +12,14 @@ from launching import ROOT, command, run
 def test_a_wheel_installs_one_name_and_trains_the_example(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(
-        ROOT, source, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build", "results")
+        ROOT, source, ignore=shutil.ignore_patterns(".*", "*.egg-info", "*.so", "build", "results")
     )
     built = run([sys.executable, "-m", "pip", "wheel", "--no-deps", str(source)], tmp_path, 200)
     assert built.status == 0, built.output
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(site)
     assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["ascwfbp"]
+    assert len(list(site.glob("ascwfbp/wire/_kernels*.so"))) == 1
 
     script = tmp_path / "train.py"
     where = "import ascwfbp.solver.search as s, ascwfbp.profiler.formats as f; print(s, f)\n"

@@ -79,6 +79,10 @@ class AllOf:
         return all(work.is_done() for work in self._works)
 
 
+class LastMove(AllOf):
+    """After it, its collective sends nothing more, and shares no memory with the next."""
+
+
 class Collectives(Protocol):
     """A communicator whose operations run one after another, beside those of other lanes."""
 

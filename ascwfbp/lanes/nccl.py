@@ -104,7 +104,7 @@ class LaneStream:
         devices.select(device)
         self._stream = devices.SideStream(device)
 
-    def move(self, moves: Callable[[torch.Tensor], Moves], buffer: torch.Tensor) -> Work:
+    def start(self, moves: Callable[[torch.Tensor], Moves], buffer: torch.Tensor) -> Work:
         works = []
         with self._stream.using(buffer):
             for work in moves(buffer.data):

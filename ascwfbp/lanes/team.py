@@ -7,12 +7,13 @@ are, and every rank ends with the same bits.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 
-from ascwfbp.lanes.lane import Lane, Moves, Runs, part_of
+from ascwfbp.lanes.lane import Lane, LastMove, Moves, Runs, part_of
 from ascwfbp.wire import Codec
 from ascwfbp.wire.formats import BLOCK, room
 
@@ -40,10 +41,12 @@ class Room:
 class Team:
     """Without a coding, each collective is the lane's own."""
 
-    def __init__(self, lane: Lane, rank: int, size: int) -> None:
-        self._lane, self._rank, self._size = lane, rank, size
+    def __init__(self, lane: Lane, rank: int, size: int, runs_ahead: bool = False) -> None:
+        """With `runs_ahead` it marks a coded collective's `LastMove`, and takes twice the room."""
+        self._lane, self._rank, self._size, self._runs_ahead = lane, rank, size, runs_ahead
         self._others = [other for other in range(size) if other != rank]
-        self._outgoing, self._incoming, self._scratch = Room(), Room(), Room()
+        self._rooms = itertools.cycle([(Room(), Room()) for _ in range(1 + runs_ahead)])
+        self._scratch = Room()
 
     def sum(self, buffer: torch.Tensor, coding: Coding | None = None) -> Moves:
         if coding is None:
@@ -70,10 +73,13 @@ class Team:
     def _in_pieces(
         self, buffer: torch.Tensor, coding: Coding, *halves: Callable[[Parts, Codec], Moves]
     ) -> Moves:
-        for pieces in self._pieces(buffer, coding.piece_bytes):
+        every = list(self._pieces(buffer, coding.piece_bytes))
+        for pieces in every:
             parts = [piece.float() for piece in pieces]
             for half in halves:
-                yield from half(parts, coding.codec)
+                is_last = self._runs_ahead and pieces is every[-1] and half is halves[-1]
+                for move in half(parts, coding.codec):
+                    yield LastMove(move) if is_last else move
             if buffer.dtype is not torch.float32:
                 for piece, part in zip(pieces, parts, strict=True):
                     piece.copy_(part)
@@ -89,25 +95,27 @@ class Team:
 
     def _scatter(self, parts: Parts, codec: Codec) -> Moves:
         mine, rooms = parts[self._rank], [room(codec.wire, len(part)) for part in parts]
-        outgoing = self._outgoing.take(sum(rooms) - rooms[self._rank], mine.device)
+        leaving, arriving = next(self._rooms)
+        outgoing = leaving.take(sum(rooms) - rooms[self._rank], mine.device)
         sent = [0] * self._size
         for other in self._others:
             sent[other] = codec.encode(parts[other], outgoing[sum(sent) :])
         received = [rooms[self._rank] * (rank != self._rank) for rank in range(self._size)]
-        runs = self._runs(outgoing, sent, received)
+        runs = _runs(outgoing, sent, arriving, received)
         yield self._lane.exchange(runs, rooms[-1])
         for data in runs.incoming.split(rooms[self._rank]):
             codec.decode(data, mine, add=True)
 
     def _gather(self, parts: Parts, codec: Codec) -> Moves:
         mine, rooms = parts[self._rank], [room(codec.wire, len(part)) for part in parts]
-        outgoing = self._outgoing.take(len(self._others) * rooms[self._rank], mine.device)
+        leaving, arriving = next(self._rooms)
+        outgoing = leaving.take(len(self._others) * rooms[self._rank], mine.device)
         length = codec.encode(mine, outgoing)
         copies = outgoing[: len(self._others) * length].view(len(self._others), length)
         copies[1:] = copies[0]
         sent, received = [length] * self._size, list(rooms)
         sent[self._rank] = received[self._rank] = 0
-        runs = self._runs(outgoing, sent, received)
+        runs = _runs(outgoing, sent, arriving, received)
         yield self._lane.exchange(runs, rooms[-1])
         for rank, (data, part) in enumerate(zip(runs.incoming.split(received), parts, strict=True)):
             if rank != self._rank:
@@ -115,7 +123,8 @@ class Team:
             elif codec.wire != "lossless":
                 codec.decode(outgoing, part)
 
-    def _runs(self, outgoing: torch.Tensor, sent: list[int], received: list[int]) -> Runs:
-        """A lossless run may be shorter than the room for it, which Gloo and MPI both allow."""
-        incoming = self._incoming.take(sum(received), outgoing.device)
-        return Runs(outgoing[: sum(sent)], sent, incoming, received)
+
+def _runs(outgoing: torch.Tensor, sent: list[int], arriving: Room, received: list[int]) -> Runs:
+    """A lossless run may be shorter than the room for it, which Gloo and MPI both allow."""
+    incoming = arriving.take(sum(received), outgoing.device)
+    return Runs(outgoing[: sum(sent)], sent, incoming, received)

@@ -54,27 +54,27 @@ class Twin:
 
         def team(ranks: list[int], two_way: bool) -> Team:
             self._lanes.append(connect(ranks, two_way))
-            return Team(self._lanes[-1], ranks.index(rank), len(ranks))
+            return Team(self._lanes[-1], ranks.index(rank), len(ranks), not (teams or gpu))
 
         self._mover = Hosts(teams, rank, team) if teams else team(list(range(size)), True)
         self._runner = LaneStream(gpu) if gpu else LaneThread("ascwfbp-twin")
 
     def on(self, route: Route) -> Routed:
         if route.wire is None:
-            return Routed(self._mover, self._runner.move, None)
+            return Routed(self._mover, self._runner.start, None)
         if route.wire not in self._codecs:
             self._codecs[route.wire] = codec_for(route.wire, self._device, self._seed)
-        # A piece takes room to leave and to arrive, and in torch's operators as much again.
+        # A piece takes room to leave and to arrive, and as much again for staging or the next.
         piece = min(route.memory_bytes // 4, PIECE_BYTES[self._device.type])
         coding = Coding(self._codecs[route.wire], max(piece, LEAST_PIECE_BYTES))
-        return Routed(self._mover, self._runner.move, coding)
+        return Routed(self._mover, self._runner.start, coding)
 
     def release(self) -> bool:
         return self._runner.stop() and all([lane.release() for lane in self._lanes])
 
 
 class Routed(NamedTuple):
-    """A twin's `Collectives`, with one coding or none."""
+    """A twin's `Collectives`. Those that are under way together must not share a buffer."""
 
     mover: Hosts | Team
     start: Callable[[Callable[[torch.Tensor], Moves], torch.Tensor], Work]

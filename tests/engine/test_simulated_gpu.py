@@ -17,6 +17,7 @@ STOPS = [
     "a_steady_step_stops_the_host",
     "clipping_stops_the_host_no_more_often",
     "nor_does_a_scaler_with_a_fused_optimizer",
+    "nor_does_a_narrow_wire",
 ]
 STREAMS = ["gradients_from_two_streams", "each_step_on_a_new_stream"]
 
@@ -82,7 +83,7 @@ def test_streams_with_split_updates(split, case):
 
 
 in_formats = launches(
-    "coded", under("torchrun", 4, "device=cuda"), environment=lambda: simulated(gpus=4)
+    "coded", again("torchrun", 4, "device=cuda"), environment=lambda: simulated(gpus=4)
 )
 
 

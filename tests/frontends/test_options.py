@@ -1,6 +1,7 @@
 """Bad arguments, and a process that is truly alone."""
 
 import copy
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from ranks.jobs import layers, loss, sgd
 from torch import nn
 
 import ascwfbp
+from ascwfbp.solver import buckets
+from ascwfbp.solver.wire import in_format
 
 MODEL = nn.Linear(2, 2)
 NAMED = list(MODEL.named_parameters())
@@ -28,6 +31,9 @@ NAMED = list(MODEL.named_parameters())
         ({"groups": [["weight"]]}, "must consist of torch.Tensor"),
         ({"groups": [[MODEL.bias], [MODEL.bias]]}, "only appear once"),
         ({"compression": "fp16"}, "compress and decompress"),
+        ({"wire": "fp16"}, "wire is 'fp16'. Use one of 'exact', 'bf16'"),
+        ({"wire": "int8", "compression": Mock()}, "Leave compression out"),
+        ({"schedule": in_format(buckets([("weight", 4)], 1, 1), "int4")}, "Pass wire='auto'"),
         ({"schedule": "fastest"}, "mg-wfbp"),
         ({"schedule": "buckets:lots"}, "lots"),
         ({"schedule": 3}, "a strategy, a path or a Schedule"),

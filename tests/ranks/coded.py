@@ -103,6 +103,23 @@ def large_runs_take_both_connections(job):
 
 
 @case
+def many_at_once_keep_their_order_whichever_rank_is_late(job):
+    lengths = [0, *(1000 + 3000 * (n % 7) for n in range(30))]
+    with opened(job, placings(job)[0]) as lanes, mock.patch.dict(twins.PIECE_BYTES, cpu=1, cuda=1):
+        buffers, works = [values_of(job.rank, n or 1)[:n] for n in lengths], []
+        for number, buffer in enumerate(buffers):
+            time.sleep(0.02 * (number % 9 == job.rank))
+            start = lanes.all_reduce if number % 3 else lanes.reduce_scatter
+            works.append(start(Route(0, wire="lossless"), buffer))
+        for buffer, work in zip(buffers, works, strict=True):
+            lanes.wait(work, "Summing")
+            total = sum(
+                values_of(rank, len(buffer) or 1)[: len(buffer)] for rank in range(job.size)
+            )
+            torch.testing.assert_close(lanes.own_part(buffer), lanes.own_part(total))
+
+
+@case
 def only_what_crosses_between_hosts_is_rounded(job):
     """Each host's values cancel, which they would not once rounded."""
     if job.size == 4:

@@ -131,6 +131,15 @@ def stops_in_each_step(job, model, optimizer, steps, inputs_of=batch, clips=Fals
 
 
 @case
+def nor_does_a_narrow_wire(job):
+    torch.manual_seed(0)
+    model = layers()
+    optimizer = job.wrap(sgd(model.parameters()), model, wire="int4")
+    counts = stops_in_each_step(job, model, optimizer, 12, clips=True)
+    assert counts[-3:] == [["transfers"]] * 3, counts
+
+
+@case
 def a_steady_step_stops_the_host(job):
     """Once: before a weight changes, or under `overlap=` at the last that forward needs."""
     torch.manual_seed(0)

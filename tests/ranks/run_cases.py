@@ -51,3 +51,5 @@ for name, case in cases.items():
         gc.collect()  # Freeing memory can break a rule too, and that belongs to this case.
         Path(f"{name}.{ascwfbp.rank()}.record").write_text(json.dumps(simulation.take_record()))
     Path(f"{name}.{ascwfbp.rank()}.json").write_text(json.dumps(error))
+if torch.distributed.is_initialized():  # A worker of its that takes the GIL during exit aborts.
+    torch.distributed.destroy_process_group()

@@ -87,6 +87,8 @@ class Stream:
     def wait_stream(self, other):
         merge(self.clock, other.clock)
 
+    wait_event = wait_stream
+
     def record_event(self):
         event = Event()
         event.record(self)

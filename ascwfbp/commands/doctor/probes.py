@@ -22,6 +22,7 @@ OK, ABSENT, WARNING, FAILED = "ok", "absent", "warning", "FAILED"
 LANE_SECONDS = 30
 
 TORCH_FIX = "Run `pip install --force-reinstall 'torch>=2.4'`, then `ascwfbp install-horovod`."
+KERNELS_FIX = "They are slow on the CPU. Install a C compiler, and then ascwfbp again."
 HOROVOD_FIX = "Run `ascwfbp install-horovod --force`, which builds it for this torch."
 MPI_FIX = (
     "Put the mpirun of the MPI that mpi4py loads first on PATH, or build mpi4py for yours: "
@@ -51,12 +52,17 @@ class Finding(NamedTuple):
 def check_torch(interface: str | None) -> Finding:
     import torch
 
+    from ascwfbp.wire import has_kernels
+
     if not torch_is_at_least("2.4"):
         return Finding(FAILED, f"torch {torch.__version__} is older than 2.4.", TORCH_FIX)
     if not (torch.distributed.is_available() and torch.distributed.is_gloo_available()):
         return Finding(FAILED, f"torch {torch.__version__} was built without Gloo.", TORCH_FIX)
     _all_reduce("cpu", "gloo")
-    return Finding(OK, f"torch {torch.__version__} ran an all-reduce on a Gloo lane.")
+    fact = f"torch {torch.__version__} ran an all-reduce on a Gloo lane."
+    if not has_kernels():
+        return Finding(WARNING, f"{fact} The codecs for wire= are not compiled.", KERNELS_FIX)
+    return Finding(OK, fact)
 
 
 def check_horovod(interface: str | None) -> Finding:

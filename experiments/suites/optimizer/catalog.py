@@ -109,7 +109,6 @@ EXPERIMENTS = {
         (
             "best-ddp",
             "best-ddp-fp16",
-            "ours-overlap",
             "ours-bf16",
             "ours-int8",
             "ours-int4",

@@ -13,6 +13,7 @@ CHECKS = {
     "tables": "touched rows, a tied table, and clipping under overlap=model",
     "shard": "shard=True",
     "both": "overlap=model with shard=True",
+    "wire": 'wire="int8" with overlap=model and clipping',
     "waits": "the host's waits in a steady step",
     "speed": "a step against DDP's",
     "program": "ascwfbp.program",

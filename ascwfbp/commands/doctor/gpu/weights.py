@@ -71,6 +71,10 @@ def tuned(job: Job, overlap: bool = False, shard: bool = False) -> None:
         raise RuntimeError(f"there was no tuned schedule after {TUNING_STEPS} steps")
 
 
+def narrow(job: Job) -> None:
+    job.train(job.optimizer(overlap=job.model, wire="int8"))
+
+
 def backward(job: Job) -> None:
     optimizer = job.optimizer(sync="backward")
     for step in range(STEPS):
@@ -251,6 +255,7 @@ CHECKS: dict[str, Check] = {
     "tables": against_one_process(tables),
     "shard": against_one_process(functools.partial(tuned, shard=True)),
     "both": against_one_process(functools.partial(tuned, overlap=True, shard=True)),
+    "wire": against_one_process(narrow, tolerance=0.05),
     "program": _if_torch_has_it(against_one_process(program)),
     "parallelize": _if_torch_has_it(parallelize),
     "compile": _if_torch_has_it(against_one_process(compiled)),
