@@ -6,6 +6,7 @@ import copy
 import io
 import math
 import random
+import time
 from unittest import mock
 
 import pytest
@@ -15,6 +16,8 @@ from torch import nn
 
 import ascwfbp
 from ascwfbp.compat.torch_private import grad_of
+from ascwfbp.engine.voting import deputy
+from ascwfbp.engine.voting.standing import Standing
 from ranks.contract import count_transfers, fresh
 from ranks.jobs import (
     OneProcess,
@@ -472,6 +475,27 @@ def two_optimizers_share_a_layer(job):
             (clip if step % 3 == 1 else norm)(model)
         for optimizer in optimizers:
             optimizer.step()
+    return model
+
+
+@like_one_process
+def a_rank_that_is_late_with_one_optimizers_mean_is_not_answered_for_in_the_other(job):
+    def deliver_late(*arguments, deliver=Standing.deliver, **options):
+        time.sleep(0.3 * (job.rank == 1))
+        deliver(*arguments, **options)
+
+    model = layers()
+    optimizers = [job.wrap(sgd(part.parameters()), part) for part in (model[:3], model[2:])]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(deputy, "OUR_WAITS", (*deputy.OUR_WAITS, __name__))
+        for step in range(2):
+            model.zero_grad()
+            job.backward(lambda rank: loss(model, rank, step))
+            if step:
+                patch.setattr(Standing, "deliver", deliver_late)
+            clip(model)
+            for optimizer in optimizers:
+                optimizer.step()
     return model
 
 

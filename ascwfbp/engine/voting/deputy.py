@@ -30,7 +30,10 @@ class Voter(Protocol):
 
 
 class Deputy:
-    """A rank that is merely slow must not be answered for, as its passes may not be over."""
+    """A rank that is merely slow must not be answered for, as its passes may not be over.
+
+    Nor may it have another optimizer's mean yet, which the caller has in a `.grad` that both share.
+    """
 
     def __init__(self, voter: Voter, lanes: Lanes) -> None:
         self.voting = False
@@ -67,21 +70,22 @@ class Deputy:
         module, number = frame.f_globals.get("__name__", ""), voter.votes
         in_collective = module.startswith(COLLECTIVES)
         waiting = in_collective or module.startswith(OUR_WAITS)
-        place = (number, self.voting or waiting or (id(frame), frame.f_lasti))
+        turns = voter.standing.shared_turns
+        place = (number, turns, self.voting or waiting or (id(frame), frame.f_lasti))
         del frame  # It would keep the script's tensors alive.
         if place != self._place:
             self._place, self._since = place, time.monotonic()
         elif self.call == number and self._called != number:
             self._called = number
-            self._store.set("look", f"{number} {voter.standing.passes}")
+            self._store.set("look", f"{number} {turns} {voter.standing.passes}")
         elif not self.voting:
             stuck = time.monotonic() - self._since > PATIENCE_SECONDS
             # Asking is kept rare: once rank 0 has ended, torch prints a stack trace for it.
             likely = voter.standing.has_news() or self._period == ALERT_PERIOD_SECONDS
             asks = (waiting and likely) or (stuck and (in_collective or voter.standing.has_news()))
             if asks and self._store.check(["look"]):
-                called, passes = map(int, self._store.get("look").split())
-                if called == number and (
+                *called, passes = map(int, self._store.get("look").split())
+                if called == [number, turns] and (
                     voter.standing.passes >= passes or (in_collective and stuck)
                 ):
                     voter.vote_by_deputy(number)

@@ -132,7 +132,7 @@ class Settler:
                 self._deputy.close()
             self.standing.forget_sums()
             self._lanes, self._deputy, self._last = lanes, None, []
-            self.votes, self._uncounted = 0, False
+            self.votes, self._uncounted, self.standing.shared_turns = 0, False, 0
             if self._witness is not None and lanes is not None:
                 self._witness.reset()
             if self.sender.config.has_deputy and lanes is not None:

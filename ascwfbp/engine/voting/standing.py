@@ -23,6 +23,7 @@ class Standing:
     def __init__(self, sender: Sender) -> None:
         self.round: Round | None = None  # The latest, while its sums may be needed.
         self.drops = self.passes = 0  # Since the last unanimous turn.
+        self.shared_turns = 0  # Likewise: those of optimizers that have some of the parameters.
         self.reduced_at = 0  # The count of arrivals that the latest sums include.
         self.shown = False  # Whether `.grad` has been given them.
         self.rounded = False  # Whether they are for the coming step.
@@ -185,7 +186,9 @@ class Standing:
         self.shown = self.rounded and (sent is None or sent.delivered)
         if sent is not None and sent.delivered and not sent.buffers.sharded:
             self.round = None  # It would keep the buffers alive past a change of schedule.
-        self.drops = self.passes = 0
+        self.drops = self.passes = self.shared_turns = 0
+        for other in set[Standing]().union(*self._shared.values()):
+            other.shared_turns += 1
         self._end_peek()
         self._assigned.clear()
 
