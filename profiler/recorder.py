@@ -168,7 +168,9 @@ class Recorder:
         most(latest := torch.tensor([*times, 0], dtype=torch.float64, device="cpu"))
         shared = dict(zip(self.may_be_tied, latest.tolist(), strict=False))
         rests = self._rests.sent_bytes(most)
-        tied = {name: Table(size, shared[name]) for name, size in rests.items() if shared[name]}
+        tied = {
+            name: Table(size, shared[name]) for name, size in rests.items() if size and shared[name]
+        }
         return tied | {name: Table(size) for name, size in self._touches.sent_bytes(most).items()}
 
     def _usual(self) -> NDArray[np.bool_]:

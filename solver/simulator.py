@@ -17,7 +17,7 @@ from ascwfbp.solver.workload import Workload
 NORM_PASSES = 2  # To measure and scale the gradients takes about as long as packing them twice.
 LEAST_SPEED = 0.5  # The system gives the training thread at least its even share of a core.
 MOVE_SECONDS = 0.0004  # Of processor time, for a coded exchange of any size.
-TURN_SECONDS = 0.004  # Where cores are shared, such an exchange waits for a time slice or two.
+TURN_SECONDS = 0.004  # A time slice or two.
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,6 @@ class _Link:
 
     def __init__(self, schedule: Schedule, workload: Workload, network: Network) -> None:
         self.workload, self.network = workload, network
-        self._turn = TURN_SECONDS if workload.send_seconds_per_byte else 0.0
         self.free = [0.0] * schedule.lanes
         self.start = self.link_free = 0.0
 
@@ -84,12 +83,12 @@ class _Link:
             name: (way.latency_seconds, way.alone(sizes).tolist(), way.link(sizes).tolist())
             for name, way in ways.items()
         }
-        spans = []
+        spans, turn = [], turn_seconds(self.workload)
         for at, (transfer, ready) in enumerate(zip(transfers, ready_seconds, strict=True)):
             latency, alone, link = costs[transfer.algorithm]
             self.start = max(ready, self.free[transfer.lane], self.start)
             coding = _coding_seconds(transfer, *job) / 2  # Before the link, and as much after it.
-            began = self.start + coding + _moves(transfer) * (latency + self._turn)
+            began = self.start + coding + _moves(transfer, self.workload) * (latency + turn)
             self.link_free = max(self.link_free, began + latency) + link[at]
             self.free[transfer.lane] = max(self.link_free, began + alone[at]) + coding
             spans.append(Span(ready, self.start, self.free[transfer.lane]))
@@ -100,9 +99,15 @@ def _link_bytes(transfer: Transfer, workload: Workload, network: Network) -> flo
     return network.equivalent_bytes(transfer) * workload.share(transfer)
 
 
-def _moves(transfer: Transfer) -> int:
+def turn_seconds(workload: Workload) -> float:
+    """For how long a coded exchange waits for a core, where it shares one with compute."""
+    shares_cores = bool(workload.send_seconds_per_byte)
+    return min(TURN_SECONDS, workload.compute_seconds / 32) * shares_cores
+
+
+def _moves(transfer: Transfer, workload: Workload) -> int:
     """How many exchanges a coded transfer takes."""
-    return 0 if transfer.wire is None else 1 + (transfer.collective == "all_reduce")
+    return 0 if workload.share(transfer) == 1 else 1 + (transfer.collective == "all_reduce")
 
 
 def _coding_seconds(transfer: Transfer, workload: Workload, network: Network) -> float:
@@ -110,8 +115,8 @@ def _coding_seconds(transfer: Transfer, workload: Workload, network: Network) ->
     if transfer.wire is None:
         return 0.0
     own = network.by_hosts.hosts / network.shards if network.by_hosts else 1.0
-    size = own * network.equivalent_bytes(transfer)
-    return size * workload.codec(transfer.wire).seconds_per_byte + _moves(transfer) * MOVE_SECONDS
+    size, cost = own * network.equivalent_bytes(transfer), workload.codec(transfer.wire)
+    return size * cost.seconds_per_byte + _moves(transfer, workload) * MOVE_SECONDS
 
 
 def _while_coding(schedule: Schedule, workload: Workload, network: Network) -> Workload:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Container
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
 from ascwfbp.base import checks
 from ascwfbp.solver.extrapolate import with_share
-from ascwfbp.solver.network import Network
-from ascwfbp.solver.schedule import NARROW, Schedule
-from ascwfbp.solver.simulator import simulate
+from ascwfbp.solver.network import Curve, Network
+from ascwfbp.solver.schedule import NARROW, Schedule, Transfer
+from ascwfbp.solver.simulator import MOVE_SECONDS, simulate, turn_seconds
 from ascwfbp.solver.workload import Workload
 
 WIRES = ("exact", *NARROW, "auto")
@@ -28,14 +28,17 @@ def check_wire(wire: object) -> None:
         raise ValueError(f"wire is {checks.show(wire)}. Use one of {', '.join(map(repr, WIRES))}.")
 
 
-def with_wire(plan: Plan, workload: Workload, network: Network, wire: str) -> list[Schedule]:
+def with_wire(
+    plan: Plan, workload: Workload, network: Network, wire: str, shard: bool = False
+) -> list[Schedule]:
     """What `plan` makes of the job as `wire` lets it travel, with the favourite first.
 
     "exact" and "auto" choose among the codecs that the workload has measured. Where there are
     none, "auto" assumes that they take no time.
     """
+    planned = cache(partial(_planned, plan, workload, network, shard))
     if wire in NARROW:
-        return _planned(plan, workload, network, wire)
+        return planned(wire)
     plain = plan(workload, network)
     formats = [cost.wire for cost in workload.codecs or () if cost.wire == "lossless"]
     formats += ["bf16", "int8"] * (wire == "auto")
@@ -44,10 +47,14 @@ def with_wire(plan: Plan, workload: Workload, network: Network, wire: str) -> li
         return simulate(schedule, workload, network).step_seconds
 
     steps = {name: seconds(in_format(plain[0], name, network)) for name in (None, *formats)}
+    if wire == "auto" and steps[None] > SLACK * (
+        workload.compute_seconds + workload.update_seconds
+    ):
+        steps["int8"] = min(steps["int8"], seconds(planned("int8")[0]))  # It wants fewer groups.
     chosen = next(name for name, step in steps.items() if step <= SLACK * min(steps.values()))
     if chosen is None:
         return plain
-    coded = _planned(plan, workload, network, chosen)
+    coded = planned(chosen)
     if chosen in NARROW:
         exact = min((name for name in steps if name not in NARROW), key=steps.__getitem__)
         wider = [exact, *["bf16"] * (chosen == "int8")]
@@ -78,12 +85,14 @@ def in_format(
     return replace(schedule, transfers=transfers)
 
 
-def as_coded(workload: Workload, network: Network, wire: str) -> tuple[Workload, Network]:
+def as_coded(
+    workload: Workload, network: Network, wire: str, shard: bool = False
+) -> tuple[Workload, Network]:
     """The same job, for planners and bounds that know of no formats.
 
     Its link is faster by what the codec saves. Rows are not coded, so they are larger by as much.
     """
-    share = workload.codec(wire).share
+    share = _share(workload, wire, shard)
     gradients = tuple(
         replace(g, touched_bytes=g.touched_bytes and round(g.touched_bytes / share))
         for g in workload.gradients
@@ -92,21 +101,45 @@ def as_coded(workload: Workload, network: Network, wire: str) -> tuple[Workload,
 
 
 def sent_bytes(schedule: Schedule, workload: Workload) -> int:
-    """`Schedule.sent_bytes`, where coded groups count for what the codecs leave of them."""
-    coded = (t for t in schedule.transfers if t.wire is not None)
-    return schedule.sent_bytes - round(sum(t.bytes * (1 - workload.share(t)) for t in coded))
+    """`Schedule.sent_bytes`, less what the codecs save."""
+    return schedule.sent_bytes - sum(saved_bytes(t, workload) for t in schedule.transfers)
 
 
-def _planned(plan: Plan, workload: Workload, network: Network, wire: str) -> list[Schedule]:
+def saved_bytes(transfer: Transfer, workload: Workload) -> int:
+    if transfer.wire is None:
+        return 0
+    shard = transfer.collective == "reduce_scatter"
+    return round(transfer.bytes * (1 - _share(workload, transfer.wire, shard)))
+
+
+def _share(workload: Workload, wire: str, shard: bool) -> float:
+    """Half of a sharded group's traffic is weights, which are never rounded."""
+    share = workload.codec(wire).share
+    return (1 + share) / 2 if shard and wire in NARROW else share
+
+
+def _with_moves(way: Network, turn: float) -> Network:
+    """Each transfer starts later, by at least one coded exchange."""
+    extra = way.latency_seconds + turn + MOVE_SECONDS
+    alone = Curve(way.alone.bytes, tuple(seconds + extra for seconds in way.alone.seconds))
+    return replace(way, latency_seconds=way.latency_seconds + extra, alone=alone)
+
+
+def _planned(
+    plan: Plan, workload: Workload, network: Network, shard: bool, wire: str
+) -> list[Schedule]:
     touched = {gradient.name: gradient.touched_bytes for gradient in workload.gradients}
     schedules = []
-    for found in plan(*as_coded(workload, network, wire)):
+    coded, link = as_coded(workload, network, wire, shard)
+    if workload.codec(wire).share < 1:
+        link = link.changed(partial(_with_moves, turn=turn_seconds(workload)))
+    for found in plan(coded, link):
         transfers = tuple(
             replace(t, sent_bytes=touched[t.tensors[0]]) if t.is_rows else t
             for t in in_format(found, wire, network).transfers
         )
         schedules.append(_timed(replace(found, transfers=transfers), workload, network))
-    # Each coded group has a cost that the planners do not see, which may change the favourite.
+    # The planners do not see each coded group's processor time, which may change the favourite.
     return sorted(schedules[:2], key=lambda schedule: schedule.step_seconds or 0.0) + schedules[2:]
 
 

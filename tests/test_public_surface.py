@@ -24,8 +24,8 @@ broadcast_parameters: params root_rank interface timeout
 compile: model search_seconds estimator dynamic
 join:
 local_rank:
-parallelize: model example_inputs plan memory pipeline split_batch profile init schedule interface
-    timeout
+parallelize: model example_inputs plan memory pipeline split_batch profile init schedule wire
+    interface timeout
 rank:
 size:
 program.Local:

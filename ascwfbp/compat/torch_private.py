@@ -126,6 +126,11 @@ def is_in_ddp_forward() -> bool:
     return DistributedDataParallel._active_ddp_module is not None
 
 
+def zero_all(tensors: list[torch.Tensor]) -> None:
+    if tensors:
+        torch._foreach_zero_(tensors)
+
+
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     if targets:
         torch._foreach_copy_(targets, sources)

@@ -30,10 +30,10 @@ from ascwfbp.lanes.nccl import NcclWork, StreamWork
 from ascwfbp.lanes.roll_call import BEAT_SECONDS, RollCall
 from ascwfbp.lanes.tracer import Tracer
 from ascwfbp.lanes.transports import TRANSPORTS, Transport, choose_transport
-from ascwfbp.lanes.twins import Route, Twin
+from ascwfbp.lanes.twins import Route, Twins
 from ascwfbp.lanes.watch import Watch
 from ascwfbp.lanes.world import World
-from ascwfbp.wire import has_kernels, is_coded
+from ascwfbp.wire import has_kernels
 
 __all__ = ["TRANSPORTS", "Lanes"]
 
@@ -59,7 +59,7 @@ class Lanes:
         self._pid = os.getpid()
         self._lanes: dict[str, list[Lane]] = {}
         self._chosen: dict[str, Transport] = {}
-        self._twins: dict[str, list[Twin]] = {}
+        self._twins: dict[str, Twins] = {}
         self._owned: list[Releasable] = []
         self._store: Any = None
         self._parent: Lanes | None = world.parent
@@ -148,22 +148,16 @@ class Lanes:
         NCCL finds the hosts by itself, so there only `coded` collectives need twins.
         """
         chosen = self._chosen[kind]
-        may_divide = chosen.gpu is None or (coded and self.concurrent)
-        teams = self.teams if may_divide else []
+        teams = self.teams if chosen.gpu is None or (coded and self.concurrent) else []
         if not (teams or (coded and self.size > 1)):
             return False
-        if coded:
-            self.has_lossless  # noqa: B018 (The ranks agree on it now.)
-        twins = self._twins.setdefault(kind, [])
+        if kind not in self._twins:
+            self._twins[kind] = Twins(chosen, teams, self.rank, self.size, self.has_lossless)
+            self._owned.append(self._twins[kind])
+        twins = self._twins[kind]
         for number in range(len(twins), count):
             store, lane = self.store_for(f"{kind}/{number}/twin"), self._lanes[kind][number]
-            connect: Callable[[list[int], bool], Lane] = functools.partial(chosen.among, store)
-            if chosen.gpu is not None and not teams:  # With no thread, it needs no lane of its own.
-                connect = functools.partial(lambda lane, *_: lane, lane)
-            seed = self.size * number + self.rank
-            twin = functools.partial(Twin, teams, self.rank, self.size, connect, chosen.gpu, seed)
-            twins.append(self._connect_all(twin))
-            self._owned.append(twins[-1])
+            twins.add(self._connect_all(functools.partial(twins.connect, store, lane)))
         return True
 
     def coding_device(self, device: torch.device) -> torch.device:
@@ -387,14 +381,8 @@ class Lanes:
     def _lane(self, lane: int | Route, buffer: torch.Tensor) -> Collectives:
         self.check()
         route, kind = lane if isinstance(lane, Route) else Route(lane), buffer.device.type
-        if route.lane < len(twins := self._twins.get(kind, ())):
-            wire, twin = route.wire, twins[route.lane]
-            may_code = wire != "lossless" or (self.has_lossless and not self._chosen[kind].gpu)
-            if wire is not None and may_code and is_coded(wire, buffer.dtype):
-                return twin.on(route)
-            if route.by_hosts and twin.by_hosts:
-                return twin.on(Route(route.lane))
-        return self._lanes[kind][route.lane]
+        twins = self._twins.get(kind)
+        return (twins and twins.serving(route, buffer.dtype)) or self._lanes[kind][route.lane]
 
     def _adopt(self, child: Lanes, members: tuple[int, ...]) -> dist.Store:
         """A part of the store where the same ranks have not met before."""

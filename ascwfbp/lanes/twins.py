@@ -7,13 +7,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from ascwfbp.lanes.hosts import Hosts, Teams
 from ascwfbp.lanes.lane import Lane, Moves, Work
 from ascwfbp.lanes.nccl import LaneStream
 from ascwfbp.lanes.team import Coding, Team
 from ascwfbp.lanes.threaded import LaneThread
-from ascwfbp.wire import Codec, codec_for
+from ascwfbp.lanes.transports import Transport
+from ascwfbp.wire import Codec, codec_for, is_coded
 
 PIECE_BYTES = {"cpu": 4 << 20, "cuda": 32 << 20}  # A GPU needs more to be worth its launches.
 LEAST_PIECE_BYTES = 64 << 10
@@ -48,7 +50,7 @@ class Twin:
         seed: int,
     ) -> None:
         """`connect(ranks, two_way)` makes a lane among some ranks."""
-        self.by_hosts, self._lanes = bool(teams), list[Lane]()
+        self._lanes: list[Lane] = []
         self._device, self._seed = gpu or torch.device("cpu"), seed
         self._codecs: dict[str, Codec] = {}
 
@@ -71,6 +73,50 @@ class Twin:
 
     def release(self) -> bool:
         return self._runner.stop() and all([lane.release() for lane in self._lanes])
+
+
+class Twins:
+    """Those of one transport's first lanes."""
+
+    def __init__(
+        self, transport: Transport, teams: Teams, rank: int, size: int, has_lossless: bool
+    ) -> None:
+        self._transport, self._teams, self._rank, self._size = transport, teams, rank, size
+        self._has_lossless = has_lossless and transport.gpu is None
+        self._twins: list[Twin] = []
+
+    def __len__(self) -> int:
+        return len(self._twins)
+
+    def connect(self, store: dist.Store, lane: Lane) -> Twin:
+        """A collective. The next twin, which is that of `lane`."""
+        gpu, seed = self._transport.gpu, self._size * len(self) + self._rank
+
+        def among(ranks: list[int], two_way: bool) -> Lane:
+            if gpu is not None and not self._teams:  # With no thread, it needs no lane of its own.
+                return lane
+            return self._transport.among(store, ranks, two_way)
+
+        return Twin(self._teams, self._rank, self._size, among, gpu, seed)
+
+    def add(self, twin: Twin) -> None:
+        self._twins.append(twin)
+
+    def serving(self, route: Route, dtype: torch.dtype) -> Routed | None:
+        """None if the lane itself will do."""
+        if route.lane >= len(self):
+            return None
+        wire, twin = route.wire, self._twins[route.lane]
+        if (
+            wire is not None
+            and is_coded(wire, dtype)
+            and (wire != "lossless" or self._has_lossless)
+        ):
+            return twin.on(route)
+        return twin.on(Route(route.lane)) if route.by_hosts and self._teams else None
+
+    def release(self) -> bool:
+        return all([twin.release() for twin in self._twins])
 
 
 class Routed(NamedTuple):

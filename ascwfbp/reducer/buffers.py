@@ -13,6 +13,7 @@ from ascwfbp.compat.devices import Streams
 from ascwfbp.lanes import Lanes, Route, part_range
 from ascwfbp.reducer.entries import Entry
 from ascwfbp.solver import Schedule, Slice
+from ascwfbp.wire.formats import BLOCK
 
 Key = tuple[torch.dtype, torch.device]
 Span = tuple[Key, int, int]  # A block, and a range of its elements.
@@ -25,6 +26,7 @@ class Batch:
 
     indices: range
     regions: list[torch.Tensor]
+    gaps: list[torch.Tensor] = field(default_factory=list)  # These must be zeros. See `Buffers`.
 
 
 @dataclass(frozen=True)
@@ -90,19 +92,24 @@ class Group:
 
 
 class Buffers:
-    """Tensors lie in the order of the schedule, so that a transfer is one message for each type."""
+    """Tensors lie in the order of the schedule, so that a transfer is one message for each type.
+
+    If values are rounded in blocks, a gap follows each tensor, and travels with its end. Otherwise
+    a bias could share a block with far larger gradients, and be rounded to nothing in most steps.
+    """
 
     def __init__(self, entries: list[Entry], schedule: Schedule) -> None:
         """`entries` ends with those that stay sparse, and so have no place here."""
         self.entries = [entry for entry in entries if not entry.gathered]
         self.sharded = schedule.sharded
         self.splits_update = schedule.overlaps or schedule.sharded
+        self._gap = BLOCK if schedule.formats.keys() & {"int8", "int4"} else 0
         lengths: dict[Key, int] = {}
 
         def reserve(key: Key, length: int) -> Span:
             start = lengths.get(key, 0)
-            lengths[key] = start + length
-            return key, start, start + length
+            lengths[key] = start + length + self._gap
+            return key, start, lengths[key]
 
         self._spans = [
             reserve((entry.template.dtype, entry.device), entry.template.numel())
@@ -126,7 +133,9 @@ class Buffers:
         self._own_users = self._users()
 
     def batch(self, indices: range) -> Batch:
-        return Batch(indices, self._regions(_merged(self._spans[index] for index in indices)))
+        spans = [self._spans[index] for index in indices]
+        gaps = ((key, stop - self._gap, stop) for key, _, stop in spans if self._gap)
+        return Batch(indices, self._regions(_merged(spans)), self._regions(gaps))
 
     def messages(self, spans: Iterable[Span]) -> list[torch.Tensor]:
         return list(map(as_message, self._regions(_merged(spans))))
@@ -175,9 +184,9 @@ class Buffers:
 
     def _place(self, group: Group, slices: list[tuple[int, Slice]]) -> None:
         for index, part in slices:
-            key, start, _ = self._spans[index]
+            key, start, stop = self._spans[index]
             low, high = (start + at // key[0].itemsize for at in (part.start_byte, part.stop_byte))
-            group.slices.append((index, (key, low, high)))
+            group.slices.append((index, (key, low, stop if high == stop - self._gap else high)))
         spans = _merged(span for _, span in group.slices)
         if self.sharded:
             spans = _cut(spans)
@@ -188,7 +197,7 @@ class Buffers:
         runs: list[list[Run]] = [[] for _ in messages]
         for index, (key, start, stop) in slices:
             for number, (block, first, last) in enumerate(messages):
-                low, high = max(start, first), min(stop, last)
+                low, high = max(start, first), min(stop, last, self._spans[index][2] - self._gap)
                 if block == key and low < high:
                     inside = low - self._spans[index][1]
                     runs[number].append(Run(index, inside, high - low, number, low - first))

@@ -74,6 +74,7 @@ class Packer:
     def pack(self, batch: Batch, grads: Grads) -> bool:
         """Write zeros for a missing gradient. False if one does not fit its entry."""
         fits = (self._plain and self._pack_plain(batch, grads)) or self._pack_each(batch, grads)
+        torch_private.zero_all(batch.gaps)
         for region in batch.regions:
             self.scale_part(region)
         return fits

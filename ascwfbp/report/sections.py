@@ -12,7 +12,7 @@ from ascwfbp.report.diagnosis import Diagnosis
 from ascwfbp.report.what_if import Job
 from ascwfbp.report.words import gradients, milliseconds, plain, rank_name
 from ascwfbp.solver import Workload
-from ascwfbp.solver.wire import sent_bytes
+from ascwfbp.solver.wire import saved_bytes, sent_bytes
 
 SHOWN_RANKS, SHOWN_TABLES = 8, 6
 MODEL_TOLERANCE = 0.25
@@ -193,8 +193,10 @@ def _formats(job: Job) -> Section:
     rows = [("Format", "Groups", "Gradients", "Sent as", "Coding", "Error")]
     for wire, count in job.schedule.formats.items():
         cost = job.workload.codec(wire)
-        size = sum(transfer.bytes for transfer in job.schedule.transfers if transfer.wire == wire)
-        sent, coding = round(size * cost.share), milliseconds(size * cost.seconds_per_byte)
+        groups = [transfer for transfer in job.schedule.transfers if transfer.wire == wire]
+        size = sum(group.bytes for group in groups)
+        sent = size - sum(saved_bytes(group, job.workload) for group in groups)
+        coding = milliseconds(size * cost.seconds_per_byte)
         rows.append(
             (wire, str(count), size_text(size), size_text(sent), coding, f"{cost.error:.2%}")
         )

@@ -111,4 +111,4 @@ class Job:
         """As if every group had the narrowest of the schedule's formats."""
         if not (formats := list(self.schedule.formats)):
             return self.workload, self.network
-        return as_coded(self.workload, self.network, formats[-1])
+        return as_coded(self.workload, self.network, formats[-1], self.schedule.sharded)

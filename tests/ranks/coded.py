@@ -17,7 +17,7 @@ from ascwfbp.lanes import Lanes, Route, twins
 from ascwfbp.lanes import lanes as lanes_module
 from ascwfbp.lanes.world import find_world
 from ascwfbp.profiler import network
-from ascwfbp.solver import Network, Schedule
+from ascwfbp.solver import Network, Schedule, buckets
 from ascwfbp.solver.wire import in_format
 from ascwfbp.wire import codecs
 from ranks.jobs import OneProcess, assert_same, batch, case, layers, loss, one_by_one, sgd, train
@@ -233,6 +233,26 @@ def one_ranks_overflow_skips_the_step_on_all(job):
             optimizer.flush()
             assert torch.equal(flat(model), before) == (step == 4)
         assert scaler.get_scale() == 512
+
+
+@case
+@in_float32()
+def a_small_gradient_is_not_rounded_by_its_neighbours_scale_even_after_a_nan(job):
+    for job.mode in MODES:
+        model = nn.Module()
+        for name, length in zip("abc", (10, 7, 300), strict=True):
+            model.register_parameter(name, nn.Parameter(torch.zeros(length)))
+        model.forward = lambda last, m=model: (m.a + m.c[:10] * last).sum() + m.b.sum() * 1e-6
+        sizes = [(name, p.nbytes) for name, p in model.named_parameters()]
+        plain = torch.optim.SGD(model.parameters(), lr=1)
+        optimizer = job.wrap(plain, model, schedule=buckets(sizes, 1 << 20, 1), wire="int8")
+        for step in range(4):
+            optimizer.zero_grad()
+            model(torch.nan if step == 2 else job.rank).backward()
+            if nn.utils.clip_grad_norm_(model.parameters(), 1e9).isfinite():
+                optimizer.step()
+        optimizer.flush()
+        torch.testing.assert_close(model.b.detach(), torch.full((7,), -3e-6), rtol=0.03, atol=0)
 
 
 def planned(job, wire, seconds_per_byte):

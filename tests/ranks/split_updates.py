@@ -453,7 +453,7 @@ def uneven_data_with_join(job):
     return uneven(job, ascwfbp.join)
 
 
-@like_one_process(refused={"shard": "either shard or compression"})
+@like_one_process(refused={"shard": "Leave compression out"})
 def compression(job):
 
     model = layers()

@@ -91,7 +91,7 @@ checkpointed = using(
 )
 
 
-@like_one_process(refused={"shard": "either shard or compression"})
+@like_one_process(refused={"shard": "Leave compression out"})
 def compressed(job):
     return train(job, *with_table(job, compression=Halve), looked_up)
 

@@ -107,12 +107,12 @@ ROWS = Schedule([Transfer([HEAD], collective="rows", sent_bytes=50), Transfer([S
 @pytest.mark.parametrize(
     ("value", "version", "newest"),
     [
-        (JOB, 1, 2),
+        (JOB, 1, 3),
         (NETWORK, 1, 2),
-        (Schedule([forward(HEAD)]), 2, 3),
-        (sharded("step"), 2, 3),
-        (MIXED, 3, 3),
-        (ROWS, 3, 3),
+        (Schedule([forward(HEAD)]), 2, 4),
+        (sharded("step"), 2, 4),
+        (MIXED, 3, 4),
+        (ROWS, 3, 4),
     ],
 )
 def test_only_the_new_values_need_a_new_version(value, version, newest):

@@ -144,7 +144,7 @@ def edited(**changes):
     ("text", "message"),
     [
         (NETWORK.to_json(), "not a schedule: its kind is 'network'"),
-        (edited(version=4), "upgrade ascwfbp"),
+        (edited(version=5), "upgrade ascwfbp"),
         (SCHEDULE.to_json()[:-9], "truncated"),
         ("[]", "expected a JSON object"),
         pytest.param("[" * 100_000, "not a schedule", id="deep"),

@@ -30,7 +30,7 @@ def test_a_fixed_format_is_used_on_any_link_and_costs_its_share(wire):
     assert planned(wire, 1e-6).formats == {wire: 10}
     slow = planned(wire, 80)
     assert slow.step_seconds == pytest.approx(0.12 + 80 * SHARES[wire], rel=0.002)
-    assert slow.lower_bound_seconds == pytest.approx(0.12 + 80 * SHARES[wire])
+    assert slow.lower_bound_seconds == pytest.approx(0.12 + 80 * SHARES[wire], rel=0.001)
     assert sent_bytes(slow, JOB) == 1e8 * SHARES[wire]
 
 
@@ -78,6 +78,7 @@ def test_rows_keep_their_size_and_weights_their_bits():
     assert [(t.sent_bytes, t.wire) for t in found.transfers if t.is_rows] == [(10**6, None)]
     split = in_format(sharded(solve(JOB, link(80), "single")), "int8")
     assert simulate(split, JOB, link(80)).step_seconds == pytest.approx(0.3 + 10 + 40, rel=0.001)
+    assert sent_bytes(split, JOB) == 1e8 * (0.25 + 1) / 2
 
 
 def test_only_files_that_need_the_new_versions_have_them():

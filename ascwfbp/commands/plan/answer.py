@@ -78,7 +78,7 @@ def answer(request: Request, given: Inputs, asked: Inputs) -> Answer:
     compared = {request.name: schedule}
     for name in STRATEGIES:
         if name not in compared:
-            compared[name] = solve(workload, network, name, request.lanes)
+            compared[name] = _plan(Request(name, request.lanes, False, False), asked)
     ddp = nearest_settings(workload, network)
     compared["ddp default"] = ddp.default
     if ddp.bucket_cap_mb:
@@ -108,4 +108,4 @@ def _plan(request: Request, inputs: Inputs) -> Schedule:
     job = inputs.workload, inputs.network
     if request.wire == "exact" and request.strategy != "optimal":
         return plan(*job)[0]
-    return with_wire(plan, *job, request.wire)[0]
+    return with_wire(plan, *job, request.wire, request.shard)[0]

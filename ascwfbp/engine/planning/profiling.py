@@ -99,7 +99,7 @@ def take_survey(
             budget_seconds=CANDIDATE_SECONDS,
             spare_lanes=lanes.transports[device.type] != "nccl",
         )
-        candidates = with_wire(listed, workload, found, config.wire)
+        candidates = with_wire(listed, workload, found, config.wire, config.shard)
         jitter = jitter_seconds(min(steps), in_force, workload, found)
         plans = map(Schedule.to_json, candidates)
         return [workload.to_json(), found.to_json(), repr(jitter), *plans]

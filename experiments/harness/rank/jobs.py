@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -78,7 +79,8 @@ def build_job(name: str, rank: int, settings: Settings) -> Job:
     sgd = functools.partial(torch.optim.SGD, lr=0.01)
     if settings.replays(name):
         seconds = PAPER_MODELS[name].compute_seconds or 0.0
-        replay = Replay(read_layers(name), seconds, settings.scale, rank + 1.0)
+        gradient = math.pi * (rank + 1)  # A round number would code to fewer bytes than real ones.
+        replay = Replay(read_layers(name), seconds, settings.scale, gradient)
         return Job(replay, sgd, [(torch.zeros(()),)])
     torch.manual_seed(0)
     data = torch.Generator().manual_seed(rank)
