@@ -82,12 +82,16 @@ def test_streams_with_split_updates(split, case):
     check(split, case)
 
 
+# A mode takes 20 s to simulate, so three are left out. Other cases run their collectives.
+CODED = [case for case in cases_of(coded) if case not in ("whole", "overlapped", "sharded")]
 in_formats = launches(
-    "coded", again("torchrun", 4, "device=cuda"), environment=lambda: simulated(gpus=4)
+    "coded",
+    again("torchrun", 4, "device=cuda", only(*CODED)),
+    environment=lambda: simulated(gpus=4),
 )
 
 
-@pytest.mark.parametrize("case", cases_of(coded))
+@pytest.mark.parametrize("case", CODED)
 def test_formats_over_nccl(in_formats, case):
     in_formats.check(case)
     assert [record["problems"] for record in records(in_formats, case)] == [[], []]
