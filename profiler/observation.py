@@ -40,5 +40,5 @@ class Observation:
     shard: bool
     wire: str = "exact"  # As the optimizer was given it.
     reader: str = ""  # What reads the gradients' values before most updates, if anything does.
-    jitter_seconds: float = 0.0  # What the profiled steps took beyond their simulation.
+    jitter_seconds: float = 0.0  # What the forecast adds to the simulation.
     rounds_per_step: int = 1  # Every "step" above is really one round.

@@ -17,11 +17,10 @@ from numpy.typing import NDArray
 from ascwfbp.compat.devices import Clock, Mark, is_gpu, paused
 from ascwfbp.profiler.codecs import Sample
 from ascwfbp.profiler.rows import Touches
-from ascwfbp.solver import Gradient, Network, Schedule, Workload, simulate
+from ascwfbp.solver import Gradient, Workload
 
 Array = NDArray[np.float64]
 USUAL_FAULTS = 500  # So many more page faults than in the best step, or a quarter more, are usual.
-MOST_JITTER = 0.1  # Of a step. More is likelier a passing disturbance.
 
 
 class Table(NamedTuple):
@@ -190,24 +189,6 @@ def _preempted_seconds() -> float:
     with contextlib.suppress(OSError):  # Only Linux tells.
         return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) * 1e-9
     return 0.0
-
-
-def with_sending(workload: Workload, network: Network, preempted_seconds: float) -> Workload:
-    """That time is put down to the bytes that the link can carry during backward."""
-    wire = network.link(workload.bytes)
-    beside = workload.bytes * min(workload.backward_seconds / wire, 1.0) if wire else 0.0
-    return replace(workload, send_seconds_per_byte=preempted_seconds / beside if beside else None)
-
-
-def jitter_seconds(
-    measured_seconds: float, schedule: Schedule, workload: Workload, network: Network
-) -> float:
-    """What a step under that schedule took beyond its simulation.
-
-    The network was timed on idle cores, and with ranks that began together.
-    """
-    simulated = simulate(schedule, workload, network).step_seconds
-    return min(max(measured_seconds - simulated, 0.0), MOST_JITTER * simulated)
 
 
 def summarise(times: Array, sizes: dict[str, int], tables: dict[str, Table]) -> Workload:

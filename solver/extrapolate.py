@@ -65,6 +65,24 @@ def with_share(network: Network, share: float) -> Network:
     )
 
 
+def with_backward(workload: Workload, factor: float) -> Workload:
+    """Backward takes so many times as long."""
+
+    def later(seconds: float) -> float:
+        return seconds + max(seconds - workload.forward_seconds, 0.0) * (factor - 1)
+
+    gradients = tuple(
+        replace(
+            g,
+            ready_seconds=later(g.ready_seconds),
+            early_seconds=g.early_seconds and later(g.early_seconds),
+        )
+        for g in workload.gradients
+    )
+    backward = workload.backward_seconds * factor
+    return replace(workload, gradients=gradients, backward_seconds=backward)
+
+
 def with_batch(workload: Workload, factor: float) -> Workload:
     """Forward, backward and the touched rows grow with the batch. The update does not."""
     gradients = tuple(

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ascwfbp.base import checks
+from ascwfbp.solver.extrapolate import with_backward
 from ascwfbp.solver.network import Network
 from ascwfbp.solver.schedule import NARROW, Schedule, Transfer
 from ascwfbp.solver.training_thread import Arrival, TrainingThread
@@ -67,6 +68,17 @@ def simulate(schedule: Schedule, workload: Workload, network: Network) -> Timeli
     )
 
 
+def bytes_beside_backward(schedule: Schedule, workload: Workload, network: Network) -> float:
+    """What the link has carried when backward ends."""
+    timeline, sent = simulate(schedule, workload, network), 0.0
+    end = timeline.backward_end_seconds
+    for transfer, span in zip(schedule.transfers, timeline.transfers, strict=True):
+        if span.start_seconds < end:
+            share = (end - span.start_seconds) / (max(span.end_seconds, end) - span.start_seconds)
+            sent += share * _link_bytes(transfer, workload, network)
+    return sent
+
+
 class _Link:
     """The link and its lanes, which carry transfers in the order of issue."""
 
@@ -123,27 +135,10 @@ def _while_coding(schedule: Schedule, workload: Workload, network: Network) -> W
     """Codecs share the device with compute. Backward takes longer by those that run beside it."""
     if not (schedule.formats and workload.backward_seconds):
         return workload
-    transfers, forward, backward = (
-        schedule.transfers,
-        workload.forward_seconds,
-        workload.backward_seconds,
-    )
+    transfers = schedule.transfers
     coding = sum(_coding_seconds(transfer, workload, network) for transfer in transfers)
     wire = network.at_best().link(sum(_link_bytes(t, workload, network) for t in transfers))
-    factor = 1 + coding / max(wire, backward)
-
-    def later(seconds: float) -> float:
-        return seconds + max(seconds - forward, 0.0) * (factor - 1)
-
-    gradients = tuple(
-        replace(
-            g,
-            ready_seconds=later(g.ready_seconds),
-            early_seconds=g.early_seconds and later(g.early_seconds),
-        )
-        for g in workload.gradients
-    )
-    return replace(workload, gradients=gradients, backward_seconds=backward * factor)
+    return with_backward(workload, 1 + coding / max(wire, workload.backward_seconds))
 
 
 def _cycle(schedule: Schedule, workload: Workload, network: Network) -> Timeline:

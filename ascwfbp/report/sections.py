@@ -168,7 +168,9 @@ def _plan(observation: Observation, job: Job) -> Section:
         f"measured one {milliseconds(measured)}."
     ]
     if jitter := observation.jitter_seconds:
-        sentences.append(f"The table leaves out {milliseconds(jitter)} of jitter.")
+        sentences.append(
+            f"The table leaves out {milliseconds(jitter)} of jitter and processor time."
+        )
     tables = sorted((t for t in job.schedule.transfers if t.is_rows), key=lambda t: -t.bytes)
     for table in tables[:SHOWN_TABLES]:
         how = "as rows" if table.collective == "rows" else "early from its head, and then as rows"

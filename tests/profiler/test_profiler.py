@@ -8,9 +8,18 @@ import pytest
 import torch
 
 from ascwfbp.compat import devices
-from ascwfbp.profiler import network, recorder
+from ascwfbp.profiler import forecast, network, recorder
 from ascwfbp.profiler.recorder import summarise
-from ascwfbp.solver import Gradient, Network, Workload, simulate, solve, solve_robustly
+from ascwfbp.solver import (
+    Gradient,
+    Network,
+    Schedule,
+    Workload,
+    buckets,
+    simulate,
+    solve,
+    solve_robustly,
+)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -108,7 +117,7 @@ def test_steps_that_grew_the_heap_take_the_times_of_the_others(monkeypatch):
 @pytest.mark.parametrize(("wire", "per_byte"), [(0.1, 2e-5), (0.4, 4e-5)])
 def test_lost_time_is_put_down_to_the_bytes_that_fit_beside_backward(wire, per_byte):
     job, link = Workload([Gradient("a", 1000, 0.3)], 0.1, 0.2), Network.linear(0, wire / 1000, 2)
-    found = recorder.with_sending(job, link, 0.02)
+    found = forecast.with_sending(job, link, 0.02)
     assert found.send_seconds_per_byte == pytest.approx(per_byte)
     assert Workload.from_json(found.to_json()) == found and found.format_version == 2
 
@@ -116,8 +125,26 @@ def test_lost_time_is_put_down_to_the_bytes_that_fit_beside_backward(wire, per_b
 @pytest.mark.parametrize(("measured", "jitter"), [(0.45, 0), (0.53, 0.03), (0.9, 0.05)])
 def test_jitter_is_what_the_profiled_steps_took_beyond_their_simulation(measured, jitter):
     job, link = Workload([Gradient("a", 1000, 0.1)], 0.05, 0.05), Network.linear(0, 4e-4, 2)
-    found = recorder.jitter_seconds(measured, solve(job, link, "single"), job, link)
+    found = forecast.jitter_seconds(measured, solve(job, link, "single"), job, link)
     assert found == pytest.approx(jitter)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "per_byte", "seconds"),
+    [
+        ((400, 200, 1), 1e-6, 0.01),  # Half as many bytes again travel beside backward.
+        ((1, 900, 1), 1e-6, 0.02),
+        ((400, 200, 1), 1e-2, 0),  # The link is full either way.
+    ],
+)
+def test_bytes_that_move_into_backward_slow_it_down(sizes, per_byte, seconds):
+    job = Workload(list(map(Gradient, "abc", sizes, (0.1, 0.2, 0.3))), 0.1, 0.2)
+    link, named = Network.linear(0, per_byte, 2), list(zip("abc", sizes, strict=True))
+    early = solve(job, link, "wfbp")
+    late = Schedule([early.transfers[0], *buckets(named[1:], 1 << 20, 1).transfers])
+    found = forecast.crowding_seconds(0.02, late, early, job, link)
+    assert found == pytest.approx(seconds, abs=1e-4)
+    assert forecast.crowding_seconds(0.02, early, late, job, link) == 0
 
 
 def test_a_step_s_time_has_its_waits_but_not_the_counting_of_rows(monkeypatch):

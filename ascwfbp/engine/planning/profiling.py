@@ -17,7 +17,8 @@ from ascwfbp.engine.config import Config
 from ascwfbp.lanes import Lanes
 from ascwfbp.lanes.probe import measure_network
 from ascwfbp.profiler import network
-from ascwfbp.profiler.recorder import Recorder, jitter_seconds, summarise, with_sending
+from ascwfbp.profiler.forecast import crowding_seconds, jitter_seconds, with_sending
+from ascwfbp.profiler.recorder import Recorder, summarise
 from ascwfbp.solver import CodecCost, Network, Schedule, Workload
 from ascwfbp.solver.shortlist import shortlist
 from ascwfbp.solver.wire import with_wire
@@ -86,7 +87,8 @@ def take_survey(
             raise RuntimeError("a rank could not time its steps")
         workload = replace(summarise(times, sizes, tables), reads=reads, codecs=codecs)
         found = known.network if known else network.fit(samples, lanes.size, by_hosts, teams)
-        workload = with_sending(workload, found, statistics.fmean(preempted))
+        lost = statistics.fmean(preempted)
+        workload = with_sending(workload, found, lost)
         if config.shard:  # The solver takes the time of the whole update, and a rank did a part.
             workload = replace(workload, update_seconds=workload.update_seconds * lanes.size)
         listed = partial(
@@ -101,6 +103,7 @@ def take_survey(
         )
         candidates = with_wire(listed, workload, found, config.wire, config.shard)
         jitter = jitter_seconds(min(steps), in_force, workload, found)
+        jitter += crowding_seconds(lost, in_force, candidates[0], workload, found)
         plans = map(Schedule.to_json, candidates)
         return [workload.to_json(), found.to_json(), repr(jitter), *plans]
 
