@@ -71,7 +71,10 @@ class RollCall:
             return (
                 f"No word from {name_ranks(silent)}: busy, frozen, dead or cut off. {UNEVEN_DATA}"
             )
-        return "Every rank is waiting, so the network is failing or too slow for this timeout."
+        return (
+            "Every rank is waiting. Either they are in different calls, or the network is failing "
+            "or too slow for this timeout."
+        )
 
     def announce(self, verdict: str) -> None:
         """Give every waiting rank this reason to stop, unless another rank was first."""

@@ -129,6 +129,8 @@ class Parallel(torch.nn.Module):
         """Whole CPU copies on every rank, which the plain model and any layout can load."""
         state: dict[str, Any] = self._model.state_dict()
         parts = self._runtime.weights.parts if self._runtime else {}
+        if self._runtime:
+            self._runtime.weights.meet_to_gather()
         copies: dict[int, torch.Tensor] = {}
         for name, value in state.items():
             if self._runtime and name in parts:

@@ -14,7 +14,7 @@ from ascwfbp.parallel import groups, moving
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.parallel.replacing import adopt
 from ascwfbp.profiler.graph.slots import Slot
-from ascwfbp.solver.layout.moves import BROADCAST, Labels
+from ascwfbp.solver.layout.moves import BROADCAST, Labels, share
 from ascwfbp.solver.layout.plan import Axes, Plan
 from ascwfbp.spread.torch_private import local_part
 
@@ -82,6 +82,13 @@ class Weights:
             is_plain = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
             if is_plain and state[prefix + name].shape == part.slot.get().shape:
                 state[prefix + name] = self._cut(part, state[prefix + name].detach())
+
+    def meet_to_gather(self) -> None:
+        """Raises if another rank is in another call. Nothing is sent if each holds every weight."""
+        mesh = self._mesh
+        if mesh.stages > 1 or any(share(mesh.sizes, p.labels) < 1 for p in self.parts.values()):
+            fix = "Call full_state_dict() on every rank, and then save it on one."
+            mesh.lockstep.check({"the call": "full_state_dict()"}, {}, fix)
 
     @torch.no_grad()
     def whole(self, part: Part) -> torch.Tensor:

@@ -66,6 +66,8 @@ class Lockstep:
     def _compare(self, call: _Call) -> None:
         """Unlike devices round unlike, so values whose bytes differ may still be close enough."""
         lanes = self.lanes
+        which = {name: fact for name, fact in call.facts.items() if name == "the call"}
+        require_same(lanes, which, call.fix)  # Unlike calls differ in all else too.
         require_same(lanes, call.facts, call.fix)
         rows = lanes.pool(call.checksums, WHAT)
         for (name, tensor), sums in zip(call.copies.items(), zip(*rows, strict=True), strict=True):

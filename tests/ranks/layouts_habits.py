@@ -191,6 +191,21 @@ def batches_and_losses_that_differ_are_refused_in_any_step(job):
 
 
 @case
+def gathering_on_one_rank_is_refused_unless_it_holds_every_weight(job):
+    for plan in (SPLIT, PIPED):
+        with parallel(MLP, plan) as model:
+            with pytest.raises(
+                ascwfbp.MismatchError, match=r"call is full_state_dict\(\) on rank 0"
+            ):
+                train(model, MLP) if job.rank else model.full_state_dict()
+            assert_same_weights(model, MLP.model())
+    with parallel(MLP, layout.data_plan) as model:
+        if job.rank == 0:
+            assert_close(model.full_state_dict(), MLP.model().state_dict())
+        assert_close(train(model, MLP), train(MLP.model(), MLP))
+
+
+@case
 def gradients_that_a_layout_cannot_give_are_refused(job):
     plain, inputs = MLP.model(), MLP.data(0)[0].requires_grad_()
     with parallel(MLP, layout.data_plan) as model:
