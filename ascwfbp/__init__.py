@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ascwfbp.compiler import compile as compile
     from ascwfbp.frontends.broadcast import broadcast_optimizer_state as broadcast_optimizer_state
     from ascwfbp.frontends.broadcast import broadcast_parameters as broadcast_parameters
+    from ascwfbp.frontends.ddp.wrapper import DistributedDataParallel as DistributedDataParallel
     from ascwfbp.frontends.join import join as join
     from ascwfbp.frontends.optimizer.optimizer import Optimizer as Optimizer
     from ascwfbp.lanes.world import local_rank as local_rank
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 # Names load on first use, so that `ascwfbp plan` does not pay for importing torch.
 _HOMES = {
     "CommunicationError": "base.errors",
+    "DistributedDataParallel": "frontends.ddp.wrapper",
     "MismatchError": "base.errors",
     "Optimizer": "frontends.optimizer.optimizer",
     "Schedule": "solver",

@@ -197,11 +197,19 @@ def note_step(optimizer: Any) -> None:
     optimizer._opt_called = True
 
 
+_our_step_hooks: set[int] = set()
+
+
+def before_every_step(hook: Callable[..., None]) -> None:
+    """Of any optimizer. The hook reads no gradient of an `Optimizer`'s, so it counts as none."""
+    _our_step_hooks.add(torch_optimizer.register_optimizer_step_pre_hook(hook).id)
+
+
 def has_step_hooks(optimizer: Any) -> bool:
     return bool(
         vars(optimizer).get("_optimizer_step_pre_hooks")
         or vars(optimizer).get("_optimizer_step_post_hooks")
-        or torch_optimizer._global_optimizer_pre_hooks
+        or torch_optimizer._global_optimizer_pre_hooks.keys() - _our_step_hooks
         or torch_optimizer._global_optimizer_post_hooks
     )
 

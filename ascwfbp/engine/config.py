@@ -36,6 +36,9 @@ class Config:
     sends_early: bool = True  # False if the ranks' graphs differ by design. It matters on NCCL.
     connects_late: bool = False  # At the first round. Other ranks may be elsewhere until then.
     has_deputy: bool = False  # Whether one rank alone may ask for the sums.
+    # A framework's integration built it in DDP's place. Then the script has not asked for overlap,
+    # and a closure's loss stays this rank's.
+    is_implicit: bool = False
 
     def __post_init__(self) -> None:
         check_passes(self.passes)

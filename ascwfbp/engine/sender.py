@@ -83,6 +83,10 @@ class Sender:
 
     # During backward.
 
+    def watch_pass(self) -> None:
+        """Tell the extensions of this pass's end, even if no gradient arrives."""
+        self._backward_end.watch()
+
     def _on_trigger(self, name: str, may_leave: bool) -> None:
         self._backward_end.watch()
         if self.reducer is not None:

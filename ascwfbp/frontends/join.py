@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
-import pickle
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent import futures
@@ -17,10 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 from ascwfbp.base.deadlines import in_background
 from ascwfbp.compat import devices, horovod_support, torch_private
 from ascwfbp.engine import Engine
+from ascwfbp.frontends import catching_up
 from ascwfbp.frontends.averages import Averages, refuse_stale
-from ascwfbp.frontends.broadcast import send_state
-from ascwfbp.lanes import Lanes
-from ascwfbp.lanes.agreement import require_same
 from ascwfbp.lanes.world import rank
 from ascwfbp.safeguards import neighbours
 from ascwfbp.safeguards.beside_ddp import BesideDDP
@@ -29,14 +26,12 @@ from ascwfbp.safeguards.replicas import Replicas
 T = TypeVar("T")
 Optimizer = torch.optim.Optimizer
 CAUSE_SECONDS = 5.0  # How much later than DDP we may learn of a fault.
-PROGRESS = ("last_epoch", "_step_count", "_last_lr", "_schedulers")
 
 
 class Member(NamedTuple):
     """What `join` needs of one distributed optimizer."""
 
     engine: Engine
-    original: Optimizer
     replicas: Replicas
     beside: BesideDDP
     averages: Averages
@@ -137,7 +132,7 @@ def _catch_up_all(live: list[tuple[Optimizer, Member]], missed: list[int]) -> in
     for _, member in live:
         member.averages.loop_ended()
     # Only now, so that a copy of an average does not count as updated.
-    companions = neighbours.search(torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
+    companions = neighbours.search(*catching_up.COMPANIONS)
     stale: set[int] = set()
     last = [
         _catch_up(*pair, companions, stale, [rounds, sum(missed)])
@@ -151,7 +146,7 @@ def _catch_up(
     optimizer: Optimizer, member: Member, companions: list[Any], stale: set[int], missed: list[int]
 ) -> int:
     """`missed` counts this optimizer's rounds, and all optimizers'."""
-    engine, original, replicas, beside, averages = member
+    engine, replicas, beside, averages = member
     sender = engine if beside.lanes is None else beside
     lanes = sender.lanes
     assert lanes is not None
@@ -160,40 +155,10 @@ def _catch_up(
     if any(row[0] for row in rows):
         copies = replicas.masters.copies()  # The script has missed its chances to renew them.
         if replicas.freeze_alike:
-            _send_frozen(lanes, engine.sender.parameters, source)
+            catching_up.send_frozen(lanes, engine.sender.parameters, source)
         sender.catch_up(source)
         for master, copy in copies.items():
             copy.detach().copy_(master.detach())
-        send_state(lanes, optimizer, source)
-        ours = [c for c in companions if getattr(c, "optimizer", original) in (optimizer, original)]
-        _send_companions(lanes, ours, source)
+        catching_up.send_optimizer(lanes, optimizer, companions, source)
         stale.update(averages.send(lanes, source, is_behind=missed[0] > 0))
     return int(rows[source][2])
-
-
-def _send_frozen(lanes: Lanes, parameters: dict[str, torch.Tensor], source: int) -> None:
-    """The script may have frozen or unfrozen a layer in a step that this rank missed."""
-    ordered = [parameters[name] for name in sorted(parameters)]
-    flags = lanes.broadcast(bytes(p.requires_grad for p in ordered), source, "Joining")
-    for parameter, trains in zip(ordered, flags, strict=True):
-        parameter.requires_grad_(bool(trains))
-
-
-def _send_companions(lanes: Lanes, found: list[Any], source: int) -> None:
-    """The LR schedulers of an optimizer, and all gradient scalers."""
-    found.sort(key=_settings_of)
-    names = {"the list of LR schedulers and scalers": str([type(each).__name__ for each in found])}
-    require_same(lanes, names, "Build the same ones on every rank, so that join() can send them.")
-    mine = pickle.dumps([each.state_dict() for each in found] if lanes.rank == source else None)
-    # State may hold any object. As in Horovod and DDP, a job's ranks trust each other.
-    states = pickle.loads(lanes.broadcast(mine, source, "Joining"))
-    for each, state in zip(found, states, strict=True):
-        if state and lanes.rank != source:
-            each.load_state_dict(state)
-
-
-def _settings_of(companion: Any) -> tuple[str, str]:
-    """An order that is the same on all ranks, however far each has come."""
-    fixed = {key: value for key, value in vars(companion).items() if key not in PROGRESS}
-    numbers = {key: value for key, value in fixed.items() if isinstance(value, int | float | str)}
-    return type(companion).__name__, repr(numbers)

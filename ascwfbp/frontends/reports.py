@@ -8,6 +8,7 @@ from ascwfbp import report
 from ascwfbp.engine import Extension
 from ascwfbp.engine.planning.planner import Planner
 from ascwfbp.profiler.observation import Observation
+from ascwfbp.solver import Schedule
 
 NO_PROFILE = (
     "A report needs the profile, which a job with several ranks takes in its first 8 steps, "
@@ -20,6 +21,10 @@ class Reports(Extension):
     def __init__(self) -> None:
         self._last: Observation | None = None  # Kept so that a closed engine can still report.
         self._number: int | None = None
+
+    @property
+    def last_schedule(self) -> Schedule | None:
+        return self._last.schedule if self._last else None
 
     def report(self, planner: Planner | None) -> report.Report:
         if (observation := planner.observe() if planner else self._last) is None:

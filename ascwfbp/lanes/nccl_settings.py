@@ -42,8 +42,12 @@ def why_unusable() -> str:
 
 def prepare(interface: str | None) -> None:
     """Call early: NCCL reads these once, at its first use in the process, whoever makes it."""
-    if why_unusable() or not devices.gpu_count():
-        return
+    if not why_unusable() and devices.gpu_count():
+        set_defaults(interface)
+
+
+def set_defaults(interface: str | None) -> None:
+    """It asks nothing of CUDA, whose devices the script may yet choose."""
     os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     if not (torch_private.launches("nccl") or horovod_support.has_nccl()):
         os.environ.setdefault(ORDER, "1")

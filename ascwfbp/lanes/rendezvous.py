@@ -25,7 +25,7 @@ from ascwfbp.compat.launchers import number, under_torchrun
 
 ANSWER_SECONDS, READ_SECONDS = 1.0, 5.0
 _stores: dict[tuple[str, int], dist.Store] = {}
-_newcomer = True  # Until this process has met the others once.
+_met: set[str] = set()  # The groups whose other ranks this process has met once.
 
 
 def reach_store(rank: int, seconds: float) -> dist.Store:
@@ -80,10 +80,11 @@ def accepts(host: str, port: int, seconds: float, pause: float = 0) -> bool:
     return True
 
 
-def gather(store: dist.Store, rank: int, size: int, message: str, seconds: float) -> list[str]:
-    """See `World.gather`."""
-    global _newcomer
-    turn = _Turn(dist.PrefixStore("ascwfbp", store), rank, size, message)
+def gather(
+    store: dist.Store, rank: int, size: int, message: str, seconds: float, group: str = ""
+) -> list[str]:
+    """See `World.gather`. `group` names some of the job's ranks, if it is among those alone."""
+    turn = _Turn(dist.PrefixStore(f"ascwfbp{group}", store), rank, size, message, group not in _met)
     step: Callable[[], bool] = turn.collect if rank == 0 else turn.reply
     deadline = time.monotonic() + seconds
     try:  # A store blocks while its server is frozen, and raises once that is gone.
@@ -95,7 +96,7 @@ def gather(store: dist.Store, rank: int, size: int, message: str, seconds: float
             ) from None
     if not turn.messages:
         raise TimeoutError(f"No word from {name_ranks(turn.absent)}")
-    _newcomer = False
+    _met.add(group)
     if rank == 0:  # It may serve the store, and may end on what it has just learnt.
         with contextlib.suppress(TimeoutError, RuntimeError):
             poll(lambda: within(ANSWER_SECONDS, turn.all_have_read), min(seconds, READ_SECONDS))
@@ -105,8 +106,8 @@ def gather(store: dist.Store, rank: int, size: int, message: str, seconds: float
 class _Turn:
     """One gathering. `collect` and `reply` do what can be done now, and say if it is complete."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int, message: str) -> None:
-        self._store, self._rank = store, rank
+    def __init__(self, store: dist.Store, rank: int, size: int, message: str, is_new: bool) -> None:
+        self._store, self._rank, self._is_new = store, rank, is_new
         self._token = secrets.token_hex(8)
         self._mine = [self._token, message]
         self._replies = {0: self._mine}
@@ -118,7 +119,7 @@ class _Turn:
         for other in self.absent:
             call, newcomer, reply = self._read(f"reply/{other}") or ("", False, [])
             if call == self._token:
-                _refuse_restarted(other, newcomer)
+                _refuse_restarted(other, newcomer and not self._is_new)
                 self._replies[other] = reply
         absent = [other for other in self.absent if other not in self._replies]
         if not absent:
@@ -126,7 +127,7 @@ class _Turn:
             self._store.set(f"replies/{self._token}", json.dumps(replies))
             self.messages = [message for _, message in replies]
         elif absent != self.absent or not self._call:
-            self._store.set("call", json.dumps([self._token, _newcomer, absent]))
+            self._store.set("call", json.dumps([self._token, self._is_new, absent]))
         self._call, self.absent = self._token, absent
         return not absent
 
@@ -142,8 +143,8 @@ class _Turn:
         if not call or self._store.check([f"replies/{call}"]):
             self.absent = [0]
         elif call != self._call:
-            _refuse_restarted(0, newcomer)
-            self._store.set(f"reply/{self._rank}", json.dumps([call, _newcomer, self._mine]))
+            _refuse_restarted(0, newcomer and not self._is_new)
+            self._store.set(f"reply/{self._rank}", json.dumps([call, self._is_new, self._mine]))
             self._call = call
         else:  # A rank 0 that is still there has taken this rank off its list.
             self.absent = [0] if self._rank in absent else absent
@@ -159,9 +160,9 @@ class _Turn:
         return json.loads(self._store.get(key)) if self._store.check([key]) else None
 
 
-def _refuse_restarted(rank: int, newcomer: bool) -> None:
+def _refuse_restarted(rank: int, alone_is_new: bool) -> None:
     """With its static rendezvous, torchrun restarts a host's ranks only once they fail too."""
-    if newcomer and not _newcomer and under_torchrun():
+    if alone_is_new and under_torchrun():
         raise ConnectionError(
             f"torchrun has restarted rank {rank}, so this rank must start again too. Give every "
             "torchrun the same --max-restarts."

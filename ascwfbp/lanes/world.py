@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import contextlib
+import functools
 import importlib
 import importlib.util
 import os
@@ -93,6 +94,14 @@ def find_world(process_set: Any = None) -> World:
         world = World(0, 1, is_current=lambda: _mpi_size() < 2 and not _disagreement(0, 1))
     _require_agreement(world.rank, world.size)
     return world
+
+
+def group_world(group: dist.ProcessGroup) -> World:
+    """The ranks of one of torch's groups, whatever launcher started them."""
+    ranks, store = dist.get_process_group_ranks(group), torch_private.default_store()
+    name = "" if ranks == list(range(dist.get_world_size())) else str(ranks)
+    rank, size = group.rank(), group.size()
+    return World(rank, size, functools.partial(rendezvous.gather, store, rank, size, group=name))
 
 
 def _running_horovod() -> Any:

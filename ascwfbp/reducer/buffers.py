@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from ascwfbp.compat import torch_private
 from ascwfbp.compat.devices import Streams
@@ -150,9 +151,13 @@ class Buffers:
             if (storage := block.untyped_storage()).resizable():  # Not once MPI has had it.
                 storage.resize_(0)
 
-    def holds(self, tensor: torch.Tensor) -> bool:
-        storage = tensor.untyped_storage()
-        return any(storage is block.untyped_storage() for block in self._blocks.values())
+    def set_apart(self, grads: Iterable[torch.Tensor], copies: bool = False) -> None:
+        """A gradient that was lent this memory would be saved with all of it."""
+        blocks = [block.untyped_storage() for block in self._blocks.values() if block.is_cpu]
+        for grad in grads if blocks else ():
+            if not grad.is_sparse and any(grad.untyped_storage() is block for block in blocks):
+                own = grad.detach()
+                grad.data = own.clone() if copies or not own.numel() else from_dlpack(own)
 
     def _users(self) -> int:
         return sum(map(torch_private.storage_users, self._blocks.values()))

@@ -10,7 +10,6 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
-from torch.utils.dlpack import from_dlpack
 
 from ascwfbp.compat import grad_attribute, torch_private
 from ascwfbp.compat.torch_private import grad_of
@@ -114,7 +113,8 @@ class Looks(Extension):
         grad = grad_of(parameter)
         if grad is not None:
             self._handed.add(parameter)
-            self._set_apart(grad)
+            if (reducer := self._sender.reducer) is not None:
+                reducer.buffers.set_apart([grad], copies=standing.watches_for_edits)
         return grad
 
     def values_read(self, reader: str) -> None:
@@ -154,13 +154,6 @@ class Looks(Extension):
         self._forget()
         self._last.forget()
         self._zeroed_at, self._window = self._sender.arrivals.total(), 0
-
-    def _set_apart(self, grad: torch.Tensor) -> None:
-        """A gradient that was lent the buffer's memory would be saved with all of it."""
-        reducer = self._sender.reducer
-        if reducer and not grad.is_sparse and grad.is_cpu and reducer.buffers.holds(grad):
-            copies = self._standing.watches_for_edits or not grad.numel()
-            grad.data = grad.detach().clone() if copies else from_dlpack(grad.detach())
 
     def _forget(self) -> None:
         self._held.release()

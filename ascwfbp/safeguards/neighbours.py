@@ -40,7 +40,7 @@ def instances(*kinds: type) -> list[Any]:
 
 def listen(listener: Listener) -> None:
     """Tell it of each training forward of any DDP, and of each module given to `torch.compile`."""
-    _start()
+    begin()
     _listeners.add(listener)
     for module in list(_compiled):
         listener.was_compiled(module)
@@ -85,7 +85,8 @@ def announce(ddp: DistributedDataParallel) -> None:
 
 
 @functools.cache
-def _start() -> None:
+def begin() -> None:
+    """Note the modules that there are, and from now on those that are built."""
     search()
     nn.modules.module.register_module_module_registration_hook(_registered)
 

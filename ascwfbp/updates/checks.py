@@ -59,8 +59,6 @@ def _known_scope(optimizer: torch.optim.Optimizer) -> str | None:
 
 
 def check_layout(layout: dict[str, Entry], shard: bool) -> None:
-    option = "shard=True" if shard else "overlap="
-    extents = []
     for name, entry in layout.items():
         parameter, travels = entry.parameter, entry.template.dtype
         if shard and (parameter.is_complex() or parameter.dtype != travels):
@@ -68,9 +66,16 @@ def check_layout(layout: dict[str, Entry], shard: bool) -> None:
                 f"shard=True needs real parameters with gradients of the same type, but {name!r} "
                 f"is {parameter.dtype} with a {travels} gradient. Leave shard out."
             )
-        if parameter.numel():
-            start = parameter.data_ptr()
-            extents.append((str(entry.device), start, start + parameter.nbytes, name))
+    check_memory({name: entry.parameter for name, entry in layout.items()}, shard)
+
+
+def check_memory(parameters: dict[str, torch.Tensor], shard: bool) -> None:
+    option = "shard=True" if shard else "overlap="
+    extents = [
+        (str(p.device), p.data_ptr(), p.data_ptr() + p.nbytes, name)
+        for name, p in parameters.items()
+        if p.numel()
+    ]
     for (device, _, stop, first), (other, start, _, second) in pairwise(sorted(extents)):
         if device == other and start < stop:
             raise ValueError(

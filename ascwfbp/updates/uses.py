@@ -62,10 +62,12 @@ class Uses:
     without a guard is updated inside `step()`.
     """
 
-    def __init__(self, model: nn.Module, compiled: Callable[[], list[nn.Module]]) -> None:
+    def __init__(
+        self, model: nn.Module, compiled: Callable[[], list[nn.Module]], warns: bool
+    ) -> None:
         self.guards: dict[int, list[nn.Module]] = {}  # By the parameter's id. Replaced on a change.
         self.encoders: list[nn.Module] = []  # torch's own, of those that were seen to run.
-        self._model, self._compiled = model, compiled
+        self._model, self._compiled, self._warns = model, compiled, warns
         self._hooks: list[Hook] = []
         self._recorder: Recorder | None = None
         self._called: set[int] = set()
@@ -102,15 +104,11 @@ class Uses:
             self.encoders = [module for module in ran if isinstance(module, nn.TransformerEncoder)]
             if len(self._streams) > 1:  # An update on one stream would race with a use on another.
                 self.guards = {}
-                warnings.warn(
-                    "overlap= has no effect, since the forward runs on several CUDA streams.",
-                    stacklevel=2,
-                )
+                self._warn("the forward runs on several CUDA streams.")
             elif not self.guards:
-                warnings.warn(
-                    "overlap= has no effect, since no module with parameters was seen to run. "
-                    "Call modules as module(x), and compile the model, not a function around it.",
-                    stacklevel=2,
+                self._warn(
+                    "no module with parameters was seen to run. Call modules as module(x), and "
+                    "compile the model, not a function around it."
                 )
         if self._steps_left <= 0 and recorder is not self._recorder:
             self._unhook()
@@ -122,6 +120,10 @@ class Uses:
         self._unhook()
         while self._blocks:
             self._blocks.popitem()[1].remove()
+
+    def _warn(self, reason: str) -> None:
+        if self._warns:
+            warnings.warn(f"overlap= has no effect, since {reason}", stacklevel=3)
 
     def _unhook(self) -> None:
         while self._hooks:

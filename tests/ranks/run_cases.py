@@ -3,6 +3,7 @@
 import gc
 import importlib
 import json
+import os
 import sys
 import traceback
 import warnings
@@ -13,6 +14,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 import ascwfbp
+from ascwfbp.commands.doctor.gpu.command import AS_TWO_HOSTS
 from ascwfbp.compat import devices
 from ranks.jobs import Job, cases_of
 
@@ -26,6 +28,8 @@ if launcher.startswith("horovod"):
         importlib.import_module("mpi4py.MPI")  # Lets MPI outlive hvd.shutdown().
     hvd.init()
 torch.set_default_dtype(torch.float64)
+if options.pop("hosts", None) == "apart":  # So that NCCL lets the ranks share a GPU.
+    os.environ.update(AS_TWO_HOSTS, NCCL_HOSTID=f"rank{ascwfbp.rank()}")
 if options.pop("device", None) == "cuda":
     device = devices.device_of_rank(ascwfbp.local_rank())
     devices.select(device)

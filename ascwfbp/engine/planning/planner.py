@@ -274,7 +274,8 @@ class Planner:
             )
             return None
         is_first, self._survey, self._trials = self._survey is None, survey, []
-        if is_first and strategy == "optimal" and self.config.overlap and not survey.reader:
+        was_asked = self.config.overlap and not self.config.is_implicit
+        if is_first and strategy == "optimal" and was_asked and not survey.reader:
             messages.warn_of_no_overlap(survey.candidates)
         self._use(survey.candidates[0])
         self._timer.trace_next(self._plan)

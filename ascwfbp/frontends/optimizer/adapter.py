@@ -18,12 +18,13 @@ from ascwfbp.engine import Config, Engine, Extension, Intent
 from ascwfbp.engine.voting import NEEDS_REDUCED
 from ascwfbp.frontends import join
 from ascwfbp.frontends.averages import Averages
+from ascwfbp.frontends.ddp.wrapper import driver_of
 from ascwfbp.frontends.horovod import Resting
 from ascwfbp.frontends.optimizer.norms import Norms
 from ascwfbp.frontends.optimizer.parameters import Parameters
 from ascwfbp.frontends.repeated_sum import RepeatedSum
 from ascwfbp.frontends.reports import Reports
-from ascwfbp.lanes.world import find_world
+from ascwfbp.lanes.world import World
 from ascwfbp.reducer import Round
 from ascwfbp.safeguards import neighbours
 from ascwfbp.safeguards.beside_ddp import BesideDDP
@@ -51,7 +52,7 @@ class Adapter:
         parameters: Parameters,
         config: Config,
         model: torch.nn.Module | None,
-        process_set: Any,
+        world: Callable[[], World],
     ) -> None:
         self.original, self.config = original, config
         self._wrapper, self._parameters = weakref.ref(wrapper), parameters
@@ -59,7 +60,8 @@ class Adapter:
         self._synchronized = ""  # The last call that made the gradients final, in this step.
         self._saved_grads: dict[torch.Tensor, torch.Tensor | None] | None = None
         self._whole_steps = 0
-        uses = self._uses = None if model is None else Uses(model, registry.modules)
+        warns = not config.is_implicit
+        uses = self._uses = None if model is None else Uses(model, registry.modules, warns)
         self.updater = Updater(type(original), uses, config.shard)
         self.fusing, self.reports = Fusing(), Reports()
         extensions: list[Extension] = [SameData(), self.updater, self.fusing, self.reports]
@@ -67,7 +69,6 @@ class Adapter:
         keys = list(getattr(original, "defaults", ())) or ["lr"]
         replicas = Replicas(parameters.with_frozen, lambda: (parameters.groups, keys))
         self._replicas = replicas
-        world = functools.partial(find_world, process_set)
         self.engine = Engine(parameters, config, world, extensions, replicas)
         self._beside = BesideDDP(self.engine, replicas)
         self._looks = Looks(self.engine, replicas.masters, lambda: parameters.groups)
@@ -83,7 +84,7 @@ class Adapter:
         self.close = weakref.finalize(wrapper, self._close)
         self.close.atexit = False  # The lanes see to that, in the right order with Horovod.
         averages = self._averages = Averages()
-        join.register(wrapper, join.Member(self.engine, original, replicas, self._beside, averages))
+        join.register(wrapper, join.Member(self.engine, replicas, self._beside, averages))
         if not self.engine.sender.is_alone:
             neighbours.listen(self)
             inside = () if model is None else model.modules()
@@ -99,6 +100,11 @@ class Adapter:
         if self._saved_grads is not None:
             return self._undo_dummy_gradients()
         in_parts, result = self.config.splits_update, None
+        if closure is not None and self.config.is_implicit:  # It runs the forward that overlaps.
+            with torch.enable_grad():
+                result = closure()
+            self.step(plain_step, None, extra)
+            return result
         if in_parts and extra:
             raise TypeError("With overlap= or shard=True, step() takes no argument but a closure.")
         if hooked := torch_private.has_step_hooks(self.wrapper):  # They may read `.grad`.
@@ -170,8 +176,20 @@ class Adapter:
         self._saved_grads = {p: torch_private.grad_of(p) for g in groups for p in g["params"]}
 
     def ddp_ran(self, ddp: torch.nn.parallel.DistributedDataParallel) -> None:
-        if self.close.alive and self._beside.ran(ddp):
+        if not self.close.alive:
+            return
+        if (driver := driver_of(ddp)) is not None:
+            driver.offer(self)
+        elif self._beside.ran(ddp):
             self._looks.refresh()
+
+    def step_aside(self, reason: str) -> None:
+        """Leave the gradients to a DDP from now on."""
+        if self.config.shard:
+            raise ValueError(f"shard=True cannot be used with {reason}. Leave one of them out.")
+        if (lanes := self.engine.step_aside()) is not None:
+            lanes.close()
+        self._looks.refresh()
 
     def was_compiled(self, module: torch.nn.Module) -> None:
         if self.close.alive and self._uses is not None:
@@ -214,7 +232,7 @@ class Adapter:
             self.updater.watch_state(wrapper, self.original)
         lost = self.config.overlap and self.engine.settler.whole_was_wanted and sent is None
         self._whole_steps = self._whole_steps + 1 if lost else 0
-        if self._whole_steps == WHOLE_STEPS:
+        if self._whole_steps == WHOLE_STEPS and not self.config.is_implicit:
             warnings.warn(
                 "overlap= has no effect, since the script uses the whole gradient before each "
                 "step. optimizer.report() says where.",

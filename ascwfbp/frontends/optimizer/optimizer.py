@@ -19,6 +19,7 @@ from ascwfbp.frontends import horovod
 from ascwfbp.frontends.broadcast import broadcast_optimizer_state
 from ascwfbp.frontends.optimizer.adapter import Adapter
 from ascwfbp.frontends.optimizer.parameters import Parameters
+from ascwfbp.lanes.world import World, find_world
 from ascwfbp.report import Report
 from ascwfbp.solver import Schedule
 from ascwfbp.updates import check_model, check_scope, refuse_pieces
@@ -104,13 +105,8 @@ class Optimizer(torch.optim.Optimizer):
             check_scope(optimizer, shard)
         if config.op == "adasum":
             return cast(Optimizer, horovod.hand_over(optimizer, pairs, config, process_set))
-        bases: tuple[type, type] = (cls, type(optimizer))
-        self: Optimizer = object.__new__(_combined_class(*bases))
-        # An LR scheduler replaces `step` on the instance, with one that is bound to the original.
-        vars(self).update({key: value for key, value in vars(optimizer).items() if key != "step"})
-        parameters = Parameters(optimizer.param_groups, names, config)
-        self._ascwfbp = Adapter(self, optimizer, parameters, config, overlap, process_set)
-        return self
+        world = functools.partial(find_world, process_set)
+        return wrap(cls, optimizer, names, config, overlap, world)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """`__new__` has taken over the wrapped optimizer's state, so there is nothing to make."""
@@ -189,8 +185,10 @@ class Optimizer(torch.optim.Optimizer):
     step.hooked = True  # type: ignore[attr-defined]
 
     @torch_private.outside_compiler
-    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
-        self._ascwfbp.zero_grad(functools.partial(super().zero_grad, *args, **kwargs))
+    def zero_grad(self, set_to_none: bool | None = None, *args: Any, **kwargs: Any) -> None:
+        """Frameworks look for the argument by its name. Some optimizers do not take it."""
+        given = args if set_to_none is None else (set_to_none, *args)
+        self._ascwfbp.zero_grad(functools.partial(super().zero_grad, *given, **kwargs))
 
     def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         caller = sys._getframe(1)
@@ -219,6 +217,23 @@ class Optimizer(torch.optim.Optimizer):
         self._ascwfbp.updater.before_saving()
         refuse_pieces(self)
         return object.__new__, (type(self._ascwfbp.original),), self.__getstate__()
+
+
+def wrap(
+    ours: type[Optimizer],
+    optimizer: torch.optim.Optimizer,
+    names: dict[torch.Tensor, str],
+    config: Config,
+    model: torch.nn.Module | None,
+    world: Callable[[], World],
+) -> Optimizer:
+    bases: tuple[type, type] = (ours, type(optimizer))
+    wrapper: Optimizer = object.__new__(_combined_class(*bases))
+    # An LR scheduler replaces `step` on the instance, with one that is bound to the original.
+    vars(wrapper).update({key: value for key, value in vars(optimizer).items() if key != "step"})
+    parameters = Parameters(optimizer.param_groups, names, config)
+    wrapper._ascwfbp = Adapter(wrapper, optimizer, parameters, config, model, world)
+    return wrapper
 
 
 @functools.cache

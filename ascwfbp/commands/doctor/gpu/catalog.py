@@ -4,6 +4,7 @@ CHECKS = {
     "collectives": "each collective on two NCCL lanes",
     "tuned": "the default optimizer, through its profile and tuning",
     "backward": 'sync="backward" with torch\'s clipping',
+    "wrapper": "ascwfbp.DistributedDataParallel with no_sync(), through its tuning",
     "uneven": "accumulation, and layers that one rank skips, beside the script's all-reduces",
     "scaler": "16-bit autocast with GradScaler and a fused optimizer",
     "join": "two optimizers, and join() after uneven data",

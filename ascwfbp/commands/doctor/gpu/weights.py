@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -24,6 +25,7 @@ from ascwfbp.commands.doctor.gpu.training import (
 from ascwfbp.commands.doctor.probes import ABSENT, FAILED, OK
 from ascwfbp.compat import devices
 from ascwfbp.compat.versions import OldTorchError
+from ascwfbp.frontends.ddp.wrapper import driver_of
 from ascwfbp.lanes import Lanes
 from ascwfbp.lanes.world import find_world
 from ascwfbp.solver import Schedule, layout
@@ -82,6 +84,24 @@ def backward(job: Job) -> None:
         for loss in job.losses(step):
             loss.backward()
         nn.utils.clip_grad_norm_(job.model.parameters(), 0.1)
+        optimizer.step()
+
+
+def wrapper(job: Job) -> None:
+    model: Any = job.model
+    if not job.alone:
+        model = ascwfbp.DistributedDataParallel(model, timeout=TIMEOUT)
+        if (driver := driver_of(model)) is None:
+            raise RuntimeError("torch's DDP took over")
+        job.closing.callback(driver.close)
+    optimizer = training.adam(model.parameters())
+    for step in range(TUNING_STEPS):
+        optimizer.zero_grad()
+        for part in range(2):
+            with contextlib.nullcontext() if part or job.alone else model.no_sync():
+                for loss in job.losses(2 * step + part, lambda values, _: model(values)):
+                    loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
 
 
@@ -246,6 +266,7 @@ CHECKS: dict[str, Check] = {
     "collectives": collectives,
     "tuned": against_one_process(tuned),
     "backward": against_one_process(backward),
+    "wrapper": against_one_process(wrapper),
     "uneven": against_one_process(uneven),
     "scaler": against_one_process(scaler, tolerance=0.02),
     "join": against_one_process(join),

@@ -1,0 +1,1 @@
+"""`DistributedDataParallel`, with torch's contract and our engine."""
