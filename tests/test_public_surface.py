@@ -14,6 +14,7 @@ from ascwfbp.commands.cli import main
 # Each with its first arguments, in order.
 NAMES = """
 CommunicationError:
+DistributedDataParallel: module args schedule lanes transport interface timeout wire
 MismatchError:
 Optimizer: optimizer named_parameters compression backward_passes_per_step op
     gradient_predivide_factor num_groups groups sparse_as_dense process_set schedule lanes
@@ -85,6 +86,7 @@ no_sync clip_grad_norm_ flush consolidate_state_dict skip_synchronize step zero_
 close
 """
 FLAGS = """
+compare: --steps --rounds --seconds --wire --schedule --lanes --transport --interface --timeout
 plan: --network --run --latency --per-byte --contention --bandwidth --ranks --measured-ranks
     --batch-size --measured-batch-size --lanes --strategy --overlap --shard --json --plot --output
 layout: --real-weights --devices --per-node --memory --pipeline --split-batch --performance
@@ -125,7 +127,7 @@ def test_the_optimizer_keeps_its_members():
 def test_the_top_of_the_package_has_the_public_names_and_nothing_else():
     assert set(dir(ascwfbp)) == {name for name in rows(NAMES) if "." not in name}
     loose = [found.name for found in pkgutil.iter_modules(ascwfbp.__path__) if not found.ispkg]
-    assert loose == ["__main__"]
+    assert loose == ["__main__", "run"]
 
 
 @pytest.mark.parametrize(("command", "flags"), rows(FLAGS).items(), ids=list(rows(FLAGS)))

@@ -1,0 +1,1 @@
+"""The frameworks' classes on our engine. Only a framework's own module imports it."""
