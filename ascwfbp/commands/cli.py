@@ -13,6 +13,7 @@ from ascwfbp.commands.processes import CommandError
 from ascwfbp.compat.versions import OldTorchError
 
 COMMANDS = {
+    "compare": "time some steps of your own DDP job on torch's DDP and on ascwfbp",
     "plan": "plan a schedule for a model's layers and a network, and compare the strategies",
     "layout": "choose how to split a model's layers over many devices",
     "show": "say what a file of layers, all-reduce times or a schedule holds",

@@ -1,0 +1,1 @@
+"""`ascwfbp compare`: is it worth it for my job?"""

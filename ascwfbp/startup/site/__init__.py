@@ -1,0 +1,1 @@
+"""A folder for PYTHONPATH, which holds nothing that could hide a module of the script's."""
