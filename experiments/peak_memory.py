@@ -63,11 +63,11 @@ def trial(peer: str, layers: int) -> float:
     return peak
 
 
-def benchmark_row(model: str, rounds: int) -> dict[str, str]:
+def benchmark_row(model: str, peers: list[str], rounds: int) -> dict[str, str]:
     def measure(peer: str) -> list[float]:
         return list(launch("memory", 2, {"model": model, "peer": peer}))
 
-    peaks = interleave(("ddp", "ours", "ours-overlap"), measure, rounds)
+    peaks = interleave(peers, measure, rounds)
     row = {"Model": MODELS[model].title}
     for at, (unit, digits) in enumerate([("MiB", 0), ("above the imports", 2)]):
         for peer, some in peaks.items():
@@ -80,9 +80,13 @@ def main() -> None:
     parser.add_argument("--layers", type=int, choices=range(1, 1000), default=48, metavar="N")
     parser.add_argument("--rounds", type=int, choices=range(1, 1000), default=5, metavar="N")
     parser.add_argument("--models", nargs="+", choices=HUGGING_FACE_MODELS)
+    usual = ["ddp", "ours", "ours-overlap"]
+    parser.add_argument(
+        "--peers", nargs="+", choices=BENCHMARK_PEERS, default=usual, metavar="PEER"
+    )
     args = parser.parse_args()
     if args.models:
-        print(table([benchmark_row(model, args.rounds) for model in args.models]))
+        print(table([benchmark_row(model, args.peers, args.rounds) for model in args.models]))
         return
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     peaks = interleave(PEERS, lambda peer: trial(peer, args.layers), args.rounds)

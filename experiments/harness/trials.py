@@ -8,6 +8,7 @@ from experiments.workloads.catalog import PAPER_MODELS
 
 HOROVOD_FUSION_MIB = 128.0
 DDP_FIRST_BUCKET_MIB, DDP_BUCKET_MIB = 1.0, 25.0
+FRAMEWORKS = ("trainer", "accelerate", "lightning")
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,11 @@ class Peer:
     shard: bool = False
     horovod: str | None = None  # "resting" or "polling", to run after hvd.init().
     wire: str = "exact"  # For DDP, "fp16" is its hook.
+    door: str = ""  # "wrapper", or the framework whose loop trains.
+
+    @property
+    def has_framework(self) -> bool:
+        return self.door in FRAMEWORKS
 
 
 PEERS = {
@@ -30,6 +36,8 @@ PEERS = {
     "ddp": Peer("Default DDP", "ddp"),
     "best-ddp": Peer("Best DDP", "ddp"),
     "best-ddp-fp16": Peer("Best DDP, fp16 hook", "ddp", wire="fp16"),
+    "trainer": Peer("Stock Trainer", "ddp", door="trainer"),
+    **{f"best-{name}": Peer(f"{name.title()}, tuned", "ddp", door=name) for name in FRAMEWORKS},
     "fsdp2": Peer("FSDP2", "fsdp2"),
     "zero": Peer("ZeroRedundancyOptimizer", "zero"),
     "ours-wfbp": Peer("WFBP", schedule="wfbp"),
@@ -49,6 +57,8 @@ PEERS = {
     },
     "ours-horovod": Peer("ascwfbp after hvd.init()", horovod="resting"),
     "ours-polling": Peer("ascwfbp, Horovod polling", horovod="polling"),
+    "ours-wrapper": Peer("ascwfbp's wrapper", door="wrapper"),
+    **{f"ours-{name}": Peer(f"Our {name.title()}", overlap=True, door=name) for name in FRAMEWORKS},
     "alone": Peer("No communication", "none"),
 }
 

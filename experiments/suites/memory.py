@@ -9,7 +9,7 @@ from experiments.harness.rank import timing
 from experiments.harness.rank.jobs import build_job, keep_freed_memory
 from experiments.harness.rank.peers import distribute
 from experiments.harness.rank.training import tune
-from experiments.harness.trials import Settings, Trial
+from experiments.harness.trials import PEERS, Settings, Trial
 
 IMPORTS = "scipy.optimize", "torch._dynamo", "ascwfbp.frontends.optimizer.optimizer"
 SETTLED_STEPS = 4
@@ -18,7 +18,8 @@ SETTLED_STEPS = 4
 def main(model: str, peer: str) -> tuple[float, float]:
     """The larger of the ranks' peaks: in MiB, and above that of the imports in model sizes."""
     rank, _ = timing.join()
-    for module in IMPORTS:
+    frameworks = ["experiments.harness.rank.frameworks"] * PEERS[peer].has_framework
+    for module in (*IMPORTS, *frameworks):
         importlib.import_module(module)
     job = build_job(model, rank, Settings())
     size, built = sum(p.nbytes for p in job.model.parameters()), peak_bytes()

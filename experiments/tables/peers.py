@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
-from experiments.harness.trials import PEERS
+from experiments.harness.trials import FRAMEWORKS, PEERS
 from experiments.tables.comparison import RIVALS, Comparison, speedup
 from experiments.tables.markdown import Row, milliseconds, number, span, table
 from experiments.workloads.catalog import HEADLINE_MODELS, LANGUAGE_MODELS
@@ -101,6 +101,21 @@ def choices(cells: Cells) -> str:
                 row[title] = f"{transfers} on {lanes}{coded}{again}"
         rows += [row] * (row != label(cell))
     return f"The sweeps' winners, and our transfers on so many lanes:\n\n{table(rows)}" * bool(rows)
+
+
+def doors(cells: Cells) -> list[str]:
+    pairs = [("ours-wrapper", "best-ddp"), ("ours-trainer", "trainer")]
+    pairs += [(f"ours-{name}", f"best-{name}") for name in FRAMEWORKS]
+
+    def ratios(some: Cells) -> Row:
+        return {
+            f"{PEERS[ours].title} over {PEERS[rival].title}": speedup(some, ours, [rival])
+            for ours, rival in pairs
+        }
+
+    rows = [{**label(cell), **ratios([cell])} for cell in cells]
+    rows += [{**title, **ratios(some)} for title, some in _means(cells)]
+    return [times(cells), f"Speed-ups:\n\n{table(rows)}", choices(cells)]
 
 
 def against_peers(cells: Cells) -> list[str]:

@@ -20,13 +20,13 @@ from experiments.tables.peers import Cells
 T = TypeVar("T")
 COLOURS = {
     "horovod": ("#e6550d", "#fd8d3c", "#fdbe85"),
-    "ddp": ("#a1d99b", "#31a354", "#006d2c"),
+    "ddp": ("#a1d99b", "#31a354", "#006d2c", "#c7e9c0", "#74c476", "#41ab5d", "#00441b"),
     "fsdp2": ("#8c6d31",),
     "zero": ("#bd9e39",),
     "ascwfbp": (
         *("#d62728", "#e377c2", "#f7b6d2", "#9467bd", "#2ca02c", "#bcbd22", "#ff7f0e"),
         *("#1f77b4", "#9ecae1", "#08306b", "#17becf", "#ce6dbd", "#7b4173", "#ad494a", "#393b79"),
-        *("#6b6ecf", "#9c9ede"),
+        *("#6b6ecf", "#9c9ede", "#5254a3", "#a55194", "#de9ed6", "#843c39"),
     ),
     "none": ("#969696",),
 }

@@ -14,7 +14,7 @@ from experiments.suites.optimizer.catalog import EXPERIMENTS
 from experiments.suites.optimizer.results import Results
 from experiments.tables import markdown, studies
 from experiments.tables.comparison import Comparison, comparisons, loss_curves, loss_difference
-from experiments.tables.peers import against_peers, label
+from experiments.tables.peers import against_peers, doors, label
 from experiments.workloads.catalog import PAPER_MODELS
 
 if TYPE_CHECKING:
@@ -48,6 +48,7 @@ def _section(results: Results, name: str) -> str:
         "contention": (studies.contention, plots.contention),
         "paper": (studies.paper, plots.paper),
         "networks": (studies.networks, plots.steps),
+        "doors": (doors, plots.steps),
         "ablations": (studies.ablations, plots.steps),
         "scaling": (studies.scaling, plots.scaling),
         "memory": (studies.memory, plots.memory),

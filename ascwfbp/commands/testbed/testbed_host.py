@@ -38,10 +38,18 @@ def _skip_options(arguments: list[str]) -> list[str]:
     return arguments
 
 
+def torchruns_variables() -> dict[str, str]:
+    """Under `horovodrun --gloo`, those that a script for torchrun reads."""
+    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    found = {name: os.environ.get(f"HOROVOD_{name.replace('WORLD_', '')}") for name in names}
+    return {name: value for name, value in found.items() if value is not None}
+
+
 def run_rank(failures: str, path: str, command: list[str]) -> int:
     """Run the command and note a failure, whose status `horovodrun --gloo` would turn into 1."""
+    environment = {**os.environ, **torchruns_variables(), "PATH": path}
     try:
-        child = subprocess.Popen(command, env={**os.environ, "PATH": path}, start_new_session=True)
+        child = subprocess.Popen(command, env=environment, start_new_session=True)
         _forward_termination(child.pid)
         status = shell_status(child.wait())
     except OSError as error:

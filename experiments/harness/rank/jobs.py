@@ -36,18 +36,30 @@ class Job:
     optimizer: Any = None  # A peer sets this, and may replace the model.
     on_horovod: bool = False
     favourite: Any = None  # The planner's, with its forecast from before the race.
+    loop: Callable[..., object] | None = None  # A framework's, which each call takes a step on.
+
+    @property
+    def planner(self) -> Any:
+        """What has our schedule, if the peer is ours."""
+        return self.model if hasattr(self.model, "tuning") else self.optimizer
 
     def forward(self) -> torch.Tensor:
         self.optimizer.zero_grad()
         loss: torch.Tensor = self.model(*self.batches[self.steps % len(self.batches)])
+        return self.note(loss)
+
+    def note(self, loss: torch.Tensor) -> torch.Tensor:
         self.steps += 1
         if len(self.losses) < KEPT_LOSSES:
             self.losses.append(loss.detach())
         return loss
 
     def step(self) -> None:
-        self.forward().backward()
-        self.update()
+        if self.loop is not None:
+            self.loop()
+        else:
+            self.forward().backward()
+            self.update()
 
     def update(self) -> None:
         by_hand = self.on_horovod and self.max_norm is not None

@@ -26,6 +26,14 @@ _DDP_ARGUMENTS = inspect.signature(DistributedDataParallel).parameters
 def distribute(job: Job, trial: Trial, settings: Settings) -> None:
     """Give the job its optimizer, under the trial's peer."""
     peer, model = PEERS[trial.peer], job.model
+    if peer.has_framework:
+        from experiments.harness.rank import frameworks
+
+        is_ours, is_tuned = peer.library == "ascwfbp", trial.bucket_mib is not None
+        options = _ddp_options(trial, settings) if is_tuned else {}
+        return frameworks.begin(job, peer.door, is_ours, options, settings.device)
+    if peer.door:
+        job.model = ascwfbp.DistributedDataParallel(model, timeout=TIMEOUT_SECONDS)
     if peer.library in ("ddp", "zero"):
         job.model = DistributedDataParallel(model, **_ddp_options(trial, settings))
         if peer.wire == "fp16":
@@ -46,7 +54,7 @@ def distribute(job: Job, trial: Trial, settings: Settings) -> None:
 
         job.optimizer = hvd.DistributedOptimizer(job.optimizer, model.named_parameters())
         job.on_horovod = True
-    elif peer.library == "ascwfbp":
+    elif peer.library == "ascwfbp" and not peer.door:
         modes: dict[str, Any] = {"overlap": model} if peer.overlap else {}
         modes |= {"shard": True} if peer.shard else {}
         job.optimizer = ascwfbp.Optimizer(

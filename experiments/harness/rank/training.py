@@ -15,7 +15,7 @@ import torch
 import torch._dynamo  # Every optimizer imports it, which must not count as some peer's set-up.
 import torch.distributed as dist
 
-import ascwfbp.frontends.optimizer.optimizer  # noqa: F401
+import ascwfbp.frontends.optimizer.optimizer
 from ascwfbp.compat.grad_attribute import lifted
 from experiments.harness.rank.horovod_session import HorovodSessions, horovod_running
 from experiments.harness.rank.jobs import Job, build_job, clock
@@ -58,8 +58,10 @@ class Trainer:
 
     def _end(self, key: Trial) -> None:
         job = self._jobs.pop(key)
-        if PEERS[key.peer].library == "ascwfbp":
-            with job.threads.awake():
+        with job.threads.awake():
+            if job.loop is not None:
+                job.loop(ends=True)
+            if isinstance(job.optimizer, ascwfbp.Optimizer):
                 job.optimizer.close()
 
     def _continue(self, trial: Trial) -> Outcome:
@@ -101,8 +103,8 @@ def tune(job: Job, peer: str) -> None:
         if job.steps == MOST_TUNING_STEPS:
             raise RuntimeError(f"{peer} has not settled after {job.steps} steps")
         job.step()
-        if job.favourite is None and job.optimizer.schedule.step_seconds:
-            job.favourite = job.optimizer.schedule
+        if job.favourite is None and job.planner.schedule.step_seconds:
+            job.favourite = job.planner.schedule
 
 
 def _job_key(trial: Trial) -> Trial:
@@ -110,7 +112,7 @@ def _job_key(trial: Trial) -> Trial:
 
 
 def _is_tuning(job: Job) -> bool:
-    return getattr(job.optimizer, "tuning", False)
+    return getattr(job.planner, "tuning", False)
 
 
 def _finish(job: Job, trial: Trial) -> None:
@@ -123,7 +125,7 @@ def _time(job: Job, trial: Trial, barrier: Barrier) -> Outcome:
     tuning = False
     barrier()
     with contextlib.nullcontext() if PEERS[trial.peer].library == "ascwfbp" else lifted():
-        if PEERS[trial.peer].overlap:
+        if PEERS[trial.peer].overlap or PEERS[trial.peer].has_framework:
             job.step()
         began, cpu_began = clock(), time.process_time()
         for _ in range(trial.steps):
@@ -143,7 +145,7 @@ def _time(job: Job, trial: Trial, barrier: Barrier) -> Outcome:
         tuning=tuning,
         losses=[loss.item() for loss in job.losses],
     )
-    if (schedule := getattr(job.optimizer, "schedule", None)) is None:
+    if (schedule := getattr(job.planner, "schedule", None)) is None:
         return outcome
     return replace(
         outcome,

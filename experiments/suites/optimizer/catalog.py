@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ascwfbp.commands.testbed.network import LOOPBACK
 from experiments.harness.links import BALANCED
+from experiments.harness.trials import FRAMEWORKS
 from experiments.workloads.catalog import (
     HEADLINE_MODELS,
     HUGGING_FACE_MODELS,
@@ -101,6 +102,16 @@ EXPERIMENTS = {
         tuple(HUGGING_FACE_MODELS),
         ("horovod-gloo", "best-ddp", "ours", "ours-overlap"),
         links=("twice", BALANCED, "half", LOOPBACK),
+        simulated_links=(),
+    ),
+    "doors": Experiment(
+        "The wrapper and the frameworks",
+        tuple(HEADLINE_MODELS),
+        (
+            *("best-ddp", "ours-wrapper", "trainer"),
+            *(f"{side}-{name}" for name in FRAMEWORKS for side in ("best", "ours")),
+        ),
+        links=("twice", LOOPBACK),
         simulated_links=(),
     ),
     "wire": Experiment(

@@ -118,7 +118,7 @@ class Runner:
             elif peer.startswith("best-ddp"):
                 trial = replace(trial, bucket_mib=bucket_mib, batched_copy=True)
                 trial = trial if settings.ddp_bucket_mib else self._sweep(cell, trial, wanted)
-            elif peer == "zero":
+            elif peer == "zero" or peer.startswith("best-"):
                 ddp = trials.get("best-ddp", replace(trial, bucket_mib=bucket_mib))
                 trial = replace(ddp, peer=peer)
             elif PEERS[peer].overlap and not settings.steps:

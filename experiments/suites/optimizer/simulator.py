@@ -17,7 +17,7 @@ DDP_LANES = 2  # Gloo's worker threads.
 MODELLED_PEERS = [
     name
     for name, peer in PEERS.items()
-    if peer.library in ("ascwfbp", "ddp", "none") and not (peer.horovod or peer.shard)
+    if peer.library in ("ascwfbp", "ddp", "none") and not (peer.horovod or peer.shard or peer.door)
 ]
 
 
