@@ -18,6 +18,7 @@ from ascwfbp.compat import devices, horovod_support, torch_private
 from ascwfbp.engine import Engine
 from ascwfbp.frontends import catching_up
 from ascwfbp.frontends.averages import Averages, refuse_stale
+from ascwfbp.frontends.ddp import wrapper
 from ascwfbp.lanes.world import rank
 from ascwfbp.safeguards import neighbours
 from ascwfbp.safeguards.beside_ddp import BesideDDP
@@ -50,6 +51,7 @@ def join() -> int:
     gc.collect()  # A dropped optimizer must be gone on every rank, or on none.
     for member in list(_live.values()):
         member.beside.refuse_join()
+    _refuse_wrappers()
     live = [pair for pair in list(_live.items()) if not pair[1].engine.sender.closed]
     # The other ranks may step their optimizers in any order, so each is served by a thread.
     # Connecting is not: it must happen in one order.
@@ -68,6 +70,17 @@ def register(optimizer: Optimizer, member: Member) -> None:
     _help_torch()
     if (hvd := horovod_support.loaded()) is not None:
         hvd.join = _horovod_join
+
+
+def _refuse_wrappers() -> None:
+    """Their forwards may wait for every rank too. One beside another model's optimizer is left."""
+    models = [model for alive in wrapper.DistributedDataParallel.built if (model := alive())]
+    for driver in filter(None, map(wrapper.driver_of, models)):
+        if driver.lanes is not None and (driver.optimizers or not _live):
+            raise RuntimeError(
+                "The model is in ascwfbp.DistributedDataParallel, for which join() cannot stand "
+                "in. Leave it out, and put the loop inside `with model.join():`."
+            )
 
 
 def _horovod_join(device: int = -1) -> int:

@@ -21,7 +21,8 @@ SILENCE_SECONDS = 1.0
 LEFT = "left"
 UNEVEN_DATA = (
     "If a rank skipped a step for its own loss, decide from the gradients' norm, which all ranks "
-    "share. If instead ranks have different numbers of batches, end the loop with ascwfbp.join()."
+    "share. If instead ranks have different numbers of batches, end the loop with ascwfbp.join(), "
+    "or for a model in DistributedDataParallel put it inside `with model.join():`."
 )
 
 

@@ -49,8 +49,8 @@ class BesideDDP:
         self._refuse(outside, dist.get_world_size(ddp.process_group))
         if takes_over := not self._sender.is_alone:
             warnings.warn(
-                f"{IN_DDP}, which averages the gradients. So ascwfbp gains nothing. Use one of "
-                "the two.",
+                f"{IN_DDP}, which averages the gradients. So ascwfbp gains nothing. Put "
+                "ascwfbp.DistributedDataParallel in its place, or use ascwfbp.integrations.",
                 stacklevel=2,
             )
             self.lanes = self._engine.step_aside()

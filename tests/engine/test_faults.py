@@ -18,7 +18,7 @@ def errors_in(folder):
     return {int(p.name.split(".")[1]): json.loads(p.read_text()) for p in folder.glob("error.*")}
 
 
-def without_launcher(folder, fault, victim, *mode):
+def without_launcher(folder, fault, victim, *mode, script=SCRIPT):
     """Three ranks that nobody ends for them. Returns each survivor's status and output."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -30,7 +30,7 @@ def without_launcher(folder, fault, victim, *mode):
     }
     processes = [
         subprocess.Popen(
-            [*python(), SCRIPT, "none", fault, str(victim), "gloo", *mode],
+            [*python(), script, "none", fault, str(victim), "gloo", *mode],
             cwd=folder,
             env={**shared, "RANK": str(rank)},
             stderr=subprocess.PIPE,
@@ -86,6 +86,22 @@ def test_a_fault_in_a_split_update(tmp_path, fault, victim, mode, message):
         assert re.match(f"CommunicationError: Step 5, .*{message}", errors_in(tmp_path)[rank]), (
             output
         )
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("killed", "No word from rank 2:"),
+        ("frozen", "timeout=3 s. No word from rank 2:"),
+        ("raises", "Rank 2 raised KeyError: 'bad batch'"),
+        ("finishes", r"Training has ended on rank 2\..*model\.join"),
+    ],
+)
+def test_a_fault_under_the_wrapper(tmp_path, fault, message):
+    script = RANKS / "faulty_wrapper.py"
+    for status, output in without_launcher(tmp_path, fault, 2, script=script).values():
+        assert status == 1 and re.search(f"CommunicationError: .*{message}", output), output
+        assert "Took step 4." in output and "Took step 5." not in output, output
 
 
 def test_a_rank_that_dies_while_a_lane_opens_is_named_at_once(tmp_path):

@@ -559,6 +559,16 @@ def overlapping(job, optimizer, model):
 
 
 @case
+def the_optimizers_join_is_refused(job):
+    inner = layers()
+    model, optimizer = unpinned(inner), sgd(inner.parameters())
+    for wrap in (lambda: optimizer, lambda: overlapping(job, optimizer, inner)):
+        train(model, wrap(), steps=range(2))
+        with pytest.raises(RuntimeError, match=r"inside `with model\.join"):
+            ascwfbp.join()
+
+
+@case
 def join_may_throw_instead(job):
     model = ours(with_norms())
     with (

@@ -17,6 +17,7 @@ from ascwfbp.base.deadlines import poll
 from ascwfbp.compat import devices
 from ascwfbp.engine.launch_order import LaunchOrder
 from ascwfbp.engine.planning import drift
+from ascwfbp.integrations.door import Door
 from ascwfbp.lanes import Lanes, nccl, nccl_settings
 from ascwfbp.lanes.world import find_world
 from ascwfbp.reducer.packer import Packer
@@ -98,6 +99,70 @@ def two_optimizers_reached_in_different_orders_then_join(job):
         ascwfbp.join()
     model.zero_grad()
     return model
+
+
+def wrapped(model, **options):
+    if not dist.is_initialized():
+        dist.init_process_group("nccl")
+    return ascwfbp.DistributedDataParallel(model, [torch.cuda.current_device()], **options)
+
+
+class Skipping(nn.Module):
+    """It has a buffer that each rank changes in its own way."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = layers()
+        self.register_buffer("seen", torch.zeros(2))
+
+    def forward(self, rank, step):
+        self.seen += rank + 1
+        return skipping(self.layers, rank, step)
+
+
+def under_the_wrapper(has_door):
+    @case
+    def compare(job):
+        """Rank 0 runs out of data first."""
+        inner, reference = Skipping(), Skipping()
+        options = {} if has_door else {"schedule": one_by_one(sgd(inner.parameters()), inner)}
+        model, optimizer = wrapped(inner, **options), sgd(inner.parameters())
+        if has_door:
+            plan = deferred(one_by_one(optimizer, inner), halves=True)
+            (optimizer,) = Door(schedule=plan).take(model, [optimizer])
+        plain = sgd(reference.parameters())
+
+        def take(step, module, optimizer, shares):
+            optimizer.zero_grad()
+            for rank, share in shares.items():
+                (module(rank, step) * share).backward()
+            nn.utils.clip_grad_norm_(module.parameters(), 0.1)
+            optimizer.step()
+
+        for step in range(7):
+            take(step, reference, plain, dict.fromkeys([0, 1] if step < 5 else [1], 0.5))
+        for step in STEPS:
+            take(step, model, optimizer, {job.rank: 1})
+            scripts_all_reduce(job, torch.ones(1))
+        assert inner.seen.tolist() == [5 + job.rank] * 2 and model.schedule.overlaps == has_door
+        with model.join():
+            for step in range(5, 5 + 2 * job.rank):
+                take(step, model, optimizer, {job.rank: 1})
+        assert_same(inner.layers, reference.layers, gradients=False)
+
+    return compare
+
+
+the_wrapper_with_buffers_skipped_layers_and_join = under_the_wrapper(False)
+and_as_a_framework_uses_it = under_the_wrapper(True)
+
+
+@case
+def the_wrapper_stops_the_host_once(job):
+    model = wrapped(layers())
+    counts = stops_in_each_step(job, model, sgd(model.parameters()), 40, clips=True)
+    assert counts[-9:] == [["transfers"]] * 9, counts
 
 
 @case

@@ -4,8 +4,8 @@ import contextlib
 
 import pytest
 import torch
-from launching import launches, under
-from ranks import on_gpu
+from launching import launches, only, under
+from ranks import ddp, frameworks, on_gpu
 from ranks.jobs import cases_of, layers, one_by_one, sgd
 
 from ascwfbp.commands.cli import main
@@ -30,6 +30,26 @@ launched = launches(
 @pytest.mark.parametrize("case", cases_of(on_gpu))
 def test_two_ranks_on_one_gpu(launched, case):
     launched.check(case)
+
+
+wrapper = launches("ddp", under("torchrun", 2, "device=cuda", "hosts=apart"))
+OFFLINE = [name for name in cases_of(frameworks) if "pretrained" not in name]
+integrations = launches(
+    "frameworks",
+    pytest.param(*under("torchrun", 2, "hosts=apart", only(*OFFLINE)).values, id="nccl"),
+)
+
+
+@needs_gpu
+@pytest.mark.parametrize("case", cases_of(ddp))
+def test_the_wrapper_over_nccl(wrapper, case):
+    wrapper.check(case)
+
+
+@needs_gpu
+@pytest.mark.parametrize("case", OFFLINE)
+def test_the_frameworks_over_nccl(integrations, case):
+    integrations.check(case)
 
 
 @pytest.mark.parametrize(
