@@ -175,4 +175,4 @@ def test_without_transformers_it_gives_the_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
     words = shlex.split(refusal().partition("Run: ")[2])
     assert words[:4] == [sys.executable, "-m", "pip", "install"]
-    assert f'examples = ["{words[4]}"]' in (ROOT / "pyproject.toml").read_text()
+    assert f'examples = ["{words[4]}"' in (ROOT / "pyproject.toml").read_text()

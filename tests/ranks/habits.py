@@ -236,7 +236,8 @@ def so_is_one_that_is_made_in_the_buffers(job):
         kept = first.grad if change is kept_and_halved else None
         nn.utils.clip_grad_norm_(model.parameters(), limit)
         buffers = optimizer._ascwfbp.engine.sender.reducer.buffers
-        assert buffers.holds(grad_of(first)) == (kept is None)
+        blocks = [block.untyped_storage() for block in buffers._blocks.values()]
+        assert (grad_of(first).untyped_storage() in blocks) == (kept is None)
         with pytest.raises(ascwfbp.MismatchError, match=r"script changed .*synchronize\(\)"):
             if job.rank == 0:
                 loss(model, job.rank, 5).backward()
