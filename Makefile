@@ -5,9 +5,9 @@ BIN := .venv/bin
 WORKERS ?= 2
 PYTEST_OPTIONS := -q --numprocesses $(WORKERS) --dist loadfile --durations 15
 PYTEST := $(BIN)/pytest $(PYTEST_OPTIONS)
-CONTRACT := frontends/test_contract frontends/test_options engine/test_training engine/test_tuning \
-	updates/test_split_updates reducer/test_rows lanes/test_subsets compat/test_torch_private \
-	compat/test_versions
+CONTRACT := frontends/test_contract frontends/test_options frontends/test_ddp startup/test_run \
+	engine/test_training engine/test_tuning updates/test_split_updates reducer/test_rows \
+	lanes/test_subsets compat/test_torch_private compat/test_versions
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: demo test test-all test-versions lint bench soak horovod

@@ -55,7 +55,7 @@ class WithoutReducer(TorchDDP):
         obstacles = {
             "mixed_precision=": self.mixed_precision is not None,
             "delay_all_reduce_named_params=": self._delay_all_reduce_params,
-            "torch's Python reducer": self._use_python_reducer,
+            "torch's Python reducer": "python_reducer" in str(torch._dynamo.config.optimize_ddp),
             "an optimizer inside backward": self._steps_in_backward(),
             "a model that is split over a device mesh": any(
                 hasattr(p, "_st_info") or hasattr(p, "device_mesh") for p in parameters
