@@ -10,6 +10,8 @@ from ascwfbp import startup
 from ascwfbp.base.checks import escaped
 from ascwfbp.startup.flags import add_flags, options_of
 
+EXAMPLE = "`torchrun --nproc-per-node 2 -m ascwfbp.run train.py`"
+
 
 def main() -> None:
     parser = argparse.ArgumentParser(
@@ -24,9 +26,10 @@ def main() -> None:
     args = parser.parse_args()
     script = args.script[args.script[:1] == ["--"] :]
     if not (args.module or script):
-        parser.error("give a script, as in `torchrun --nproc-per-node 2 -m ascwfbp.run train.py`")
+        parser.error(f"give a script, as in {EXAMPLE}")
     if not args.module and not os.path.exists(script[0]):
-        parser.error(escaped(f"{script[0]} was not found. For a module, give -m and its name"))
+        fix = f"For a module, give -m and its name. A launcher comes first, as in {EXAMPLE}"
+        parser.error(escaped(f"{script[0]} was not found. {fix}"))
     if sys.flags.ignore_environment or sys.flags.no_site:
         parser.error("under -E, -I or -S the script would run on torch's DDP. Leave that flag out")
     if "probe" in startup.request():

@@ -14,6 +14,7 @@ NO_PROFILE = (
     "A report needs the profile, which a job with several ranks takes in its first 8 steps, "
     "unless it is given a saved schedule."
 )
+ALONE = "There is no report, as a job of one rank sends nothing. Ask only if ascwfbp.size() > 1."
 _numbers = itertools.count()
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import accelerate
 import torch
 
+from ascwfbp.base.errors import MismatchError
 from ascwfbp.compat.grad_attribute import unwatched
 from ascwfbp.frontends.ddp.driver import held_by
 from ascwfbp.frontends.ddp.wrapper import DistributedDataParallel
@@ -70,7 +71,12 @@ class Accelerator(WithPlan, accelerate.Accelerator):  # type: ignore[misc]
             return super().clip_grad_value_(*args, **kwargs)
 
     def save_state(self, *args: Any, **kwargs: Any) -> Any:
-        self._ascwfbp.consolidate()
+        try:
+            self._ascwfbp.consolidate()
+        except MismatchError as error:
+            raise MismatchError(
+                f"With shard=True, every rank calls save_state(). {error}"
+            ) from None
         return super().save_state(*args, **kwargs)
 
     def _pair(self) -> None:

@@ -17,9 +17,8 @@ from ascwfbp.compat import launchers
 from ascwfbp.engine import Config
 from ascwfbp.frontends.ddp.driver import Driver, held_by
 from ascwfbp.frontends.ddp.options import OPTIONS, read_options
-from ascwfbp.frontends.ddp.wrapper import DistributedDataParallel, driver_of
+from ascwfbp.frontends.ddp.wrapper import DistributedDataParallel, driver_of, in_use
 from ascwfbp.frontends.optimizer.optimizer import Optimizer, wrap
-from ascwfbp.frontends.reports import NO_PROFILE
 from ascwfbp.lanes import nccl_settings
 from ascwfbp.report import Report
 from ascwfbp.solver import Schedule
@@ -133,24 +132,28 @@ class Door:
 
 
 class WithPlan:
-    """The wrapper's members, for a class that has a door. Of several models, the last's."""
+    """The wrapper's members, for a class that has a door. Of several that train, the last's."""
 
     _ascwfbp: Door
 
     @property
     def schedule(self) -> Schedule | None:
         """The schedule in force. Its `step_seconds` is None until the profile has been taken."""
-        return next((model.schedule for model in reversed(self._ascwfbp.models)), None)
+        return next((model.schedule for model in reversed(in_use(self._ascwfbp.models))), None)
 
     @property
     def tuning(self) -> bool:
         """Whether the job is still profiling, or timing candidates for its schedule."""
-        return any(model.tuning for model in self._ascwfbp.models)
+        return any(model.tuning for model in in_use(self._ascwfbp.models))
 
     def report(self) -> Report:
         """Where the time of a step goes, and what would help. Any rank may call it alone."""
-        if not (models := self._ascwfbp.models):
-            raise RuntimeError(NO_PROFILE)
+        if not (models := in_use(self._ascwfbp.models)):
+            raise RuntimeError(
+                "There is no report, since this process has trained no model with other ranks. "
+                "Ask after training, and only if ascwfbp.size() > 1. Of ranks that were spawned, "
+                "ask in one, or set ASCWFBP_REPORT."
+            )
         return models[-1].report()
 
 

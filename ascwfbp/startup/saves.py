@@ -27,7 +27,12 @@ SAVERS = {
     "lightning.pytorch.trainer.trainer": ("Trainer.save_checkpoint",),
     "pytorch_lightning.trainer.trainer": ("Trainer.save_checkpoint",),
     "torch.distributed.checkpoint.state_dict_saver": ("save", "async_save"),
+    "torch.jit": ("save", "ScriptModule.save", "RecursiveScriptModule.save"),
+    "torch.export": ("save",),
+    "torch.onnx": ("export",),
+    "torch.package": ("PackageExporter.__init__",),
     "safetensors.torch": ("save_file",),
+    "safetensors.numpy": ("save_file",),
 }
 DELETIONS = ("os.truncate", "os.remove", "shutil.rmtree")
 CACHES = ("~/.cache", "~/.triton", "$XDG_CACHE_HOME", "$HF_HOME", "$TORCHINDUCTOR_CACHE_DIR")
@@ -73,6 +78,8 @@ class Guard:
             if args[2] & (os.O_WRONLY | os.O_RDWR) and (path := self._path(args[0])):
                 if args[2] & os.O_TRUNC:
                     self._protect(path, "overwrite")
+                elif not args[2] & (os.O_APPEND | os.O_EXCL):
+                    self._protect(path, "open, in a mode that allows changes,")
                 self._note(path)
         elif event == "os.rename":
             self._protect(self._path(args[0]), "move")

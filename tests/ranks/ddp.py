@@ -558,6 +558,15 @@ def overlapping(job, optimizer, model):
     return job.wrap(optimizer, model)
 
 
+@like_ddp
+def a_copy_may_join_with_no_batch_at_all(wrap):
+    model = copy.deepcopy(wrap(layers()))
+    with model.join():
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        train(model, optimizer, steps=range(2 * RANK()))
+    return model.state_dict()
+
+
 @case
 def the_optimizers_join_is_refused(job):
     inner = layers()

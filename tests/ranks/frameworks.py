@@ -403,6 +403,27 @@ def accelerate_with_two_optimizers_for_one_model(job):
 
 @case
 @as_a_script_would()
+def accelerate_speaks_of_the_student_and_not_its_teacher(job):
+    afresh()
+    accelerator, student = Accelerator(cpu=not ON_GPU, schedule="wfbp"), Recipe().model()
+    with pytest.raises(RuntimeError, match="has trained no model"):
+        accelerator.report()
+    student, teacher, optimizer, loader = accelerator.prepare(
+        student, Recipe().model(), adam(student), DataLoader(texts(12), ROWS)
+    )
+    assert accelerator.tuning
+    for inputs in loader:
+        with torch.no_grad():
+            teacher(**inputs)
+        accelerator.backward(student(**inputs).loss)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert accelerator.schedule == student.schedule is not None and teacher.schedule is None
+    assert str(accelerator.report()) and accelerator.tuning == student.tuning
+
+
+@case
+@as_a_script_would()
 def accelerate_with_a_communication_hook(job):
     hook = functools.partial(
         accelerate.DistributedDataParallelKwargs, comm_hook=accelerate.DDPCommunicationHookType.FP16

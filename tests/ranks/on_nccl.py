@@ -159,6 +159,20 @@ and_as_a_framework_uses_it = under_the_wrapper(True)
 
 
 @case
+def groups_leave_during_backward_beside_a_wrapper_that_only_evaluates(job):
+    inner, launches, during = layers(), sys.modules["sim_nccl"].launches, []
+    model = wrapped(inner, schedule=one_by_one(sgd(inner.parameters()), inner))
+    teacher = wrapped(layers())
+    inner[0][0].weight.register_hook(lambda _: during.append(len(launches)))
+    for step in STEPS:
+        with torch.no_grad():
+            teacher(batch(job.rank, step))
+        before = len(launches)
+        loss(model, job.rank, step).backward()
+    assert during[-1] - before >= 6
+
+
+@case
 def the_wrapper_stops_the_host_once(job):
     model = wrapped(layers())
     counts = stops_in_each_step(job, model, sgd(model.parameters()), 40, clips=True)

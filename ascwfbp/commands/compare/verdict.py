@@ -65,7 +65,8 @@ def judge(stock: list[Run], ours: list[Run]) -> tuple[list[str], bool]:
         *tabulate(rows, headers, disable_numparse=True).splitlines(),
     ]
     (low, theirs, high), (our_low, mine, our_high) = quartiles
-    word = "faster" if our_high < low else "slower" if our_low > high else "a tie"
+    tie = "a tie, since the ranges overlap"
+    word = "faster" if our_high < low else "slower" if our_low > high else tie
     lines.append(f"ascwfbp runs at {theirs / mine:.2f}x the speed of torch's DDP: {word}.")
     if reason := next((run.held_for for run in runs if run.held_for), None):
         lines.append(f"The job was stopped early, as it was about to {reason}.")

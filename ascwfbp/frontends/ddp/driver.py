@@ -19,6 +19,7 @@ from ascwfbp.frontends.ddp.parameters import Tensors
 from ascwfbp.frontends.reports import Reports
 from ascwfbp.lanes import Lanes
 from ascwfbp.lanes.world import World, group_world
+from ascwfbp.solver import Schedule
 
 
 class Taker(Protocol):
@@ -36,26 +37,40 @@ class Taker(Protocol):
 class Driver:
     """It does not keep the wrapper alive, since dropping that closes it.
 
-    A copy of a wrapper may be made on one rank alone, so it connects only once it trains.
+    A copy of a wrapper may be made on one rank alone, so it connects only once it trains. An
+    engine always waits for that, since on NCCL an idle one would cost the others their overlap.
     """
 
     def __init__(self, tensors: Tensors, group: dist.ProcessGroup, options: Options) -> None:
         self.tensors, self.options = tensors, options
         self.lanes: Lanes | None = None
         self.buffers: Buffers | None = None
-        self.averager: Averager | None = None  # None while optimizers have the gradients.
+        self.averager: Averager | None = None  # None too while optimizers have the gradients.
         self.is_connected = False
         self.buffers_are_due = True  # Whether the last training forward was outside `no_sync()`.
         self._group, self._config = group, wrappers_config(options)
         self._takers: weakref.WeakSet[Taker] = weakref.WeakSet()
         # One that the script dropped would be collected at another moment on each rank.
         self._kept: dict[Taker, torch.optim.Optimizer] = {}
+        self._have_changed = False  # Since they were last seen to hold all that trains.
         self._hold = Hold()
         self.find_world = functools.partial(group_world, group)
 
     @property
     def in_charge(self) -> Averager | Taker | None:
         return next(reversed(self._kept), self.averager)
+
+    @property
+    def schedule(self) -> Schedule | None:
+        if (sender := self.in_charge) is not None:
+            return sender.engine.schedule or sender.reports.last_schedule
+        return self._config.schedule if isinstance(self._config.schedule, Schedule) else None
+
+    @property
+    def tuning(self) -> bool:
+        if (sender := self.in_charge) is not None:
+            return sender.engine.tuning
+        return self.schedule is None and self._group.size() > 1
 
     @property
     def optimizers(self) -> list[Any]:
@@ -68,15 +83,14 @@ class Driver:
             self.lanes = Lanes(world, config.timeout, config.interface)
             self.buffers = Buffers(self.lanes, default_store())
         self.is_connected = True
-        self._choose_engine()
 
     def training_forward_begins(self) -> None:
         """A collective, if the gradients change hands."""
         self.tensors.refresh()
+        if not self.is_connected and self.tensors.trained():
+            self.connect()
         if self.is_connected:
             self._choose_engine()
-        elif self.tensors.trained():
-            self.connect()
         if self.averager is not None:
             self.averager.forward_began()
 
@@ -102,6 +116,7 @@ class Driver:
         self._takers.add(taker)
         self._kept = {old: kept for old, kept in self._kept.items() if not _held_by(old) <= theirs}
         self._kept[taker] = taker.wrapper
+        self._have_changed = True
 
     def take_back(self, reason: str) -> None:
         """From the optimizers, which are plain ones from now on."""
@@ -121,9 +136,11 @@ class Driver:
     def _choose_engine(self) -> None:
         if any(taker.engine.sender.closed for taker in self._kept):
             self._kept = {t: kept for t, kept in self._kept.items() if not t.engine.sender.closed}
+            self._have_changed = True
+        if self._have_changed:
             self._require_all_taken()
+            self._have_changed = False
         if self._kept and self.averager is not None:
-            self._require_all_taken()
             self.averager.close()
             self.averager = None
         elif not self._kept and self.averager is None:

@@ -48,9 +48,7 @@ def announce(lanes: Lanes, mine: Event) -> tuple[Event, list[int]]:
 
 def before_forward(driver: Driver, event: Event, divides_by_all: bool) -> int:
     """A collective. Returns the rank whose buffers count."""
-    assert driver.lanes is not None
-    _take_gradients(driver)
-    assert driver.averager is not None
+    assert driver.lanes is not None and driver.averager is not None
     driver.averager.announce = functools.partial(_before_round, driver.lanes, divides_by_all)
     return max(announce(driver.lanes, event)[1])
 
@@ -60,10 +58,10 @@ def _before_round(lanes: Lanes, divides_by_all: bool) -> float:
     return 1.0 if divides_by_all else lanes.size / len(active)
 
 
-def _take_gradients(driver: Driver) -> None:
-    if driver.averager is None:
-        driver.take_back("join() on the model")
-        driver.training_forward_begins()
+def take_gradients(driver: Driver) -> None:
+    """In place of `training_forward_begins`. Only the wrapper's own engine can be stood in for."""
+    driver.take_back("join() on the model")
+    driver.training_forward_begins()
 
 
 class StandIn(JoinHook):  # type: ignore[misc]
@@ -76,9 +74,7 @@ class StandIn(JoinHook):  # type: ignore[misc]
     def main_hook(self) -> None:
         """For one forward of the others, and the round that follows it."""
         driver = self._driver
-        if not driver.is_connected:
-            driver.connect()
-        _take_gradients(driver)
+        take_gradients(driver)
         lanes, buffers, averager = driver.lanes, driver.buffers, driver.averager
         assert lanes is not None and buffers is not None and averager is not None
         (event, active), self._next = self._next or announce(lanes, Event(0)), None

@@ -20,7 +20,7 @@ from ascwfbp.frontends.ddp.joining import Event
 from ascwfbp.frontends.ddp.options import Options, read_options, wrappers_config
 from ascwfbp.frontends.ddp.parameters import Tensors
 from ascwfbp.frontends.ddp.torch_private import WithoutReducer
-from ascwfbp.frontends.reports import NO_PROFILE
+from ascwfbp.frontends.reports import ALONE, NO_PROFILE
 from ascwfbp.lanes import nccl_settings
 from ascwfbp.report import Report
 from ascwfbp.solver import Schedule
@@ -68,19 +68,19 @@ class DistributedDataParallel(WithoutReducer):
     @property
     def schedule(self) -> Schedule | None:
         """The schedule in force. Its `step_seconds` is None until the profile has been taken."""
-        sender = None if self.is_torchs else self._ascwfbp.in_charge
-        return (sender.engine.schedule or sender.reports.last_schedule) if sender else None
+        return None if self.is_torchs else self._ascwfbp.schedule
 
     @property
     def tuning(self) -> bool:
         """Whether the job is still profiling, or timing candidates for its schedule."""
-        sender = None if self.is_torchs else self._ascwfbp.in_charge
-        return bool(sender and sender.engine.tuning)
+        return not self.is_torchs and self._ascwfbp.tuning
 
     def report(self) -> Report:
         """Where the time of a step goes, and what would help. Any rank may call it alone."""
         if self.is_torchs:
             raise RuntimeError("There is no report, since torch's DDP has taken over.")
+        if self.process_group.size() == 1:
+            raise RuntimeError(ALONE)
         if (sender := self._ascwfbp.in_charge) is None:
             raise RuntimeError(NO_PROFILE)
         return sender.reports.report(sender.engine.planner)
@@ -120,9 +120,11 @@ class DistributedDataParallel(WithoutReducer):
 
     def before_forward(self) -> None:
         driver, trains = self._ascwfbp, torch.is_grad_enabled()
-        if trains:
+        Join.notify_join_context(self)  # First: a rank without data does nothing until then.
+        if self.is_joining():
+            joining.take_gradients(driver)
+        elif trains:
             driver.training_forward_begins()
-        Join.notify_join_context(self)
         if driver.buffers is None:
             return
         due = driver.buffers_are_due if trains else self.require_forward_param_sync
@@ -152,6 +154,12 @@ class DistributedDataParallel(WithoutReducer):
                 f"{f' from {ignored[2:]}' if ignored else ''}.",
                 stacklevel=4,
             )
+
+
+def in_use(models: Iterable[DistributedDataParallel]) -> list[DistributedDataParallel]:
+    """Without those that only evaluate, such as a teacher. Before any has trained, all."""
+    every = list(models)
+    return [model for model in every if model.is_torchs or model._ascwfbp.in_charge] or every
 
 
 def driver_of(module: nn.Module) -> Driver | None:
