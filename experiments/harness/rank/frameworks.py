@@ -89,6 +89,9 @@ def _under_trainer(job: Job, is_ours: bool, options: Options, on_cpu: bool, paus
         )
         trainer = Timed(model, settings, optimizers=(job.optimizer, None), callbacks=[Pausing()])
         trainer.accelerator.ddp_handler.gradient_as_bucket_view = bool(options)
+        if isinstance(model, transformers.BertForSequenceClassification):
+            # It ignores the count of labels, so Trainer would multiply its loss by the ranks.
+            trainer.model_accepts_loss_kwargs = False
         trainer.train()
 
 
