@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,6 +17,7 @@ BUDGET_SECONDS = 3.0
 NOISE = 0.1
 SEEN_BANDWIDTH = 3.0  # Times the smallest message's time. Below it, latency hides the bandwidth.
 USUAL_GROUPS, USUAL_BYTES = 12, 1 << 20
+MOST_IDLE = 16  # The factor by which taking the latency out may shorten a noisy sample.
 APART = 0.6  # Of the speed that lanes would have if they shared nothing.
 
 Trial = Callable[[int, int, int], float]
@@ -33,6 +34,7 @@ class Sample:
     bytes: int
     alone: tuple[float, ...]
     together: tuple[float, ...]
+    at_once: int = 0  # How many began together, if each lane sent just one.
 
 
 def measure(trial: Trial, lanes: int, largest_bytes: int) -> list[Sample]:
@@ -53,7 +55,7 @@ def measure(trial: Trial, lanes: int, largest_bytes: int) -> list[Sample]:
         for _ in range(REPEATS):
             alone.append(trial(size, 1, count) / count)
             together.append(trial(size, lanes, each) / (each * lanes))
-        samples.append(Sample(size, tuple(alone), tuple(together)))
+        samples.append(Sample(size, tuple(alone), tuple(together), lanes if each == 1 else 0))
         cost = first + sum(alone) * count + sum(together) * each * lanes
         spent += cost
         over_latency = float(np.median(alone) / np.median(samples[0].alone))
@@ -96,10 +98,25 @@ def fit(
     return network.with_hosts(hosts, _fit(by_hosts, ranks)) if by_hosts else network
 
 
+def _without_start_up(samples: Sequence[Sample]) -> list[Sample]:
+    """All-reduces that begin together leave the link idle for the latency, which the model adds."""
+    least = samples[0]
+    latency = max(float(np.median(least.alone) - np.median(least.together)), 0.0)
+    if least.at_once > 1:  # Its own time together has a share of the latency.
+        latency *= least.at_once / (least.at_once - 1)
+
+    def on_link(sample: Sample) -> tuple[float, ...]:
+        idle = latency / sample.at_once if sample.at_once else 0.0
+        return tuple(max(each - idle, each / MOST_IDLE) for each in sample.together)
+
+    return [replace(sample, together=on_link(sample)) for sample in samples]
+
+
 def _fit(samples: Sequence[Sample], ranks: int) -> Network:
     """Medians against outliers, isotonic regression against noise, Theil-Sen for the last slope."""
     from scipy import optimize  # It takes a second to load, and only one rank needs it.
 
+    samples = _without_start_up(samples)
     sizes = np.array([sample.bytes for sample in samples])
     alone = optimize.isotonic_regression([np.median(sample.alone) for sample in samples]).x
     link = optimize.isotonic_regression([np.median(sample.together) for sample in samples]).x

@@ -36,7 +36,10 @@ def test_the_fit_ignores_outliers_and_keeps_to_its_budget(seed, latency, per_byt
     found = network.fit(samples, 4)
     for size in (4096, samples[-1].bytes // 2, samples[-1].bytes):
         assert found.alone(size) == pytest.approx(latency + per_byte * size, rel=0.05)
-        assert found.link(size) == pytest.approx(0.8 * per_byte * size + latency / 2, rel=0.08)
+        idle = found.latency_seconds if samples[0].at_once else 0
+        assert idle + 2 * found.link(size) == pytest.approx(
+            1.6 * per_byte * size + latency, rel=0.08
+        )
     assert sum(spent) < 1.2 * network.BUDGET_SECONDS
 
 
@@ -52,6 +55,13 @@ def test_a_long_delay_does_not_hide_the_bandwidth(latency):
     found = network.fit(network.measure(shaped(latency, 0, 1.2e-8), 3, 1 << 30), 4)
     assert found.link(1 << 28) == pytest.approx(1.2e-8 * (1 << 28), rel=0.25)
     assert found.alone(4096) == pytest.approx(latency, rel=0.01)
+
+
+@pytest.mark.parametrize("lanes", [3, 6, 12])
+def test_the_latency_is_not_counted_as_time_on_the_link(lanes):
+    found = network.fit(network.measure(shaped(0.064, 0, 1.2e-8), lanes, 4 << 20), 4)
+    assert found.link(1 << 20) == pytest.approx(1.2e-8 * (1 << 20), rel=0.05)
+    assert found.latency_seconds == pytest.approx(0.064, rel=0.05)
 
 
 @pytest.mark.parametrize(
