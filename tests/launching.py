@@ -30,6 +30,7 @@ ENVIRONMENT = {
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     "OMPI_MCA_rmaps_base_oversubscribe": "1",
     "OMPI_MCA_mpi_yield_when_idle": "1",
+    "RES_OPTIONS": "timeout:1 attempts:3",  # torch looks up every store's name. A loss costs 5 s.
 }
 READ_AT_START = ("PYTHONPATH", "LD_LIBRARY_PATH", "OMP_NUM_THREADS")
 NEEDS = {
@@ -151,10 +152,17 @@ class Results:
     def check(self, case):
         for rank in range(self.ranks):
             path = self.folder / f"{case}.{rank}.json"
-            assert path.exists(), f"rank {rank} did not finish:\n{self.outcome.output[-6000:]}"
+            assert path.exists(), f"rank {rank} did not finish:\n{self.story()}"
             error = json.loads(path.read_text())
             assert error is None, f"rank {rank}:\n{error}"
-        assert self.outcome.status == 0, self.outcome.output[-6000:]
+        assert self.outcome.status == 0, self.story()
+
+    def story(self):
+        """One case's failure can end the job, and so fail the others. This names the first."""
+        files = sorted(self.folder.glob("*.[0-9].json"), key=lambda path: path.stat().st_mtime)
+        errors = [(path.stem, json.loads(path.read_text() or "null")) for path in files]
+        first = [f"{name}: {error[-600:]}" for name, error in errors if error][: self.ranks]
+        return "\n".join([*first, self.outcome.output[-6000:]])
 
 
 def launches(module, *settings, environment=dict):

@@ -74,8 +74,7 @@ def register(optimizer: Optimizer, member: Member) -> None:
 
 def _refuse_wrappers() -> None:
     """Their forwards may wait for every rank too. One beside another model's optimizer is left."""
-    models = [model for alive in wrapper.DistributedDataParallel.built if (model := alive())]
-    for driver in filter(None, map(wrapper.driver_of, models)):
+    for driver in filter(None, map(wrapper.driver_of, wrapper.alive())):
         if driver.lanes is not None and (driver.optimizers or not _live):
             raise RuntimeError(
                 "The model is in ascwfbp.DistributedDataParallel, for which join() cannot stand "

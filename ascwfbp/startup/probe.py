@@ -22,7 +22,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from ascwfbp.base.files import write_whole
 from ascwfbp.compat import launchers, torch_private
 from ascwfbp.compat.devices import Clock, Mark
-from ascwfbp.frontends.ddp.wrapper import DistributedDataParallel, in_use
+from ascwfbp.frontends.ddp.wrapper import alive, in_use
 from ascwfbp.startup.saves import Guard
 
 HELD_SECONDS = 60.0  # Then the command is gone, or cannot reach this host.
@@ -69,7 +69,7 @@ class Probe:
             return
         self._marks.append(self._clock.now())
         self._losses.append([])
-        wrappers = [model for alive in DistributedDataParallel.built if (model := alive())]
+        wrappers = alive()
         self._tuning.append(any(model.tuning for model in in_use(wrappers)))
         self._wrappers |= {id(model): model.is_torchs for model in wrappers}
         if dist.is_initialized():

@@ -49,7 +49,7 @@ class Driver:
         self.is_connected = False
         self.buffers_are_due = True  # Whether the last training forward was outside `no_sync()`.
         self._group, self._config = group, wrappers_config(options)
-        self._takers: weakref.WeakSet[Taker] = weakref.WeakSet()
+        self._takers: weakref.WeakSet[Taker] = weakref.WeakSet()  # Replaced ones too.
         # One that the script dropped would be collected at another moment on each rank.
         self._kept: dict[Taker, torch.optim.Optimizer] = {}
         self._have_changed = False  # Since they were last seen to hold all that trains.

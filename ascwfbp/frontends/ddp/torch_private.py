@@ -156,6 +156,7 @@ class _Reducer:
 
 
 def _tensors_in(output: Any) -> Iterator[torch.Tensor]:
+    """Lazily, since most forwards never ask."""
     yield from _find_tensors(output)
 
 

@@ -156,6 +156,11 @@ class DistributedDataParallel(WithoutReducer):
             )
 
 
+def alive() -> list[DistributedDataParallel]:
+    """This process's wrappers, in the order in which they were built."""
+    return [model for find in DistributedDataParallel.built if (model := find())]
+
+
 def in_use(models: Iterable[DistributedDataParallel]) -> list[DistributedDataParallel]:
     """Without those that only evaluate, such as a teacher. Before any has trained, all."""
     every = list(models)
