@@ -17,6 +17,7 @@ BUDGET_SECONDS = 3.0
 NOISE = 0.1
 SEEN_BANDWIDTH = 3.0  # Times the smallest message's time. Below it, latency hides the bandwidth.
 USUAL_GROUPS, USUAL_BYTES = 12, 1 << 20
+FAR_SECONDS = 0.01  # For the smallest all-reduce.
 MOST_IDLE = 16  # The factor by which taking the latency out may shorten a noisy sample.
 APART = 0.6  # Of the speed that lanes would have if they shared nothing.
 
@@ -98,6 +99,13 @@ def fit(
     return network.with_hosts(hosts, _fit(by_hosts, ranks)) if by_hosts else network
 
 
+def _with_open_windows(samples: Sequence[Sample]) -> Sequence[Sample]:
+    """Between distant ranks, TCP's windows are still opening in most repeats. The best counts."""
+    if np.median(samples[0].alone) < FAR_SECONDS:
+        return samples
+    return [replace(s, alone=(min(s.alone),), together=(min(s.together),)) for s in samples]
+
+
 def _without_start_up(samples: Sequence[Sample]) -> list[Sample]:
     """All-reduces that begin together leave the link idle for the latency, which the model adds."""
     least = samples[0]
@@ -116,7 +124,7 @@ def _fit(samples: Sequence[Sample], ranks: int) -> Network:
     """Medians against outliers, isotonic regression against noise, Theil-Sen for the last slope."""
     from scipy import optimize  # It takes a second to load, and only one rank needs it.
 
-    samples = _without_start_up(samples)
+    samples = _without_start_up(_with_open_windows(samples))
     sizes = np.array([sample.bytes for sample in samples])
     alone = optimize.isotonic_regression([np.median(sample.alone) for sample in samples]).x
     link = optimize.isotonic_regression([np.median(sample.together) for sample in samples]).x
@@ -127,9 +135,11 @@ def _fit(samples: Sequence[Sample], ranks: int) -> Network:
     # Past the last size a byte costs no more than it did on average, and no less than half that.
     average = float(link[-1] / sizes[-1])
     slope = min(max(slope, average / 2), average)
+    one_flow = float((alone[-1] - alone[0]) / (sizes[-1] - sizes[0]))  # More, under a cap.
 
-    def curve(seconds: np.ndarray) -> Curve:
-        beyond = float(seconds[-1]) + slope * int(sizes[-1])
+    def curve(seconds: np.ndarray, per_byte: float) -> Curve:
+        beyond = float(seconds[-1]) + per_byte * int(sizes[-1])
         return Curve((*sizes.tolist(), 2 * int(sizes[-1])), (*seconds.tolist(), beyond))
 
-    return Network(float(alone[0] - link[0]), curve(alone), curve(link), ranks)
+    curves = curve(alone, max(slope, one_flow)), curve(link, slope)
+    return Network(float(alone[0] - link[0]), *curves, ranks)

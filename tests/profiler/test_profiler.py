@@ -1,5 +1,6 @@
 """The profiler recovers a known network and workload from noisy timings."""
 
+import itertools
 import random
 from types import SimpleNamespace
 
@@ -62,6 +63,23 @@ def test_the_latency_is_not_counted_as_time_on_the_link(lanes):
     found = network.fit(network.measure(shaped(0.064, 0, 1.2e-8), lanes, 4 << 20), 4)
     assert found.link(1 << 20) == pytest.approx(1.2e-8 * (1 << 20), rel=0.05)
     assert found.latency_seconds == pytest.approx(0.064, rel=0.05)
+
+
+def test_windows_that_are_still_opening_do_not_slow_a_distant_link():
+    steady, stalls = shaped(0.064, 0, 1.2e-8), itertools.cycle([1.8, 1.8, 1.5, 1.5, 1, 1, 1])
+
+    def trial(size, lanes, count):
+        return steady(size, lanes, count) * (next(stalls) if size >= 1 << 20 else 1)
+
+    found = network.fit(network.measure(trial, 12, 4 << 20), 4)
+    assert found.link(4 << 20) == pytest.approx(1.2e-8 * (4 << 20), rel=0.05)
+    assert found.alone(4 << 20) == pytest.approx(0.064 + 1.2e-8 * (4 << 20), rel=0.05)
+
+
+def test_a_flow_s_cap_holds_for_messages_larger_than_those_timed():
+    found = network.fit(network.measure(shaped(0.001, 4.8e-8, 1.2e-8), 6, 4 << 20), 4)
+    assert found.alone(64 << 20) == pytest.approx(4.8e-8 * (64 << 20), rel=0.05)
+    assert found.link(64 << 20) == pytest.approx(1.2e-8 * (64 << 20), rel=0.05)
 
 
 @pytest.mark.parametrize(
