@@ -332,7 +332,7 @@ def tuned(under):
         assert "all-reduce" in str(ours.owner.report())
         mine, theirs = (result.sent[-2] - result.sent[-3] for result in (ours, stock))
         size = sum(weight.nbytes for weight in stock.weights.values())
-        assert ON_GPU or (mine <= 1.03 * theirs and theirs >= size), (mine, theirs, size)
+        assert ON_GPU or (mine <= 1.01 * theirs and theirs >= size), (mine, theirs, size)
 
     return compare
 
