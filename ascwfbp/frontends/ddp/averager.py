@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ascwfbp.compat import torch_private
+from ascwfbp.compiler.fusing import Fusing
 from ascwfbp.engine import Config, Engine, Extension
 from ascwfbp.frontends.averages import Averages
 from ascwfbp.frontends.ddp.parameters import Tensors
@@ -44,7 +45,7 @@ class Averager(Extension):
     """
 
     def __init__(self, tensors: Tensors, config: Config, world: Callable[[], World]) -> None:
-        self.reports, self.averages = Reports(), Averages()
+        self.reports, self.averages, self.fusing = Reports(), Averages(), Fusing()
         self.replicas = Replicas(tensors.trained, lambda: ([], []))
         # Called before a round. It returns a factor for the mean.
         self.announce: Callable[[], float] | None = None
@@ -53,7 +54,7 @@ class Averager(Extension):
         self._in_no_sync = self._has_leftovers = False
         self._was_reached = self._has_averaged = False  # Since an optimizer last stepped.
         self._times_update = False
-        extensions = [SameData(), self.reports, Resting(), self]
+        extensions = [SameData(), self.fusing, self.reports, Resting(), self]
         self.engine = Engine(tensors, config, world, extensions, self.replicas)
         self._hold.only([self.engine])
         if self.engine.lanes is not None:

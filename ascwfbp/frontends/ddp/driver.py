@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from ascwfbp.compat.torch_private import default_store
+from ascwfbp.compiler.fusing import Fusing
 from ascwfbp.engine import Engine
 from ascwfbp.frontends.ddp.averager import Averager, Hold
 from ascwfbp.frontends.ddp.buffers import Buffers
@@ -27,6 +28,7 @@ class Taker(Protocol):
 
     engine: Engine
     reports: Reports
+    fusing: Fusing
 
     @property
     def wrapper(self) -> torch.optim.Optimizer: ...

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms.join import Join
 
+from ascwfbp.compiler import Fusion
 from ascwfbp.frontends.ddp import joining
 from ascwfbp.frontends.ddp.driver import Driver
 from ascwfbp.frontends.ddp.joining import Event
@@ -74,6 +75,12 @@ class DistributedDataParallel(WithoutReducer):
     def tuning(self) -> bool:
         """Whether the job is still profiling, or timing candidates for its schedule."""
         return not self.is_torchs and self._ascwfbp.tuning
+
+    @property
+    def fusion(self) -> Fusion | None:
+        """The regions that were chosen for a model under `ascwfbp.compile`."""
+        sender = None if self.is_torchs else self._ascwfbp.in_charge
+        return sender.fusing.result if sender else None
 
     def report(self) -> Report:
         """Where the time of a step goes, and what would help. Any rank may call it alone."""
