@@ -13,6 +13,7 @@ LEAST_TORCH = {
     "tests/profiler/test_estimator*.py": compiler.LEAST_TORCH,
     "tests/commands/test_layout_command.py": graph.LEAST_TORCH,
     "tests/profiler/test_capture.py": graph.LEAST_TORCH,
+    "tests/profiler/test_samples.py": graph.LEAST_TORCH,
     "tests/profiler/test_python_state.py": graph.LEAST_TORCH,
     "tests/parallel/*.py": graph.LEAST_TORCH,
 }

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from ascwfbp.compat.versions import require_torch
+from ascwfbp.profiler.graph import samples
+from ascwfbp.profiler.graph.blocks import find_blocks
 from ascwfbp.profiler.graph.calls import Code
 from ascwfbp.profiler.graph.describing import describe, value_of
 from ascwfbp.profiler.graph.effects import Effects
@@ -74,6 +76,16 @@ def capture(model: torch.nn.Module, example_inputs: Any, parts: int = 1) -> Capt
     sources += [value_of(ref, INPUT, tensor.requires_grad) for ref, tensor, _ in given]
     batch = {ref.name: 0 for ref, _, batched in given if batched}
     graph = describe(code, sources, batch, inputs.batch * parts)
+    mixer, custom = samples.mixers(model, code, graph, batch)
+    has_state = any(call.updated or call.operator == "batch_norm" for call in code.calls)
+    graph = replace(
+        graph,
+        blocks=find_blocks(model, slots, code),
+        mixer=mixer,
+        custom=custom,
+        checkpoints=python.checkpoints,
+        repeats_safely=not (has_state or effects.accumulate or effects.outdated_by()),
+    )
     return Captured(graph, code, result, batch, list(changed_inputs), effects)
 
 

@@ -53,6 +53,7 @@ class Call:
     autocast: tuple[Any, ...] = ()  # The arguments of the model's own `torch.autocast`, if any.
     key: tuple[str, str, int] = ("", "", 0)  # Finds the same call in a capture of other shapes.
     on_rows: bool = False  # Whether each micro-batch runs a part of it, and not all of it again.
+    within: tuple[str, ...] = ()  # The modules whose calls it is inside, outermost first.
 
     @property
     def operator(self) -> str:

@@ -41,6 +41,8 @@ class Effects:
         self._caches = [ref for ref in code.outputs if ref in known]
         self.stores_activations = len(self._caches) < len(code.outputs)
         self.outdated_by = python.changed
+        # Text, such as a Hugging Face model's `problem_type`, is a note that is made once.
+        self.accumulate = not all(isinstance(value, str) for _, _, value in python.writes)
 
     def __bool__(self) -> bool:
         return bool(self._python.writes)

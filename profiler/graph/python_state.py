@@ -43,6 +43,7 @@ class PythonState:
     def __init__(self, roots: dict[str, Any]) -> None:
         self.writes: list[Write] = []
         self.stored: list[torch.Tensor] = []
+        self.checkpoints = False
         self._unrepeatable = ""
         self._iterator = ""
         self._places: list[Place] = []
@@ -151,6 +152,7 @@ class PythonState:
         home = str(frame.f_globals.get("__name__"))
         if home == "random":  # Also where a new generator gets its seed from the system.
             self._unrepeatable = "a random draw"
+        self.checkpoints |= home == "torch.utils.checkpoint"
         if _is_library(home):
             return
         self._learn([*code.co_names, *(text for text in code.co_consts if isinstance(text, str))])

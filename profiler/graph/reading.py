@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -69,22 +70,22 @@ class _Reader:
     def _add(
         self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any], mode: dict[str, Any]
     ) -> Any:
-        name, value, module = node.name, node.meta.get("val"), _module_path(node)
+        name, value, within = node.name, node.meta.get("val"), _module_paths(node)
+        module = within[-1] if within else ""
         function: Any = node.target
         while name in self._taken:
             name += "'"
         self._taken.add(name)
         if several := isinstance(value, tuple | list):
-            outputs = tuple(_ref(f"{name}[{i}]", item) for i, item in enumerate(value))
+            outputs = tuple(_ref(f"{name}[{i}]", item, module) for i, item in enumerate(value))
         else:
-            outputs = () if value is None else (_ref(name, value),)
+            outputs = () if value is None else (_ref(name, value, module),)
         place = (module, function.__name__)
         self._counts[place] += 1
         key = (*place, self._counts[place])
         is_view = bool(outputs) and _is_view(node)
-        self.calls.append(
-            Call(name, function, args, kwargs, outputs, module, several, is_view, key=key, **mode)
-        )
+        call = Call(name, function, args, kwargs, outputs, module, several, is_view, **mode)
+        self.calls.append(replace(call, key=key, within=within))
         return outputs if several else next(iter(outputs), None)
 
 
@@ -100,12 +101,13 @@ def _is_view(node: fx.Node) -> bool:
     return len({StorageWeakRef(each.untyped_storage()) for each in tensors}) == 1
 
 
-def _ref(name: str, value: Any) -> Ref:
+def _ref(name: str, value: Any, module: str = "") -> Ref:
     shape = getattr(value, "shape", [None])
     if not all(isinstance(length, int) for length in shape):
         raise CaptureError(
-            f"The result of {name!r} is a number or has a shape that depends on a tensor's values, "
-            "so no layout can be planned. Use masks, or move that part out of the model."
+            f"In {module or 'the model'}, the result of {name!r} is a number or has a shape that "
+            "depends on a tensor's values, so no layout can be planned. Use masks, or move that "
+            "part out of the model."
         )
     return Ref(name, tuple(shape), value.dtype)
 
@@ -120,6 +122,6 @@ def _constant(program: torch.export.ExportedProgram, target: str) -> torch.Tenso
     return tensor
 
 
-def _module_path(node: fx.Node) -> str:
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    return str(paths[-1]).removeprefix(PREFIX[:-1]).lstrip(".") if paths else ""
+def _module_paths(node: fx.Node) -> tuple[str, ...]:
+    paths = (str(path) for path, _ in node.meta.get("nn_module_stack", {}).values())
+    return tuple(path.removeprefix(PREFIX[:-1]).lstrip(".") for path in paths)

@@ -16,6 +16,7 @@ from ascwfbp.profiler.graph.torch_private import schema_arguments
 aten = torch.ops.aten
 NONE, MEAN, SUM = range(3)  # A loss's reduction.
 RESHAPES = "view _unsafe_view reshape flatten unflatten squeeze unsqueeze view_as reshape_as"
+CLASS_LOSSES = "cross_entropy_loss nll_loss_nd nll_loss"
 ELEMENT_LOSSES = "mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy"
 ELEMENT_LOSSES += " binary_cross_entropy_with_logits"
 Rule = Callable[[Call], list[Call]]
@@ -167,7 +168,7 @@ def _element_loss(call: Call) -> list[Call]:
     return [each, *([total] if call["reduction"] == SUM else _mean(total))]
 
 
-@_rule("cross_entropy_loss nll_loss_nd nll_loss")
+@_rule(CLASS_LOSSES)
 def _class_loss(call: Call) -> list[Call]:
     """A mean divides by the targets that count, and each part has another number of those."""
     if call["reduction"] != MEAN:

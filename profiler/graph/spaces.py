@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ascwfbp.profiler.graph.calls import Call, Ref
-from ascwfbp.solver.layout.graph import ATTENTION, CONVOLUTION, EMBEDDING, MATMUL
+from ascwfbp.solver.layout.graph import ATTENTION, CONVOLUTION, EMBEDDING, MATMUL, UNKNOWN
 
 Dims = Sequence[str | None]
 """The name of the loop along each dimension. A loop's size is the dimensions' common divisor."""
@@ -79,6 +79,12 @@ def _matmul(call: Call) -> Space:
     inputs = [broadcast(ref, result) for ref in bias]
     inputs += [broadcast(a, [*stack, *m, "k"]), broadcast(b, [*stack, "k", *n])]
     return Space(MATMUL, inputs, [result], 2 * _size(call) * a.shape[-1], 0 if bias else None)
+
+
+@rule("_grouped_mm grouped_mm_fallback")
+def _grouped(call: Call) -> Space:
+    """Each row goes to one expert's matrix, so it has a matmul's cost but no even split."""
+    return Space(UNKNOWN, [], [], 2 * _size(call) * call.inputs[0].shape[-1])
 
 
 @rule("einsum")

@@ -46,6 +46,11 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
+def is_custom_operators(node: Any) -> bool:
+    """Whether autograd's node is that of a `custom_op`, which export keeps whole."""
+    return type(node).__name__.startswith("GeneratedBackwardFor_")
+
+
 def flatten(tree: Any) -> tuple[list[Any], Any]:
     """The leaves of nested containers, Hugging Face's outputs among them, and their structure."""
     return _pytree.tree_flatten(tree)

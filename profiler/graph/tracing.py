@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -78,7 +79,9 @@ def export(
             state = [stand_in(slot.get()) for slot in slots]
             tensors = tuple(map(stand_in, inputs.tensors, inputs.batched()))
         try:
-            with replaced(slots, state), _same_attributes(model):
+            # The script's hooks on saved tensors, such as a checkpoint's, are for real ones.
+            unhooked = torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x)
+            with replaced(slots, state), _same_attributes(model), unhooked:
                 flat = _Flat(model, inputs, python, results)
                 program = torch.export.export(flat, tensors, strict=False)
         except CaptureError:
@@ -86,12 +89,20 @@ def export(
         except Exception as error:
             cause = str(error).strip().partition("\n")[0][:300]
             raise CaptureError(
-                f"{type(model).__name__} could not be captured ({type(error).__name__}: {cause}). "
+                f"{type(model).__name__} could not be captured{_place_of(error, model)} "
+                f"({type(error).__name__}: {cause}). "
                 "Check that it runs on these inputs, and that neither its control flow nor its "
                 "shapes depend on a tensor's values."
             ) from error
     python.start_from_now()
     return program, results[-1], python
+
+
+def _place_of(error: Exception, model: torch.nn.Module) -> str:
+    """The innermost of the model's modules that was running."""
+    paths = {id(module): f" in {path}" for path, module in model.named_modules() if path}
+    owners = (id(frame.f_locals.get("self")) for frame, _ in traceback.walk_tb(error.__traceback__))
+    return next((paths[owner] for owner in reversed(list(owners)) if owner in paths), "")
 
 
 @contextlib.contextmanager
@@ -161,7 +172,7 @@ def _run(
 def _refuse_custom_backward(outputs: list[torch.Tensor]) -> None:
     """Export would keep such a function's forward and drop its backward, without a word."""
     for node in nodes_behind(outputs):
-        if isinstance(node, BackwardCFunction):
+        if isinstance(node, BackwardCFunction) and not torch_private.is_custom_operators(node):
             raise CaptureError(
                 f"The model uses {type(node).__name__.removesuffix('Backward')}, an "
                 "autograd.Function, whose backward cannot be captured. Write it with torch's "

@@ -9,13 +9,15 @@ from ascwfbp.solver.layout.named import (
     plan_2d,
     plan_3d,
     replicated_plan,
+    sharded_plan,
 )
-from ascwfbp.solver.layout.plan import Plan
+from ascwfbp.solver.layout.plan import Block, Plan
 from ascwfbp.solver.layout.prices import Machine
 from ascwfbp.solver.layout.report import layout_report
 from ascwfbp.solver.layout.search import NothingFits, plan_layout
 
 __all__ = [
+    "Block",
     "Machine",
     "NothingFits",
     "Plan",
@@ -29,4 +31,5 @@ __all__ = [
     "plan_layout",
     "predict",
     "replicated_plan",
+    "sharded_plan",
 ]

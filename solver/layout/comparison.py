@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import mul
 
-from ascwfbp.solver.layout import named
-from ascwfbp.solver.layout.costs import Cost, evaluate
+from ascwfbp.solver.layout import named, sharded
+from ascwfbp.solver.layout.costs import evaluate
 from ascwfbp.solver.layout.graph import ATTENTION, HEAVY, Graph, Operator
-from ascwfbp.solver.layout.plan import DEFERRED, Plan
+from ascwfbp.solver.layout.plan import DEFERRED, Block, Plan
+from ascwfbp.solver.layout.pricer import Cost
 from ascwfbp.solver.layout.prices import Amounts, Machine
 from ascwfbp.solver.layout.space import node_size, primes
 
 CHOSEN, DATA, EXPERT, ALONE = "this plan", "data parallel", "expert", "one process"
+SHARDED = "fully sharded"
 
 
 @dataclass(frozen=True)
@@ -67,14 +71,19 @@ def compare(
         EXPERT: min(experts, key=lambda e: (max(e[1].memory_bytes, memory or 1e30), e[1].total)),
         ALONE: priced(named.replicated_plan(graph, devices, split)),
     }
+    if graph.blocks and devices > 1 and not sharded.obstacle(graph, split):
+        sharding = sharded.Sharding(graph, devices, prices, per_node, split)
+        plans[SHARDED] = priced(sharding.best(memory or math.inf))
     totals = {
         name: Total(
             each.mesh, round(c.sent_bytes), round(c.memory_bytes), c.total if machine else None
         )
         for name, (each, c) in plans.items()
     }
-    costs = {name: cost for name, (_, cost) in plans.items() if name != ALONE}
+    costs = {name: cost for name, (_, cost) in plans.items() if name not in (ALONE, SHARDED)}
     unknown = Counter(op.target or op.name for op in graph.operators if not op.known)
+    if plan.blocks is not None:
+        return Comparison(totals, _blocks(graph, plan.blocks, costs), {})
     return Comparison(totals, _layers(graph, plan, costs), dict(unknown))
 
 
@@ -87,6 +96,24 @@ def layer_name(operator: Operator) -> str:
     if operator.kind == ATTENTION:
         return f"{operator.module} (attention)".lstrip()
     return operator.module or operator.name
+
+
+def _blocks(graph: Graph, blocks: Sequence[Block], costs: dict[str, Cost]) -> list[Layer]:
+    """As layers. `splits` and `stored` say what each does with its activations and its weights."""
+    members: dict[str, list[int]] = {name: [] for name in (*graph.blocks, "")}
+    for at, op in enumerate(graph.operators):
+        members[graph.block_of(op.module)].append(at)
+    return [
+        Layer(
+            block.name or "(the rest)",
+            0,
+            ("recomputed" if block.recomputes else "own" if graph.checkpoints else "kept",),
+            ("kept" if block.keeps else "freed",),
+            {name: round(sum(cost.sent[at] for at in own)) for name, cost in costs.items()},
+            {name: round(sum(cost.held[at] for at in own)) for name, cost in costs.items()},
+        )
+        for block, own in zip([*blocks, Block("", keeps=True)], members.values(), strict=True)
+    ]
 
 
 def _layers(graph: Graph, plan: Plan, costs: dict[str, Cost]) -> list[Layer]:

@@ -2,36 +2,26 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 
+from ascwfbp.solver.layout import sharded
 from ascwfbp.solver.layout.graph import Graph, Value
 from ascwfbp.solver.layout.moves import extent, share
 from ascwfbp.solver.layout.placement import Placement
 from ascwfbp.solver.layout.plan import Plan
-from ascwfbp.solver.layout.pricer import Pricer, Read, reads, steps
+from ascwfbp.solver.layout.pricer import Cost, Pricer, Read, reads, steps
 from ascwfbp.solver.layout.prices import Machine, Prices
 
 
-@dataclass(frozen=True)
-class Cost:
-    """`total` is in seconds or in amounts. The lists are by operator, with what it reads."""
-
-    total: float
-    memory_bytes: float
-    sent: list[float]
-    held: list[float]
-    stages: int
-
-    @property
-    def sent_bytes(self) -> float:
-        return sum(self.sent) / self.stages
-
-
 def evaluate(graph: Graph, plan: Plan, prices: Prices, per_node: int) -> Cost:
-    return _Ledger(Placement(graph, plan), prices, per_node).step()
+    if plan.blocks is None:
+        return _Ledger(Placement(graph, plan), prices, per_node).step()
+    sharded.check(graph, plan)
+    sharding = sharded.Sharding(graph, plan.devices, prices, per_node, plan.split_batch)
+    return sharding.cost(plan.blocks)
 
 
 def predict(graph: Graph, plan: Plan, prices: Prices, per_node: int = 1) -> Plan:

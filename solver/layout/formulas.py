@@ -32,6 +32,9 @@ class Formulas:
 
 
 def formulas(graph: Graph, plan: Plan) -> list[Formulas]:
+    """A fully sharded plan has none, since it splits no operator."""
+    if plan.blocks is not None:
+        return []
     placement = Placement(graph, plan)
     graph, found = placement.graph, []
     for op, choice in zip(graph.operators, plan.operators, strict=True):

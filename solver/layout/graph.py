@@ -83,11 +83,21 @@ class Operator:
 
 @dataclass(frozen=True)
 class Graph:
-    """`operators` are in the order they run, and `outputs` name what the model returns."""
+    """`operators` are in the order they run, and `outputs` name what the model returns.
+
+    The rest is for plans that run the model's own modules. `blocks` are those that alone read
+    their parameters. `mixer` and `custom` name an operator, torch's or not, that may make one
+    sample's result depend on another. `checkpoints` says that the model recomputes by itself.
+    """
 
     values: tuple[Value, ...]
     operators: tuple[Operator, ...]
     outputs: tuple[str, ...]
+    blocks: tuple[str, ...] = ()
+    mixer: str = ""
+    custom: str = ""
+    checkpoints: bool = False
+    repeats_safely: bool = True
 
     def __post_init__(self) -> None:
         ready = {value.name for value in self.values if value.role != ACTIVATION}
@@ -110,6 +120,20 @@ class Graph:
             for size, loop in zip(value.shape, operand.loops, strict=True)
         ):
             raise ValueError(f"the loops of {operator.name} do not fit {value.name} {value.shape}")
+
+    def mixed_by(self, split_batch: bool) -> str:
+        """Where each rank has a batch of its own, a custom operator gets that, as under DDP."""
+        return self.mixer or ("" if split_batch else self.custom)
+
+    def runs_apart(self, devices: int, split_batch: bool) -> bool:
+        """Whether each device can run the model's own modules on its share of the samples."""
+        return not (self.mixed_by(split_batch) or self.batch_size % devices)
+
+    def block_of(self, path: str) -> str:
+        """The block that holds a module or a parameter, if one does."""
+        while path and path not in self.blocks:
+            path = path.rpartition(".")[0]
+        return path
 
     @cached_property
     def named(self) -> dict[str, Value]:
@@ -143,6 +167,11 @@ class Graph:
         """The most parts that the batch can be cut into: 1 if no operator has a batch loop."""
         sizes = [op.loops[op.batch].size for op in self.operators if op.batch is not None]
         return math.gcd(*sizes) or 1
+
+    @cached_property
+    def takes_tokens(self) -> bool:
+        lookups = (op.inputs[1].value for op in self.operators if op.kind == EMBEDDING)
+        return any(name in self.from_inputs and len(self.named[name].shape) > 1 for name in lookups)
 
     @cached_property
     def fingerprint(self) -> str:

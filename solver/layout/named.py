@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ascwfbp.base import checks
 from ascwfbp.solver.layout.costs import predict
 from ascwfbp.solver.layout.graph import Graph
-from ascwfbp.solver.layout.plan import Plan
+from ascwfbp.solver.layout.plan import DEFERRED, Plan
 from ascwfbp.solver.layout.prices import Amounts
+from ascwfbp.solver.layout.sharded import Sharding
 from ascwfbp.solver.layout.space import Space, node_size, primes
 from ascwfbp.solver.layout.styles import COLUMN, COUNTER, DATA, ROW, TENSOR, WHOLE, styled
 
@@ -20,7 +22,23 @@ def replicated_plan(graph: Graph, devices: int, split_batch: bool = False) -> Pl
 
 
 def data_plan(graph: Graph, devices: int, split_batch: bool = False) -> Plan:
-    return _made("data parallel", graph, [(devices, DATA)], split_batch)
+    """Where the model's own modules will run, every gradient is summed: an expert's too."""
+    plan = _made("data parallel", graph, [(devices, DATA)], split_batch)
+    if devices == 1 or not (graph.blocks and graph.runs_apart(devices, split_batch)):
+        return plan
+    read = {each.value for op in graph.operators for each in op.inputs}
+    summed = (DEFERRED,) * len(plan.mesh)
+    stored = [replace(c, axes=summed) if c.name in read else c for c in plan.parameters]
+    return predict(graph, replace(plan, parameters=tuple(stored)), Amounts(), devices)
+
+
+def sharded_plan(
+    graph: Graph, devices: int, split_batch: bool = False, memory: float | None = None
+) -> Plan:
+    """Data parallelism on fully sharded parameters. It saves as much as `memory` needs it to."""
+    prices = Amounts.of(graph, node_size(devices, None))
+    plan = Sharding(graph, devices, prices, devices, split_batch).best(memory or math.inf)
+    return predict(graph, replace(plan, search="by rule: fully sharded"), prices, devices)
 
 
 def expert_plan(

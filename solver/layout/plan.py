@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import ClassVar
 
 from ascwfbp.base import checks
-from ascwfbp.solver.document import Document
+from ascwfbp.solver.document import OPTIONAL, Document
 
 REPLICATED, DEFERRED = -1, -2
 MAX_DEVICES = 2**16
@@ -40,16 +40,37 @@ class Choice:
 
 
 @dataclass(frozen=True)
+class Block:
+    """A module of a fully sharded plan, whose weights are gathered whenever it runs.
+
+    If it `keeps` them for backward they travel once in a step, and otherwise twice. If it
+    `recomputes`, backward runs its forward again, and so needs only its inputs.
+    """
+
+    name: str
+    keeps: bool = False
+    recomputes: bool = False
+
+    def __post_init__(self) -> None:
+        checks.instance(self.name, str, "name")
+        checks.instance(self.keeps, bool, "keeps")
+        checks.instance(self.recomputes, bool, "recomputes")
+
+
+@dataclass(frozen=True)
 class Plan(Document):
     """`mesh` is one stage's devices, outermost axis first. Stage s has the s-th run of ranks.
 
     Inputs and outputs are whole on every device, or with `split_batch` cut along the batch by all
-    axes. `graph` is a fingerprint, and `search` says how the plan was found. The last three are
-    predictions for a step: the mean of the bytes that devices send, and the fullest one's memory.
+    axes. `graph` is a fingerprint, and `search` says how the plan was found. `sent_bytes`,
+    `memory_bytes` and `seconds` are predictions for a step: the devices' mean, and their most.
+
+    A fully sharded plan has `blocks` in place of operators and parameters.
     """
 
     KIND: ClassVar[str] = "layout"
-    PARTS: ClassVar[dict[str, type]] = {"operators": Choice, "parameters": Choice}
+    NEWEST_VERSION: ClassVar[int] = 2
+    PARTS: ClassVar[dict[str, type]] = {"operators": Choice, "parameters": Choice, "blocks": Block}
 
     graph: str
     mesh: tuple[int, ...]
@@ -61,6 +82,7 @@ class Plan(Document):
     sent_bytes: int = 0
     memory_bytes: int = 0
     seconds: float | None = None
+    blocks: tuple[Block, ...] | None = field(default=None, metadata=OPTIONAL)
 
     def __post_init__(self) -> None:
         sizes = checks.sequence(self.mesh, "mesh")
@@ -85,6 +107,10 @@ class Plan(Document):
                     f"{checks.show(choice.name)} has {len(choice.axes)} axes, and the mesh "
                     f"{len(self.mesh)}"
                 )
+        if self.blocks is not None:
+            checks.store(self, blocks=checks.instances(self.blocks, Block, "blocks"))
+            if self.operators or self.parameters or len(self.mesh) > 1:
+                raise ValueError("a plan with blocks has one axis, and no operators or parameters")
         if self.split_batch and self.stages > 1:
             raise ValueError("a pipeline's stages all read the whole batch, so it cannot be split")
         stages = [choice.stage for choice in self.operators]
@@ -95,6 +121,10 @@ class Plan(Document):
                 f"{self.micro_batches} micro-batches do not suit {self.stages} stages: a pipeline "
                 "needs at least one for each stage, and one stage takes just one"
             )
+
+    @property
+    def format_version(self) -> int:
+        return 1 if self.blocks is None else 2
 
     @property
     def stages(self) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ascwfbp.solver.layout.graph import PARAMETER, VIEW, Graph, Operator, Value
@@ -15,6 +16,21 @@ from ascwfbp.solver.layout.prices import Prices
 COPIES = 4  # Of a trained parameter: itself, its gradient and Adam's two moments.
 # Gradients are fused, so each pays its share of a group's start-up.
 GROUPS, SMALLEST_GROUP_BYTES = 8, 4 * 2**20
+
+
+@dataclass(frozen=True)
+class Cost:
+    """`total` is in seconds or in amounts. The lists are by operator, with what it reads."""
+
+    total: float
+    memory_bytes: float
+    sent: list[float]
+    held: list[float]
+    stages: int
+
+    @property
+    def sent_bytes(self) -> float:
+        return sum(self.sent) / self.stages
 
 
 class Read(NamedTuple):
@@ -54,7 +70,7 @@ class Pricer:
         self._group_bytes = max(trained / GROUPS, min(trained, SMALLEST_GROUP_BYTES), 1)
         self._moves: dict[tuple[float, Labels, Labels], float] = {}
 
-    def _move(self, size: float, source: Labels, target: Labels) -> float:
+    def move(self, size: float, source: Labels, target: Labels) -> float:
         key = size, source, target
         if (cost := self._moves.get(key)) is None:
             taken = move(self.mesh, source, target)
@@ -83,7 +99,7 @@ class Pricer:
         if stored.gradient is None:
             return 0.0, 0.0, held
         is_summed = PARTIAL in stored.gradient
-        group = self._move(self._group_bytes, stored.gradient, stored.labels)
+        group = self.move(self._group_bytes, stored.gradient, stored.labels)
         reduce = self.prices.GRADIENT_WEIGHT * group * value.bytes / self._group_bytes
         packing = self.prices.compute("", 0, 4 * held * is_summed)
         return self.prices.update(held) + packing, reduce, held * (COPIES + is_summed)
@@ -92,14 +108,14 @@ class Pricer:
         """The axes of a gradient's sum, and what its last message costs once backward is over."""
         axes = tuple(a for a, label in enumerate(stored.gradient or ()) if label == PARTIAL)
         source = tuple(PARTIAL if axis in axes else BROADCAST for axis in range(len(self.mesh)))
-        return axes, self.prices.OVERLAPS * self._move(0, source, (BROADCAST,) * len(source))
+        return axes, self.prices.OVERLAPS * self.move(0, source, (BROADCAST,) * len(source))
 
     def use(self, value: Value, made: Place, used: Place) -> tuple[float, float]:
         """Its moves both ways, and the memory that it takes if it is kept for backward."""
         size = value.bytes
-        cost = self._move(size, made.labels, used.labels)
+        cost = self.move(size, made.labels, used.labels)
         if made.gradient is not None and used.gradient is not None:
-            cost += self._move(size, used.gradient, made.gradient)
+            cost += self.move(size, used.gradient, made.gradient)
         is_stored = value.role == PARAMETER and made.labels == used.labels
         return cost, 0.0 if is_stored else size * share(self.mesh, used.labels)
 

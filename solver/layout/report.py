@@ -16,6 +16,14 @@ from ascwfbp.solver.layout.plan import Plan
 from ascwfbp.solver.layout.prices import Machine
 
 MOST_ROWS = 80
+LEGEND = [
+    "For each mesh axis: the loop that it splits, or - for none. Weights are stored Split on a",
+    "dimension or Broadcast; + marks an all-reduce of the gradient during backward.",
+]
+SHARDED_LEGEND = [
+    "Until backward, activations are kept, recomputed, or left to the model's own checkpointing.",
+    "Gathered weights are kept, or freed and gathered again.",
+]
 
 T = TypeVar("T", bound=Hashable)
 
@@ -32,12 +40,13 @@ def layout_report(
     shape = f"a mesh of {_mesh(plan.mesh)}"
     if plan.stages > 1:
         shape = f"{plan.stages} stages, each {shape}, with {plan.micro_batches} micro-batches"
+    elif plan.blocks is not None:
+        shape = f"fully sharded, in {count_text(len(plan.blocks), 'block')}"
     lines = [f"{count_text(plan.devices, 'device')}: {shape}", f"Search: {visible(plan.search)}"]
-    lines += ["", *_totals(comparison, memory), "", *_layers(comparison, plan.stages > 1)]
-    lines += [
-        "For each mesh axis: the loop that it splits, or - for none. Weights are stored Split on a",
-        "dimension or Broadcast; + marks an all-reduce of the gradient during backward.",
-    ]
+    lines += ["", *_totals(comparison, memory), "", *_layers(comparison, plan)]
+    lines += LEGEND if plan.blocks is None else SHARDED_LEGEND
+    if plan.blocks is not None and (mixer := graph.mixed_by(plan.split_batch)):
+        lines += ["", f"Each device runs the whole batch, as {visible(mixer)} may mix its samples."]
     if unknown := comparison.unknown_operators:
         listed = ", ".join(f"{visible(name)} (x{count})" for name, count in unknown.items())
         lines += ["", f"Unknown operators, which run whole on every device: {listed}"]
@@ -71,8 +80,10 @@ def _totals(comparison: Comparison, memory: float | None) -> list[str]:
     return _table(rows, 2)
 
 
-def _layers(comparison: Comparison, staged: bool) -> list[str]:
-    head = ["Layer", "Stage" * staged, "Splits", "Stored", "Sent", "Memory"]
+def _layers(comparison: Comparison, plan: Plan) -> list[str]:
+    staged = plan.stages > 1
+    choices = ["Splits", "Stored"] if plan.blocks is None else ["Activations", "Weights"]
+    head = ["Layer", "Stage" * staged, *choices, "Sent", "Memory"]
     rows = [[*head, "Data: sent", "memory", "Expert: sent", "memory"]]
     cells = [(layer.name, _cells(layer, staged)) for layer in comparison.layers]
     rows += [[name, *rest] for name, rest in _folded(cells)]

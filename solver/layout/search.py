@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from ascwfbp.base import checks
 from ascwfbp.base.text import count_text, size_text
-from ascwfbp.solver.layout import exact
+from ascwfbp.solver.layout import exact, sharded
 from ascwfbp.solver.layout.costs import evaluate, predict
 from ascwfbp.solver.layout.descent import descend, halve, reconsider
 from ascwfbp.solver.layout.graph import Graph
+from ascwfbp.solver.layout.named import data_plan
 from ascwfbp.solver.layout.plan import Axes, Plan
 from ascwfbp.solver.layout.prices import Amounts, Machine, Prices
 from ascwfbp.solver.layout.repeats import classes
@@ -28,6 +29,7 @@ MOST_UNTIED = 400  # Operators, up to which repeated blocks may end up different
 # so few gradients to sum that the last message's start-up outweighs them.
 EXPOSED = (1.0, 0.4, 0.1, 30.0)
 BISECTIONS = 6
+ON_OWN_MODULES = "of the plans that take any length, and keep the model's own checkpointing"
 
 
 class NothingFits(ValueError):
@@ -70,6 +72,11 @@ def plan_layout(
     if pipeline and split_batch:
         raise ValueError("a pipeline's stages all read the whole batch, so it cannot be split")
     search = _Search(graph, machine or Amounts.of(graph, devices), per_node, memory)
+    own = search.on_own_modules(devices, split_batch)
+    fitting = [found for found in own if not found.excess]
+    needs_own = graph.checkpoints or (split_batch and graph.takes_tokens)
+    if fitting and needs_own and not pipeline and graph.runs_apart(devices, split_batch):
+        return search.finished(min(fitting, key=_rank), ON_OWN_MODULES)
     flat = Space(graph, prime_mesh(devices, per_node), split_batch)
     search.run(flat, search.by_rule(flat))
     proven = False
@@ -80,9 +87,8 @@ def plan_layout(
     # Amounts cannot tell what a pipeline's idle time costs, so there it is only a way to fit.
     if pipeline and (machine is not None or search.best.excess):
         search.try_pipelines(devices)
-    best = search.best
-    how = _account(machine, proven, pipeline)
-    plan = predict(graph, replace(best.plan, search=how), search.prices, per_node)
+    best = min([search.best, *own], key=_rank)
+    plan = search.finished(best, _account(machine, proven and not best.plan.blocks, pipeline))
     if memory is not None and best.excess:
         raise NothingFits(graph, plan, memory, pipeline)
     return plan
@@ -116,13 +122,30 @@ class _Search:
     def best(self) -> _Found:
         return min(self.seen.values(), key=_rank)
 
+    def on_own_modules(self, devices: int, split_batch: bool) -> list[_Found]:
+        """The plans that run the model as it is: data parallel, and fully sharded under a limit."""
+        graph = self.graph
+        if devices == 1 or not graph.blocks:
+            return []
+        apart = graph.runs_apart(devices, split_batch)
+        plans = [data_plan(graph, devices, split_batch)] if apart else []
+        if self.memory < math.inf and not sharded.obstacle(graph, split_batch):
+            sharding = sharded.Sharding(graph, devices, self.prices, self.per_node, split_batch)
+            plans.append(sharding.best(self.memory))
+        return [self._priced(plan, ()) for plan in plans]
+
+    def finished(self, found: _Found, how: str) -> Plan:
+        return predict(self.graph, replace(found.plan, search=how), self.prices, self.per_node)
+
+    def _priced(self, plan: Plan, choices: Sequence[Axes]) -> _Found:
+        cost = evaluate(self.graph, plan, self.prices, self.per_node)
+        excess = max(cost.memory_bytes - self.memory, 0)
+        return _Found(excess, cost.total, cost.memory_bytes, choices, plan)
+
     def consider(self, space: Space, choices: Sequence[Axes]) -> _Found:
         key = space.stages, space.micro_batches, tuple(choices)
         if key not in self.seen:
-            plan = space.plan(choices)
-            cost = evaluate(self.graph, plan, self.prices, self.per_node)
-            excess = max(cost.memory_bytes - self.memory, 0)
-            self.seen[key] = _Found(excess, cost.total, cost.memory_bytes, choices, plan)
+            self.seen[key] = self._priced(space.plan(choices), choices)
         return self.seen[key]
 
     def by_rule(self, space: Space) -> list[_Found]:

@@ -121,7 +121,7 @@ def test_a_saved_plan_fits_its_model_at_other_batches_only(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "upgrade ascwfbp"),
+        ({"version": 3}, "upgrade ascwfbp"),
         ({"mesh": [2, 2]}, "has 1 axes, and the mesh 2"),
         ({"mesh": [0]}, "each of mesh"),
         ({"mesh": [65536] * 3}, "at most 65536 devices"),
