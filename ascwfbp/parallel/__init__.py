@@ -64,6 +64,8 @@ def parallelize(
     from ascwfbp.parallel.model import Parallel
     from ascwfbp.parallel.replacing import adopt
     from ascwfbp.parallel.runtime import Runtime
+    from ascwfbp.parallel.sharded import ShardedRuntime
+    from ascwfbp.parallel.shards import Shards
 
     request = Request(plan, memory, pipeline, split_batch, profile)
     check_strategy(schedule)
@@ -91,7 +93,12 @@ def parallelize(
         start_distributed(lanes, device)
         planned = race.fastest(planned, model, (inputs, captured), lanes, device)
         mesh = Mesh(planned.plan, lanes, device)
-        runtime = Runtime(model, (inputs, captured), values, planned.plan, mesh, schedule, wire)
+        runtime: Runtime | ShardedRuntime
+        if planned.plan.blocks is None:
+            runtime = Runtime(model, (inputs, captured), values, planned.plan, mesh, schedule, wire)
+        else:
+            shards = Shards(model, slots, values, captured.graph, planned.plan, mesh)
+            runtime = ShardedRuntime(model, shards, mesh, split_batch)
         parallel = Parallel(model, planned, start, runtime)
     except BaseException:
         if lanes is not None:

@@ -6,14 +6,14 @@ import functools
 import hashlib
 import types
 import warnings
-import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.fx.node import map_aggregate
 
+from ascwfbp.parallel.facts import Facts
 from ascwfbp.parallel.fitting import Fitter
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.parallel.program import Program
@@ -21,12 +21,9 @@ from ascwfbp.profiler.graph import Captured, CaptureError, Inputs, capture, plac
 from ascwfbp.profiler.graph.calls import Code, Ref
 from ascwfbp.profiler.graph.inputs import PLAIN
 from ascwfbp.profiler.graph.micro_batches import MicroBatches, cut
-from ascwfbp.profiler.graph.slots import Slot
-from ascwfbp.profiler.graph.torch_private import own_tensors
 
 KEPT = 64
 WARN_AFTER = 4
-Modules = Iterable[tuple[str, torch.nn.Module]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,36 +46,17 @@ class Ready:
 
 class Captures:
     def __init__(
-        self, model: torch.nn.Module, slots: list[Slot], fitter: Fitter, mesh: Mesh, parts: int
+        self, model: torch.nn.Module, facts: Facts, fitter: Fitter, mesh: Mesh, parts: int
     ) -> None:
-        self._model, self._slots, self._fitter, self._mesh = model, slots, fitter, mesh
-        self._modules, self._parts = list(model.named_modules()), parts
-        self._held = _tensors_of(model.named_modules())
+        self._model, self._facts, self._fitter, self._mesh = model, facts, fitter, mesh
+        self._parts = parts
         self._kept: list[Ready] = []
         self._cause, self._in_a_row = "", 0
 
-    def facts(self, inputs: Inputs) -> dict[str, str]:
-        """What a capture depends on, besides the values that it watches."""
-        self._require_same_tensors(self._modules)
-        kind = self._mesh.device.type
-        modes = bytes([module.training for _, module in self._modules])
-        tensors = [slot.get() for slot in self._slots]
-        frozen = bytes([tensor.requires_grad + 2 * tensor.itemsize for tensor in tensors])
-        leaves = [
-            (list(x.shape), x.dtype, x.requires_grad) if isinstance(x, torch.Tensor) else x
-            for x in inputs.leaves
-        ]
-        return {
-            "the list of inputs": str(leaves),
-            "the way they are passed": " ".join(str(inputs.structure).split()),
-            "the digest of train() and eval() modes": str(zlib.crc32(modes)),
-            "the digest of frozen parameters": str(zlib.crc32(frozen)),
-            "autocast": str(torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)),
-        }
-
     def keep(self, inputs: Inputs, captured: Captured) -> None:
         if not captured.effects:
-            self._kept.append(self._prepare([self.facts(inputs), code_of(None), None], captured, 1))
+            key = [self._facts.of(inputs), code_of(None), None]
+            self._kept.append(self._prepare(key, captured, 1))
 
     def find(self, inputs: Inputs, facts: dict[str, str], count: int = 1) -> Ready:
         """Nothing that the model's Python does shows until `use`."""
@@ -93,7 +71,7 @@ class Captures:
             elif ready is self._kept[-1] and ready.key[:2] == key[:2]:
                 cause = "the variables of loss_fn"
         self._note_capture(cause or self._cause)
-        self._require_same_tensors(self._model.named_modules())
+        self._facts.require_same_model()
         return self._prepare(key, capture(self._model, inputs, self._parts), count)
 
     def use(self, ready: Ready) -> None:
@@ -108,14 +86,6 @@ class Captures:
         layout = self._fitter.fit(batches.each if batches else captured)
         return Ready(key, captured, Program(layout, self._mesh), batches)
 
-    def _require_same_tensors(self, modules: Modules) -> None:
-        if changed := self._held ^ _tensors_of(modules):
-            path, name, _ = min(changed)
-            raise ValueError(
-                f"{f'{path}.{name}'.lstrip('.')!r} has been added, removed or replaced since "
-                "parallelize(). Change the model first, and then call parallelize()."
-            )
-
     def _note_capture(self, cause: str) -> None:
         self._in_a_row = self._in_a_row + 1 if cause else 0
         if self._in_a_row == WARN_AFTER:
@@ -129,16 +99,6 @@ class Captures:
 
 def code_of(function: Any) -> object:
     return getattr(getattr(function, "func", function), "__code__", type(function))
-
-
-def _tensors_of(modules: Modules) -> set[tuple[str, str, int]]:
-    return {
-        (path, name, id(table))
-        for path, module in modules
-        for table in own_tensors(module)
-        for name, tensor in table.items()
-        if tensor is not None
-    }
 
 
 def _likeness(value: Any, depth: int = 4) -> Any:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
+from collections.abc import Iterator
 
 import torch
 
@@ -10,6 +12,7 @@ from ascwfbp.compat import devices, horovod_support
 from ascwfbp.compat.torch_private import after_backward, backward_id
 from ascwfbp.engine import Config, Engine
 from ascwfbp.engine.backward_end import BackwardEnd
+from ascwfbp.parallel import optimizers
 from ascwfbp.parallel.hooks import Hooks, accumulate
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.parallel.torch_private import gradient_hooks, laid_out_like
@@ -27,14 +30,16 @@ class Gradients:
     def __init__(
         self, parts: list[Part], mesh: Mesh, passes: int, schedule: str, wire: str
     ) -> None:
-        self._parts, self.hooks, self._is_open = parts, Hooks(parts), False
+        self._parts, self.hooks, self._is_open = parts, Hooks(self.parameters), False
+        self._is_held, self._is_piped = False, mesh.stages > 1
+        self._rings: dict[Part, int] = {}  # How many ranks sum each gradient, where several do.
         # Queued once more, so that it follows the engines' own callbacks.
         self._end = BackwardEnd(lambda: after_backward(self.finish))
         groups: dict[tuple[int, ...], dict[str, torch.Tensor]] = defaultdict(dict)
         for part in parts:
             axes = [axis for axis, choice in enumerate(part.axes) if choice == DEFERRED]
             if len(ranks := mesh.along(axes, part.stages)) > 1:
-                groups[ranks][part.slot.name] = part.leaf
+                groups[ranks][part.slot.name], self._rings[part] = part.leaf, len(ranks)
         # Connecting and reducing both block, so all ranks take the groups in one order.
         self._engines = [
             _engine(mesh, key, groups[key], passes, schedule, wire) for key in sorted(groups)
@@ -49,6 +54,25 @@ class Gradients:
         """From inside backward, which will then end in `finish`."""
         self._is_open = True
         self._end.watch()
+        for part, ring in self._rings.items() if not self._is_held else ():
+            parameter = part.slot.get()
+            if optimizers.was_unsummed(parameter) and parameter.grad is not None:
+                part.leaf.grad, parameter.grad = local_part(parameter.grad).div_(ring), None
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """Inside, `.grad` is such that its mean over the ranks is the gradient, as under DDP.
+
+        A parameter's hooks need the whole gradient, and so does a pipeline's end of a step.
+        """
+        has_hooks = any(any(gradient_hooks(parameter)) for parameter in self.parameters())
+        with contextlib.ExitStack() as stack:
+            if not (has_hooks or self._is_piped or self._is_held):
+                for engine in self._engines:
+                    stack.enter_context(engine.hold())
+                stack.callback(setattr, self, "_is_held", False)
+                self._is_held = True
+            yield
 
     def drop_unfinished(self) -> None:
         """What a backward that raised has left, where `zero_grad` does not reach."""
@@ -60,17 +84,22 @@ class Gradients:
 
     @torch.no_grad()
     def finish(self) -> None:
-        for engine in self._engines:
+        for engine in self._engines if not self._is_held else ():
             engine.reduce()
             engine.end_step()
+        for part, ring in self._rings.items() if self._is_held else ():
+            if part.leaf.grad is not None:
+                part.leaf.grad = part.leaf.grad.to_dense().mul_(ring)
+                optimizers.mark_unsummed(part.slot.get())
         self._is_open, direct = False, self.hooks.release()
         grads = [part.leaf.grad for part in self._parts]
         for part in self._parts:
             part.leaf.grad = None
         for part, grad in zip(self._parts, grads, strict=True):
             parameter = part.slot.get()
-            if part in direct or any(gradient_hooks(parameter)):
-                terms = [None if grad is None else laid_out_like(grad, parameter), direct.get(part)]
+            if parameter in direct or any(gradient_hooks(parameter)):
+                own = None if grad is None else laid_out_like(grad, parameter)
+                terms = [own, direct.get(parameter)]
                 if given := [term for term in terms if term is not None]:
                     accumulate(parameter, given)
             elif grad is not None and parameter.grad is None:

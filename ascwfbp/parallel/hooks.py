@@ -2,37 +2,36 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from ascwfbp.parallel.torch_private import gradient_hooks
-from ascwfbp.parallel.weights import Part
 
 
 class Hooks:
     """A loss may also use a parameter directly. That term waits for the model's."""
 
-    def __init__(self, parts: list[Part]) -> None:
-        self._parts = parts
-        self._held: dict[Part, tuple[torch.Tensor | None, list[dict[int, Any]]]] = {}
+    def __init__(self, parameters: Callable[[], Iterable[torch.Tensor]]) -> None:
+        self._parameters = parameters
+        self._held: dict[torch.Tensor, tuple[torch.Tensor | None, list[dict[int, Any]]]] = {}
 
     def hold(self) -> None:
-        for part in self._parts:
-            if any(tables := gradient_hooks(parameter := part.slot.get())):
-                self._held[part] = parameter.grad, list(map(dict, tables))
+        for parameter in self._parameters():
+            if any(tables := gradient_hooks(parameter)):
+                self._held[parameter] = parameter.grad, list(map(dict, tables))
                 parameter.grad = None
                 for table in tables:
                     table.clear()
 
-    def release(self, restore: bool = True) -> dict[Part, torch.Tensor | None]:
+    def release(self, restore: bool = True) -> dict[torch.Tensor, torch.Tensor | None]:
         """Returns what each has been given meanwhile."""
         direct = {}
         while self._held:
-            part, (grad, saved) = self._held.popitem()
-            parameter = part.slot.get()
-            direct[part], parameter.grad = parameter.grad, grad if restore else None
+            parameter, (grad, saved) = self._held.popitem()
+            direct[parameter], parameter.grad = parameter.grad, grad if restore else None
             for table, hooks in zip(gradient_hooks(parameter), saved, strict=True):
                 table.update(hooks)
         return direct

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from ascwfbp.parallel import pretrained
 from ascwfbp.parallel.planning import Planned
 from ascwfbp.parallel.runtime import Runtime
+from ascwfbp.parallel.sharded import ShardedRuntime
 from ascwfbp.parallel.starting import Start
 from ascwfbp.parallel.stepping import Stepper
 from ascwfbp.parallel.torch_private import has_call_hooks, share_contents
@@ -26,12 +30,18 @@ class Parallel(torch.nn.Module):
     """
 
     def __init__(
-        self, model: torch.nn.Module, planned: Planned, start: Start, runtime: Runtime | None
+        self,
+        model: torch.nn.Module,
+        planned: Planned,
+        start: Start,
+        runtime: Runtime | ShardedRuntime | None,
     ) -> None:
         super().__init__()
         self.training = model.training
         self._planned, self._start, self._runtime = planned, start, runtime
-        self._stepper = Stepper(runtime) if runtime and planned.plan.stages > 1 else None
+        self._stepper = None
+        if isinstance(runtime, Runtime) and planned.plan.stages > 1:
+            self._stepper = Stepper(runtime)
         self._keywords = default_keywords(model)
         vars(self)["_model"] = model  # Not as a child, which would prefix every name.
         share_contents(self, model)
@@ -44,7 +54,17 @@ class Parallel(torch.nn.Module):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or "_model" not in vars(self):
             raise AttributeError(name)
-        return getattr(vars(self)["_model"], name)
+        model, runtime = vars(self)["_model"], self._runtime
+        found = getattr(model, name)
+        if runtime is None or not runtime.weights.is_split:
+            return found
+        if name == "generate":
+            given = model, runtime.weights, runtime.mesh, self._planned
+            return functools.partial(pretrained.generate, *given)
+        if name == "save_pretrained":
+            state = self.full_state_dict
+            return functools.partial(pretrained.save_pretrained, model, state, runtime.mesh)
+        return found
 
     def __setattr__(self, name: str, value: Any) -> None:
         """The forward reads the model's attributes, so that is where they go."""
@@ -115,6 +135,10 @@ class Parallel(torch.nn.Module):
         self._start.require_sure()
         total = self._stepper.step(given, loss_fn, targets)
         return torch.tensor(total, device=self._runtime.mesh.device)
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """As DDP's: backward passes inside leave their sums to the next one outside."""
+        return self._runtime.no_sync() if self._runtime else contextlib.nullcontext()
 
     def clip_grad_norm_(self, max_norm: float, norm_type: float = 2.0) -> torch.Tensor:
         """As torch's function, but with a deadline, and the norm is always a plain tensor."""

@@ -1,4 +1,4 @@
-"""Two hooks on torch's optimizers, which touch only the parameters that a layout has made."""
+"""Hooks on torch's optimizers, which touch only the parameters that a layout has made."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from ascwfbp.parallel import adafactor
 from ascwfbp.spread.marks import real
 
-CUT = "_ascwfbp_cut"
+CUT, UNSUMMED = "_ascwfbp_cut", "_ascwfbp_unsummed"
 _meshes: weakref.WeakSet[Any] = weakref.WeakSet()
 _chosen: weakref.WeakKeyDictionary[Any, list[dict[str, Any]]] = weakref.WeakKeyDictionary()
 
@@ -29,6 +30,16 @@ def move_on_step(old: torch.Tensor, cut: Callable[[torch.Tensor], torch.Tensor])
     """An optimizer that holds this parameter will take its successor, with its state cut to fit."""
     vars(old)[CUT] = cut
     _register()
+
+
+def mark_unsummed(parameter: torch.Tensor) -> None:
+    """Until `was_unsummed`, no optimizer may step on its gradient."""
+    vars(parameter)[UNSUMMED] = True
+    _register()
+
+
+def was_unsummed(parameter: torch.Tensor) -> bool:
+    return bool(vars(parameter).pop(UNSUMMED, False))
 
 
 @functools.cache
@@ -54,6 +65,17 @@ def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
 
     One by one, DTensor's dispatch costs AdamW about 0.3 ms for each parameter.
     """
+    stepped = [p for group in optimizer.param_groups for p in group["params"]]
+    if any(vars(p).get(UNSUMMED) and p.grad is not None for p in stepped):
+        raise RuntimeError(
+            "The last backward ran under no_sync(), so the ranks' gradients differ. Run a step's "
+            "last forward and backward outside it."
+        )
+    if adafactor.is_one(optimizer):
+        adafactor.end_step()  # One that raised.
+        if any(getattr(p, "device_mesh", None) in _meshes for p in stepped):
+            adafactor.begin_step()
+        return
     for group in optimizer.param_groups:
         is_open = group.get("foreach", False) is None and isinstance(group.get("lr"), float)
         if not is_open or group.get("fused") or group.get("differentiable"):
@@ -69,6 +91,7 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
 
     Its step count would stand still, and the next checkpoint might take that for the true one.
     """
+    adafactor.end_step()
     for group in _chosen.pop(optimizer, ()):
         group["foreach"] = None
     for p in [p for p in optimizer.state if getattr(p, "grad", True) is None]:

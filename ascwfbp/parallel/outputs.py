@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-from ascwfbp.parallel.gradients import Gradients
+from ascwfbp.parallel.hooks import Hooks
 from ascwfbp.profiler.graph.torch_private import flatten, unflatten
 from ascwfbp.spread.lockstep import Lockstep
 
@@ -20,14 +20,25 @@ LOSS_FIX = (
 )
 
 
+class Collector(Protocol):
+    """What sums the parameters' gradients."""
+
+    hooks: Hooks
+
+    def parameters(self) -> list[Tensor]: ...
+
+    def begin(self) -> None:
+        """From inside backward, at whose end all gradients must then be in place."""
+
+
 def watch(
     outputs: Sequence[Tensor],
     shared: Sequence[bool],
     parts: int,
-    gradients: Gradients,
+    gradients: Collector,
     lockstep: Lockstep,
 ) -> list[Tensor]:
-    """The outputs, such that a backward through them ends in `gradients.finish`.
+    """The outputs, such that a backward through them begins `gradients`.
 
     A gradient that is not `shared` by the ranks is one term of the mean of their losses.
     """
@@ -87,7 +98,7 @@ class _Anchor(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, gradients: Gradients, probe: list[Tensor], *parameters: Tensor) -> Tensor:
+    def forward(ctx: Any, gradients: Collector, probe: list[Tensor], *parameters: Tensor) -> Tensor:
         ctx.gradients, ctx.probe = gradients, probe[0]
         return torch.zeros((), device="cpu")
 

@@ -15,7 +15,6 @@ from ascwfbp.parallel.starting import on_first_rank
 from ascwfbp.solver import layout
 from ascwfbp.solver.layout import Machine, Plan
 from ascwfbp.solver.layout.graph import Graph
-from ascwfbp.solver.layout.placement import Placement
 
 Given = Plan | str | os.PathLike[str] | Callable[..., Plan] | None
 
@@ -83,9 +82,10 @@ def _choose(
     if isinstance(request.plan, Plan):
         return request.plan
     if callable(request.plan):
-        return request.plan(
-            graph, devices, **({"split_batch": True} if request.split_batch else {})
-        )
+        options: dict[str, object] = {"split_batch": True} if request.split_batch else {}
+        if request.plan is layout.sharded_plan:
+            options["memory"] = request.memory
+        return request.plan(graph, devices, **options)
     if request.plan is not None:
         return Plan.load(request.plan)
     return layout.plan_layout(
@@ -114,4 +114,4 @@ def _check(request: Request, graph: Graph, devices: int, plan: Plan) -> None:
             f"The plan needs {plan.memory_bytes:,} bytes on a device, but memory is "
             f"{request.memory:,.0f}. Leave plan= out to find one that fits."
         )
-    Placement(graph, plan)
+    layout.predict(graph, plan, Machine())  # Raises unless it suits the graph.

@@ -40,6 +40,18 @@ def drawing(device: torch.device) -> Iterator[Callable[[int], None]]:
             generator.set_state(state)
 
 
+@contextlib.contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """If anything inside draws, that takes one number from the script's generator."""
+    with drawing(device) as reseed:
+        reseed(seed)
+        before = states(device)
+        yield
+        is_random = not all(map(torch.equal, before, states(device)))
+    if is_random:
+        draw()
+
+
 def states(device: torch.device) -> list[torch.Tensor]:
     return [generator.get_state() for generator in devices.generators(device)]
 

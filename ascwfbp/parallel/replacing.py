@@ -43,10 +43,15 @@ def adopt(
         return
     slot.put(value, old.requires_grad)
     if slot.is_parameter:
-        new = slot.get()
-        vars(new).update(vars(old))
-        torch_private.share_hooks(new, old)
-        old.grad, old.data = None, old.new_empty(0)
-        stand_in(old, new)
-        optimizers.move_on_step(old, cut)
-        old.__class__ = _Replaced
+        succeed(old, slot.get(), cut)
+
+
+def succeed(
+    old: torch.Tensor, new: torch.Tensor, cut: Callable[[torch.Tensor], torch.Tensor]
+) -> None:
+    vars(new).update(vars(old))
+    torch_private.share_hooks(new, old)
+    old.grad, old.data = None, old.new_empty(0)
+    stand_in(old, new)
+    optimizers.move_on_step(old, cut)
+    old.__class__ = _Replaced

@@ -2,32 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from ascwfbp.parallel import outputs, pipeline, randomness
 from ascwfbp.parallel.captures import Captures, Ready
+from ascwfbp.parallel.facts import FIX, Facts, copies
 from ascwfbp.parallel.fitting import Fitter
 from ascwfbp.parallel.gradients import Gradients
 from ascwfbp.parallel.mesh import Mesh
+from ascwfbp.parallel.own_forward import Kind, OwnForward
 from ascwfbp.parallel.weights import Weights
 from ascwfbp.profiler.graph import Captured, Inputs
 from ascwfbp.profiler.graph.inputs import default_keywords
-from ascwfbp.profiler.graph.slots import Slot
-from ascwfbp.solver.layout.moves import BROADCAST, share
-from ascwfbp.solver.layout.plan import Plan
+from ascwfbp.profiler.graph.slots import Slot, replaced
+from ascwfbp.solver.layout.moves import BROADCAST
+from ascwfbp.solver.layout.plan import DEFERRED, Plan
 from ascwfbp.spread import marks
-from ascwfbp.spread.marks import Kind, Mark
 
-FIX = (
-    "Every rank must call the model alike: with the same whole batch, the same attributes, and the "
-    "same seeds for what its Python code draws. To give each rank a batch of its own, of equal "
-    "size, pass split_batch=True."
+CHECKPOINTING = (
+    "This layout ignores the model's activation checkpointing, and keeps all activations, as its "
+    "report counts them. The plans data_plan and sharded_plan follow it."
 )
 
 
@@ -44,15 +45,22 @@ class Runtime:
     ) -> None:
         self._model, self.plan, self.mesh = model, plan, mesh
         self._keywords, fitter = default_keywords(model), Fitter(example[1], plan)
-        self.weights = Weights(values, plan, fitter.holders, mesh)
+        self.weights = Weights(model, values, plan, fitter.holders, mesh)
         self.gradients = Gradients(self.weights.held, mesh, plan.micro_batches, schedule, wire)
         self._parts = mesh.size if plan.split_batch else 1
         cut = any(max(choice.axes) >= 0 for choice in plan.operators + plan.parameters)
         self._is_whole = not (cut or plan.split_batch or plan.stages > 1)
-        self.captures = Captures(model, self.weights.slots, fitter, mesh, self._parts)
+        self.facts = Facts(model, self.weights.slots, mesh.device)
+        self.captures = Captures(model, self.facts, fitter, mesh, self._parts)
+        self._summed = {choice.name for choice in plan.parameters if {*choice.axes} == {DEFERRED}}
+        self._own: OwnForward | None = None
+        if self._summed and not self.weights.is_split:
+            self._own = OwnForward(model, self.facts, mesh, plan.split_batch)
         if not self._is_whole:
             self.captures.keep(*example)
-        marks.register(self)
+        if self._own is not None and self._own.can_divide(example[0]):
+            self._own.kind(example[0], self.facts.of(example[0], shapes=False), example[1])
+        marks.register(self.weights)
 
     def forward(self, inputs: Inputs) -> Any:
         if self._is_whole:
@@ -63,9 +71,14 @@ class Runtime:
                 "A pipelined model trains through model.step(inputs, loss_fn). To evaluate it, "
                 "call it under torch.no_grad()."
             )
-        facts = self.captures.facts(inputs)
+        if self._own is not None and self._own.can_divide(inputs):
+            facts = self.facts.of(inputs, shapes=False)
+            if self._suits(kind := self._own.kind(inputs, facts)):
+                self.gradients.drop_unfinished()
+                return self._own.run(inputs, facts, kind, self._call_on_leaves, self.gradients)
+        facts = self.facts.of(inputs)
         ready = self.captures.find(inputs, facts)
-        state = self.begin(ready, facts, self.copies(inputs))
+        state = self.begin(ready, facts, copies(inputs, self.plan.split_batch))
         run = functools.partial(self.run, ready, state, inputs.tensors)
         if mesh.stages == 1:
             shared = [BROADCAST in (at.gradient or ()) for at in ready.program.layout.returned]
@@ -77,19 +90,19 @@ class Runtime:
         mesh.lockstep.settle()
         return hand_over(ready.captured, inputs, results)
 
-    def copies(self, inputs: Inputs) -> dict[str, Tensor]:
-        """The inputs that all ranks must pass alike."""
-        pairs = enumerate(zip(inputs.tensors, inputs.batched(), strict=True))
-        return {f"input {at}": x for at, (x, rows) in pairs if not (rows and self.plan.split_batch)}
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        return self.gradients.no_sync()
 
-    def begin(self, ready: Ready, facts: dict[str, str], copies: dict[str, Tensor]) -> list[Tensor]:
+    def begin(self, ready: Ready, facts: dict[str, str], alike: dict[str, Tensor]) -> list[Tensor]:
         """Starts comparing the ranks' calls, and returns the state that the program reads."""
         self.captures.use(ready)
+        if ready.captured.graph.checkpoints and torch.is_grad_enabled() and self.mesh.lanes.speaks:
+            warnings.warn(CHECKPOINTING, stacklevel=2)
         self.gradients.drop_unfinished()
         constants = enumerate(ready.captured.code.constants.values())
-        copies = copies | {f"unregistered tensor {at} (make it a buffer)": x for at, x in constants}
+        alike = alike | {f"unregistered tensor {at} (make it a buffer)": x for at, x in constants}
         facts = facts | {"the digest of the captured operators": ready.digest}
-        self._compare(facts, copies, randomness.draw() if ready.is_random else 0)
+        self._compare(facts, alike, randomness.draw() if ready.is_random else 0)
         return self.weights.state()
 
     def run(
@@ -112,44 +125,40 @@ class Runtime:
             results = [x.to(ref.dtype) for x, ref in zip(results, program.sent, strict=True)]
         return results
 
-    def marks(self) -> list[Mark]:
-        mesh, parts, found = self.mesh, self.weights.parts, []
-        for name, parameter in self._model.named_parameters():
-            kind = Kind.DTENSOR if isinstance(parameter, DTensor) else Kind.COPY
-            copies: float = mesh.lanes.size
-            if (part := parts.get(name)) is not None:
-                copies = len(part.stages) * mesh.size * share(mesh.sizes, part.labels)
-            kind = Kind.PART if mesh.stages > 1 else kind
-            found.append(Mark(parameter, kind, copies, mesh.lockstep))
-        return found
-
     def close(self) -> None:
         self.gradients.close()
         self.mesh.lanes.close()
+
+    def _suits(self, kind: Kind) -> bool:
+        """Whether the plan is data parallel for this call, which needs no program then."""
+        trained = (part.slot for part in self.weights.held if part.slot.get().requires_grad)
+        is_summed = all(s.name in self._summed or s.name not in kind.read for s in trained)
+        return is_summed and not (kind.mixer or kind.captured.effects.accumulate)
+
+    def _call_on_leaves(self, inputs: Inputs) -> tuple[Any, str]:
+        self.weights.state()
+        slots, leaves = zip(*((part.slot, part.leaf) for part in self.weights.held), strict=True)
+        with replaced(slots, leaves):
+            return inputs.call(self._model, self._keywords), ""
 
     def _forward_whole(self, inputs: Inputs) -> Any:
         """With nothing split, the model's own forward is the program."""
         device, lockstep = self.mesh.device, self.mesh.lockstep
         plain = [leaf for leaf in inputs.leaves if not isinstance(leaf, Tensor)]
         facts = {"the list of plain inputs": str(plain)}
-        self._compare(facts, self.copies(inputs), randomness.next_draw())
-        with randomness.drawing(device) as reseed:
-            reseed(lockstep.settle())
-            seeded = randomness.states(device)
+        self._compare(facts, copies(inputs, False), randomness.next_draw())
+        with randomness.seeded(device, lockstep.settle()):
             result = inputs.call(self._model, self._keywords)
-            is_random = not all(map(torch.equal, seeded, randomness.states(device)))
-        if is_random:
-            randomness.draw()
         return outputs.watch_whole(result, lockstep)
 
-    def _compare(self, facts: dict[str, str], copies: dict[str, Tensor], seed: int) -> None:
+    def _compare(self, facts: dict[str, str], alike: dict[str, Tensor], seed: int) -> None:
         """Rank 0's seed travels with the digest."""
         facts = {
             "the call": "forward",
             **facts,
             "recording gradients": str(torch.is_grad_enabled()),
         }
-        self.mesh.lockstep.begin(facts, copies, FIX, seed if self.mesh.lanes.rank == 0 else 0)
+        self.mesh.lockstep.begin(facts, alike, FIX, seed if self.mesh.lanes.rank == 0 else 0)
 
 
 def hand_over(captured: Captured, inputs: Inputs, results: list[Tensor]) -> Any:

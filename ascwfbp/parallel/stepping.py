@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ascwfbp.parallel import groups, pipeline
 from ascwfbp.parallel.captures import Ready, code_of
+from ascwfbp.parallel.facts import FIX, copies
 from ascwfbp.parallel.outputs import LOSS_FIX
-from ascwfbp.parallel.runtime import FIX, Runtime, hand_over
+from ascwfbp.parallel.runtime import Runtime, hand_over
 from ascwfbp.profiler.graph import CaptureError, Inputs
 from ascwfbp.profiler.walks import nodes_behind
 from ascwfbp.spread import clipping
@@ -39,7 +40,7 @@ class Stepper:
         ):
             raise ValueError(OUTSIDE.format("An input or the target"))
         if (ready := self._cut(joint)) is None:
-            ready = runtime.captures.find(inputs, runtime.captures.facts(inputs))
+            ready = runtime.captures.find(inputs, runtime.facts.of(inputs))
         state = runtime.begin(ready, {}, {})
         mesh.lockstep.settle()
         given = joint.tensors[: len(ready.captured.code.inputs)]
@@ -80,7 +81,7 @@ class Stepper:
         """A collective. It takes the most micro-batches that divide the batch, up to the plan's."""
         runtime = self._runtime
         count = max(n for n in range(1, runtime.plan.micro_batches + 1) if joint.batch % n == 0)
-        facts, ready, reason = runtime.captures.facts(joint), None, "Another rank cannot cut it."
+        facts, ready, reason = runtime.facts.of(joint), None, "Another rank cannot cut it."
         kind = repr(facts), code_of(joint.loss_fn)
         if tried := count > 1 and kind not in self._uncut:
             try:
@@ -88,7 +89,7 @@ class Stepper:
             except CaptureError as error:
                 reason = str(error)
         facts = {"the call": "step", **facts}
-        able = self._mesh.lockstep.check(facts, runtime.copies(joint), FIX, ready is not None)
+        able = self._mesh.lockstep.check(facts, copies(joint, False), FIX, ready is not None)
         if able == self._mesh.lanes.size:
             return ready
         if tried:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -41,6 +43,33 @@ def share_hooks(new: torch.Tensor, old: torch.Tensor) -> None:
     for table in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         if (hooks := getattr(old, table)) is not None:
             setattr(new, table, hooks)
+
+
+@contextlib.contextmanager
+def changing_new_hooks(module: torch.nn.Module, change: Callable[[Any], Any]) -> Iterator[None]:
+    """The forward hooks that are registered inside are each replaced by `change(hook)`."""
+    tables = module._forward_pre_hooks, module._forward_hooks
+    known = {key for table in tables for key in table}
+    yield
+    for table in tables:
+        table.update({key: change(hook) for key, hook in table.items() if key not in known})
+
+
+def is_view_or_parameter(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and (
+        value._base is not None or isinstance(value, torch.nn.Parameter)
+    )
+
+
+def finish_sharding(model: Any) -> None:
+    """What FSDP2 leaves to the first forward. It adds hooks, which would outdate a capture."""
+    model._get_fsdp_state()._lazy_init()
+
+
+def reset_sharding(model: Any) -> None:
+    """Forget a pass that raised. Older releases have no way to, and may raise again."""
+    if hasattr(model, "reset_iter_state"):
+        model.reset_iter_state()
 
 
 def has_call_hooks(module: torch.nn.Module) -> bool:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +14,10 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from ascwfbp.parallel import groups, moving
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.parallel.replacing import adopt
-from ascwfbp.profiler.graph.slots import Slot
+from ascwfbp.profiler.graph.slots import Slot, replaced
 from ascwfbp.solver.layout.moves import BROADCAST, Labels, share
 from ascwfbp.solver.layout.plan import Axes, Plan
+from ascwfbp.spread.marks import Kind, Mark
 from ascwfbp.spread.torch_private import local_part
 
 
@@ -38,21 +40,24 @@ class Weights:
 
     def __init__(
         self,
+        model: torch.nn.Module,
         values: Iterable[tuple[Slot, torch.Tensor]],
         plan: Plan,
         holders: dict[str, list[int]],
         mesh: Mesh,
     ) -> None:
-        self._mesh = mesh
+        self._model, self._mesh = model, mesh
         stored = {choice.name: choice.axes for choice in plan.parameters}
         cut = mesh.size > 1 and any(max(axes) >= 0 for axes in stored.values())
-        self._meshes = groups.stage_meshes(mesh) if cut or plan.stages > 1 else None
+        self.is_split = cut or plan.stages > 1
+        self._meshes = groups.stage_meshes(mesh) if self.is_split else None
         self.slots: list[Slot] = []
         self.parts: dict[str, Part] = {}
         for slot, value in values:
             self.slots.append(slot)
             if slot.is_parameter:
-                part = Part(slot, stored[slot.name], holders[slot.name], value.new_empty(0))
+                leaf = torch.nn.Parameter(value.new_empty(0), requires_grad=False)
+                part = Part(slot, stored[slot.name], holders[slot.name], leaf)
                 self.parts.update(dict.fromkeys(slot.names, part))
                 adopt(slot, self._cut(part, value), functools.partial(self._cut, part))
             else:
@@ -85,10 +90,47 @@ class Weights:
 
     def meet_to_gather(self) -> None:
         """Raises if another rank is in another call. Nothing is sent if each holds every weight."""
-        mesh = self._mesh
-        if mesh.stages > 1 or any(share(mesh.sizes, p.labels) < 1 for p in self.parts.values()):
-            fix = "Call full_state_dict() on every rank, and then save it on one."
-            mesh.lockstep.check({"the call": "full_state_dict()"}, {}, fix)
+        if self.is_split:
+            fix = "Call full_state_dict() or save_pretrained() on every rank."
+            self._mesh.lockstep.check({"the call": "full_state_dict()"}, {}, fix)
+
+    def marks(self) -> list[Mark]:
+        mesh, found = self._mesh, []
+        for part in dict.fromkeys(self.parts.values()):
+            kind = Kind.PART if mesh.stages > 1 else Kind.DTENSOR if self.is_split else Kind.COPY
+            copies = len(part.stages) * mesh.size * share(mesh.sizes, part.labels)
+            found.append(Mark(part.slot.get(), kind, copies, mesh.lockstep))
+        return found
+
+    @contextlib.contextmanager
+    def for_methods(self, blocks: Iterable[str]) -> Iterator[None]:
+        """A collective. Inside, the model's own code runs without gradients, on whole weights.
+
+        Those of these blocks are gathered whenever they run.
+        """
+        left = [slot for slot in self.slots if slot.is_parameter]
+        with contextlib.ExitStack() as stack:
+            for name in blocks:
+                own = [slot for slot in left if slot.name.startswith(f"{name}.")]
+                left = [slot for slot in left if slot not in own]
+                stack.enter_context(self._gathering(self._model.get_submodule(name), own))
+            stack.enter_context(self._whole_for_now(left))
+            yield
+
+    @contextlib.contextmanager
+    def _gathering(self, block: torch.nn.Module, slots: list[Slot]) -> Iterator[None]:
+        with (
+            contextlib.ExitStack() as run,
+            block.register_forward_pre_hook(
+                lambda *_: run.enter_context(self._whole_for_now(slots))
+            ),
+            block.register_forward_hook(lambda *_: run.close()),
+        ):
+            yield
+
+    def _whole_for_now(self, slots: list[Slot]) -> contextlib.AbstractContextManager[None]:
+        values = [self.whole(self.parts[slot.name]).to(self._mesh.device) for slot in slots]
+        return replaced(slots, values)
 
     @torch.no_grad()
     def whole(self, part: Part) -> torch.Tensor:

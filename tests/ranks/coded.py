@@ -20,7 +20,18 @@ from ascwfbp.profiler import network
 from ascwfbp.solver import Network, Schedule, buckets
 from ascwfbp.solver.wire import in_format
 from ascwfbp.wire import codecs
-from ranks.jobs import OneProcess, assert_same, batch, case, layers, loss, one_by_one, sgd, train
+from ranks.jobs import (
+    OneProcess,
+    assert_same,
+    batch,
+    case,
+    in_float32,
+    layers,
+    loss,
+    one_by_one,
+    sgd,
+    train,
+)
 from ranks.tables import ROWS, looked_up
 
 ERRORS = {"lossless": 1e-6, "bf16": 0.006, "int8": 0.016, "int4": 0.28}  # Of two roundings.
@@ -44,15 +55,6 @@ def opened(job, placing):
     yield lanes
     lanes.gather(b"", "Ending")
     lanes.close()
-
-
-@contextlib.contextmanager
-def in_float32():
-    torch.set_default_dtype(torch.float32)
-    try:
-        yield
-    finally:
-        torch.set_default_dtype(torch.float64)
 
 
 def values_of(rank, length, dtype=torch.float32):

@@ -96,6 +96,15 @@ def case(function):
     return function
 
 
+@contextlib.contextmanager
+def in_float32():
+    torch.set_default_dtype(torch.float32)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(torch.float64)
+
+
 def cases_of(module):
     return {name: value for name, value in vars(module).items() if hasattr(value, "is_case")}
 

@@ -1,0 +1,96 @@
+"""Runs a model under a fully sharded plan."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+
+from ascwfbp.compat import devices, horovod_support
+from ascwfbp.compat.torch_private import after_backward, backward_id
+from ascwfbp.engine.backward_end import BackwardEnd
+from ascwfbp.parallel.facts import Facts
+from ascwfbp.parallel.hooks import Hooks, accumulate
+from ascwfbp.parallel.mesh import Mesh
+from ascwfbp.parallel.own_forward import Kind, OwnForward
+from ascwfbp.parallel.shards import Shards
+from ascwfbp.profiler.graph import Inputs
+from ascwfbp.profiler.graph.inputs import default_keywords
+from ascwfbp.spread import marks
+
+
+class ShardedRuntime:
+    """A batch that the ranks cannot run apart runs whole on each, if each has it."""
+
+    def __init__(
+        self, model: torch.nn.Module, shards: Shards, mesh: Mesh, split_batch: bool
+    ) -> None:
+        self._model, self.weights, self.mesh, self._split = model, shards, mesh, split_batch
+        self._keywords, self._facts = (
+            default_keywords(model),
+            Facts(model, shards.slots, mesh.device),
+        )
+        self._own = OwnForward(model, self._facts, mesh, split_batch)
+        self.hooks, self._is_open = Hooks(self.parameters), False
+        # Queued once more, so that it follows FSDP2's own callback.
+        self._end = BackwardEnd(lambda: after_backward(self._finish))
+        devices.backward_on_callers_thread(self, True)
+        horovod_support.let_rest(self, True)
+        marks.register(shards)
+
+    def forward(self, inputs: Inputs) -> Any:
+        if backward_id() != -1:
+            raise RuntimeError(
+                "A fully sharded model cannot be called during backward. Do not checkpoint it as a "
+                "whole: with memory=, its plan recomputes blocks where it must."
+            )
+        if self._is_open:
+            self._is_open = False
+            self.hooks.release(restore=False)
+            self.weights.abandon()
+        self.weights.rest()
+        facts = self._facts.of(inputs, shapes=False)
+        return self._own.run(inputs, facts, self._kind(inputs, facts), self._call, self)
+
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """There is no room for whole gradients, so every pass is summed."""
+        return contextlib.nullcontext()
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [parameter for parameter in self.weights.parameters if parameter.requires_grad]
+
+    def begin(self) -> None:
+        self._is_open = True
+        self.weights.show_gathered()
+        self._end.watch()
+
+    def close(self) -> None:
+        devices.backward_on_callers_thread(self, False)
+        horovod_support.let_rest(self, False)
+        self.mesh.lanes.close()
+
+    def _kind(self, inputs: Inputs, facts: dict[str, str]) -> Kind | None:
+        if not self._own.can_divide(inputs):
+            return None
+        with self.weights.bypassed():
+            kind = self._own.kind(inputs, facts)
+        if kind.mixer and self._split:
+            raise ValueError(
+                f"In this call, {kind.mixer} may need the other ranks' samples, which a fully "
+                "sharded plan does not send. Give parallelize() an example of such a call, or "
+                "leave split_batch out."
+            )
+        return None if kind.mixer else kind
+
+    def _call(self, inputs: Inputs) -> tuple[Any, str]:
+        return self.weights.run(functools.partial(inputs.call, self._model, self._keywords))
+
+    @torch.no_grad()
+    def _finish(self) -> None:
+        self.weights.sums.finish()
+        self._is_open = False
+        for parameter, grad in self.hooks.release().items():
+            if grad is not None:
+                accumulate(parameter, [grad])
