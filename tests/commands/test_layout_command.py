@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from parallel.zoo import ZOO
 
 from ascwfbp.commands.cli import main
 from ascwfbp.commands.layout.machine import parse_memory
@@ -71,6 +72,9 @@ def test_a_builder_that_needs_real_tensors_is_told_the_option(command):
         (["builders.py:real", "--output", "builders.py"], "would overwrite"),
         (["builders.py:bare"], "Return (model, inputs)"),
         (["builders.py:mismatched"], "ascwfbp layout: "),
+        ([WIDE, "--batch", "4"], "leave out --batch"),
+        (["builders.py"], "names no function"),
+        (["."], "gives no Hugging Face configuration"),
         (["no_such_module:build"], "No module named"),
     ],
 )
@@ -78,6 +82,30 @@ def test_bad_input_gets_a_message_and_writes_nothing(command, words, message):
     status, out, err = command(*words, "--devices", "4")
     assert (status, out) == (2, "") and message in err
     assert not Path("plan.json").exists() and Path("builders.py").read_text() == BUILDERS
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ZOO)
+def test_a_hugging_face_model_is_planned_from_its_configuration(command, name):
+    model = ZOO[name].model()
+    model.config.architectures = [type(model).__name__]
+    model.config.to_json_file("config.json")
+    status, out, _ = command("config.json", "--devices", "2", "--batch", "4", "--json")
+    answer = json.loads(out)
+    assert status == 0 and answer["notes"][0].startswith(f"{type(model).__name__} in float32")
+    assert {"data parallel", "fully sharded"} <= answer["totals"].keys()
+
+
+def test_a_decoder_that_only_fits_in_shards_is_sharded(command):
+    sizes = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 4}
+    Path("config.json").write_text(json.dumps({"model_type": "llama", **sizes}))
+    options = ["--devices", "8", "--memory", "8GB", "--split-batch", "--output", "plan.json"]
+    status, out, _ = command(".", *options)
+    plan = Plan.load("plan.json")
+    assert status == 0 and "8 devices: fully sharded, in 6 blocks" in out
+    weights = 4 * (4 * (4 * 4096 + 3 * 11008) * 4096 + 2 * 32000 * 4096)
+    assert 2 * 7 / 8 * weights < plan.sent_bytes < 3 * 7 / 8 * weights
+    assert 4 * weights / 8 < plan.memory_bytes <= 8e9 and plan.format_version == 2
 
 
 def test_memory_is_read_in_the_usual_units():

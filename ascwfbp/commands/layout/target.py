@@ -1,10 +1,11 @@
-"""Turns a user's `module:function` into a graph, without allocating the model."""
+"""Turns a user's function or a Hugging Face model into a graph, without allocating the model."""
 
 from __future__ import annotations
 
 import torch
 
 from ascwfbp.base.text import visible
+from ascwfbp.commands.layout import hugging_face
 from ascwfbp.commands.processes import CommandError
 from ascwfbp.commands.user_code import find_function, running
 from ascwfbp.compat.versions import require_torch
@@ -19,6 +20,21 @@ def read_graph(target: str, real_weights: bool) -> Graph:
     advice = "" if real_weights else ". If it cannot run on the meta device, add --real-weights"
     with running(target, advice), torch.device("cpu" if real_weights else "meta"):
         model, inputs = _model_and_inputs(function())
+    return _graph_of(target, model, inputs)
+
+
+def read_pretrained(name: str, batch: int, length: int | None) -> tuple[Graph, str]:
+    """Also a line that says what was planned."""
+    require_torch("Planning a layout", LEAST_TORCH)
+    with running(name):
+        config = hugging_face.read_config(name)
+        with torch.device("meta"):
+            model, inputs = hugging_face.build(config, batch, length)
+    shapes = ", ".join(f"{key} {list(x.shape)}" for key, x in inputs.items())
+    return _graph_of(name, model, inputs), f"{type(model).__name__} in float32, on {shapes}"
+
+
+def _graph_of(target: str, model: torch.nn.Module, inputs: object) -> Graph:
     with running(target):
         try:
             return capture(model, inputs).graph
