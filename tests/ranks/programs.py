@@ -234,6 +234,21 @@ def the_examples_run(job):
     assert all(text in output.getvalue() for text in expected), output.getvalue()
 
 
+@only_on(2)
+def a_decoder_with_programs_for_its_mlps_trains_as_the_plain_one(job):
+    from examples import program_decoder
+
+    def losses(change):
+        torch.manual_seed(0)
+        return program_decoder.train(change(program_decoder.decoder()), 8)
+
+    untuned = functools.partialmethod(pg.Program.compile, kernels=False)
+    with mock.patch.object(pg.Program, "tune", untuned):
+        found = losses(program_decoder.split)
+    assert found == pytest.approx(losses(lambda model: model), rel=1e-5) and found[-1] < found[0]
+    assert program_decoder.gated_mlp.cache_info().currsize == 2
+
+
 @case
 def different_programs_are_refused_on_every_rank(job):
     x = pg.input("x", (4,), pg.Local)
