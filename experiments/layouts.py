@@ -13,9 +13,10 @@ from experiments.suites import layout_planning
 from experiments.tables.layouts import tables
 from experiments.workloads.layouts import MODELS
 
-PARTS = ("speed", "ranking", "planning", "matmul")
+PARTS = ("speed", "ranking", "sharding", "planning", "matmul")
 # Otherwise glibc returns freed tensors, and a variant's page faults depend on which ran before it.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+RETURN_MEMORY = {"MALLOC_MMAP_THRESHOLD_": "16384"}  # Then the process's size follows its tensors.
 
 
 def main() -> int:
@@ -31,7 +32,7 @@ def main() -> int:
     args = parser.parse_args()
     if min(args.rounds, args.steps) < 1:
         parser.error("give at least one round and one step")
-    record = new_record("layouts", cells=[], planning=[], matmul=[])
+    record = new_record("layouts", cells=[], sharding=[], planning=[], matmul=[])
     return collect(args.output, record, _measure(args), tables)
 
 
@@ -42,6 +43,10 @@ def _measure(args: argparse.Namespace) -> Iterator[tuple[str, list[Result]]]:
         request = {"rate": rate, "ranking": ranking, "rounds": args.rounds, "steps": args.steps}
         for model in args.models:
             yield "cells", [launch("layouts", hosts, request | {"model": model}, **KEEP_MEMORY)]
+    for hosts in args.hosts if "sharding" in args.parts else ():
+        for rounds, variables in ((args.rounds, KEEP_MEMORY), (1, RETURN_MEMORY)):
+            options = {"rounds": rounds, "steps": args.steps, "memory": variables is RETURN_MEMORY}
+            yield "sharding", [launch("sharding", hosts, options, args.rate, **variables)]
     if "planning" in args.parts:
         yield "planning", layout_planning.time_commands(args.rounds)
     if "matmul" in args.parts:

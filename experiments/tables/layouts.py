@@ -17,6 +17,7 @@ def tables(saved: Result) -> str:
         "Milliseconds for a step, measured: median (least-most)": [_times(c) for c in cells],
         "Speed-ups of those medians": [_ratios(cell) for cell in cells],
         **dict(_ranking(cell) for cell in cells if len(cell["plans"]) > 3),
+        **dict(map(_sharding, saved.get("sharding", []))),
         "Seconds to plan 7B parameters on 1,024 devices, measured": [
             {
                 "Options": row["options"] or "none (symbolic)",
@@ -70,6 +71,21 @@ def _ranking(cell: Result) -> tuple[str, list[Result]]:
     return title, [
         {"Plan": name, "Predicted, ms": milliseconds(guess), "Measured, ms": milliseconds(*rounds)}
         for name, (guess, rounds) in sorted(pairs.items(), key=lambda pair: pair[1])
+    ]
+
+
+def _sharding(cell: Result) -> tuple[str, list[Result]]:
+    def text(*values: float) -> str:
+        return f"{median(values) / 1e6:.0f}" if cell["memory"] else milliseconds(*values)
+
+    unit = "a rank's peak in MB" if cell["memory"] else "milliseconds for a step"
+    return f"A Hugging Face decoder on {cell['hosts']} hosts: {unit}", [
+        {
+            "Variant": name,
+            "Measured": text(*values),
+            "Predicted": text(cell["predicted"][name]) if name in cell["predicted"] else "",
+        }
+        for name, values in sorted(cell["measured"].items())
     ]
 
 
