@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -35,6 +36,10 @@ class Kind:
     @functools.cached_property
     def has_loss(self) -> bool:
         return any(map(samples.is_mean_loss, self.captured.code.calls))
+
+    @functools.cached_property
+    def digest(self) -> str:
+        return str(zlib.crc32(repr(samples.numbers(self.captured.code)).encode()))
 
     @functools.cached_property
     def read(self) -> set[str]:
@@ -81,6 +86,8 @@ class OwnForward:
         mesh, rank = self._mesh, self._mesh.lanes.rank
         facts = {"the call": "forward", **facts, "running samples apart": str(kind is not None)}
         facts["recording gradients"] = str(torch.is_grad_enabled())
+        if kind and not self._split:  # Otherwise the numbers may follow each rank's lengths.
+            facts["the digest of the captured operators"] = kind.digest
         seed = randomness.next_draw() if rank == 0 else 0
         seed = mesh.lockstep.check(facts, copies(inputs, self._split), FIX, seed)
         losses = joining.WholeLosses(mesh) if kind and kind.has_loss else contextlib.nullcontext()

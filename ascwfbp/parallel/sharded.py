@@ -79,8 +79,8 @@ class ShardedRuntime:
         if kind.mixer and self._split:
             raise ValueError(
                 f"In this call, {kind.mixer} may need the other ranks' samples, which a fully "
-                "sharded plan does not send. Give parallelize() an example of such a call, or "
-                "leave split_batch out."
+                "sharded plan does not send. Leave split_batch out, or pass another plan=, such "
+                "as expert_plan."
             )
         return None if kind.mixer else kind
 

@@ -36,13 +36,14 @@ def is_mean_loss(call: Call) -> bool:
     return origin.partition(".")[0] in ELEMENT_LOSSES.split() and call.operator == "mean"
 
 
+def numbers(code: Code) -> dict[object, list[object]]:
+    """The plain numbers that its operators compute with, which shapes are not among."""
+    calls = (call for call in code.calls if _takes_numbers(call) and not is_mean_loss(call))
+    return {call.key: [a for a in call.args if isinstance(a, int | float)] for call in calls}
+
+
 def scaled_by_the_batch(code: Code, larger: Code) -> str:
     """An operator whose plain numbers change with the batch, as in `x / len(x)`."""
-
-    def numbers(of: Code) -> dict[object, list[object]]:
-        calls = (call for call in of.calls if _takes_numbers(call) and not is_mean_loss(call))
-        return {c.key: [a for a in c.args if isinstance(a, int | float)] for c in calls}
-
     before, after = numbers(code), numbers(larger)
     return _first([call for call in code.calls if before.get(call.key) != after.get(call.key)])
 

@@ -232,6 +232,16 @@ def samples_that_depend_on_each_other_get_the_whole_batchs_result(job):
             train(model, task)
 
 
+@case
+def an_attribute_that_differs_between_ranks_is_refused(job):
+    task = Task(functools.partial(Coupled, lambda y: y), MLP.batch)
+    for plan in OWN[:2]:
+        with parallel(task, plan, 2 * job.size) as model:
+            model.tie = lambda y: y / (1 + job.rank)
+            with pytest.raises(ascwfbp.MismatchError, match="the same attributes"):
+                train(model, task, (2 * job.size,))
+
+
 @torch.library.custom_op("tests::doubled", mutates_args=())
 def doubled(x: torch.Tensor) -> torch.Tensor:
     return 2 * x
