@@ -6,8 +6,13 @@ from ranks import own_modules, zoo
 from ranks.jobs import cases_of
 
 RESUMING = "checkpoints_load_into_the_plain_model_and_other_layouts"
+UNEVEN = [
+    RESUMING,
+    "accumulates_evaluates_freezes_and_hooks",
+    "adafactor_steps_on_split_parameters",
+]
 
-habits = launches("own_modules", under("torchrun", 2), again("torchrun", 3))
+habits = launches("own_modules", under("torchrun", 2))
 architectures = launches("zoo", again("torchrun", 2))
 
 
@@ -21,9 +26,10 @@ def test_the_zoo(architectures, case):
     architectures.check(case)
 
 
-def test_a_checkpoint_loads_on_another_number_of_ranks(habits, tmp_path):
+@pytest.mark.slow
+def test_three_ranks_cut_unevenly_and_load_the_checkpoint_of_two(habits, tmp_path):
     habits.check(RESUMING)
     earlier = {"EARLIER_CHECKPOINT": str(habits.folder / "at-3")}
-    Results(tmp_path, "torchrun", 5 - habits.ranks, "own_modules", only(RESUMING), **earlier).check(
-        RESUMING
-    )
+    results = Results(tmp_path, "torchrun", 3, "own_modules", only(*UNEVEN), **earlier)
+    for case in UNEVEN:
+        results.check(case)

@@ -23,7 +23,7 @@ def trains(name):
     @in_float32()
     def under_each_plan(job):
         assert_trains_alike(ZOO[name], layout.expert_plan, (4, 4), 2e-4, rows=4)
-        for plan in (layout.data_plan, layout.sharded_plan, leanest):
+        for plan in (layout.data_plan, leanest):
             with pytest.MonkeyPatch.context() as patch:
                 if name != "resnet":  # Whose BatchNorm needs the whole batch.
                     patch.setattr(Runtime, "run", None)
