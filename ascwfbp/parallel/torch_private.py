@@ -67,9 +67,16 @@ def finish_sharding(model: Any) -> None:
 
 
 def reset_sharding(model: Any) -> None:
-    """Forget a pass that raised. Older releases have no way to, and may raise again."""
+    """Forget a pass that raised. torch 2.11 has no method for it."""
     if hasattr(model, "reset_iter_state"):
         model.reset_iter_state()
+        return
+    shared = model._get_fsdp_state()._state_ctx
+    shared.iter_forward_root, shared.post_backward_final_callback_queued = None, False
+    for state in shared.all_states:
+        groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+        for each in filter(None, (state, *groups)):
+            each._training_state = type(each._training_state).IDLE
 
 
 def has_call_hooks(module: torch.nn.Module) -> bool:
