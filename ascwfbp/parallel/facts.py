@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
-from ascwfbp.profiler.graph import Inputs
+from ascwfbp.profiler.graph import Captured, Inputs
 from ascwfbp.profiler.graph.slots import Slot
 from ascwfbp.profiler.graph.torch_private import own_tensors
 
@@ -64,6 +64,12 @@ def copies(inputs: Inputs, split_batch: bool) -> dict[str, torch.Tensor]:
     """The inputs that all ranks must pass alike."""
     pairs = enumerate(zip(inputs.tensors, inputs.batched(), strict=True))
     return {f"input {at}": x for at, (x, rows) in pairs if not (rows and split_batch)}
+
+
+def unregistered(captured: Captured) -> dict[str, torch.Tensor]:
+    """The tensors that the model reads and no rank has shared. They must be alike too."""
+    constants = enumerate(captured.code.constants.values())
+    return {f"unregistered tensor {at} (make it a buffer)": x for at, x in constants}
 
 
 def _tensors_of(modules: Modules) -> set[tuple[str, str, int]]:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ascwfbp.parallel import joining, outputs, randomness
-from ascwfbp.parallel.facts import FIX, Facts, copies
+from ascwfbp.parallel.facts import FIX, Facts, copies, unregistered
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.profiler.graph import Captured, CaptureError, Inputs, capture, samples
 from ascwfbp.profiler.graph.torch_private import flatten, unflatten
@@ -89,7 +89,8 @@ class OwnForward:
         if kind and not self._split:  # Otherwise the numbers may follow each rank's lengths.
             facts["the digest of the captured operators"] = kind.digest
         seed = randomness.next_draw() if rank == 0 else 0
-        seed = mesh.lockstep.check(facts, copies(inputs, self._split), FIX, seed)
+        given = copies(inputs, self._split) | (unregistered(kind.captured) if kind else {})
+        seed = mesh.lockstep.check(facts, given, FIX, seed)
         losses = joining.WholeLosses(mesh) if kind and kind.has_loss else contextlib.nullcontext()
         mine = self._own_part(inputs, kind is not None)
         with randomness.seeded(mesh.device, seed + rank * (kind is not None)), losses:

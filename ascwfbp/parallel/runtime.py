@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ascwfbp.parallel import outputs, pipeline, randomness
 from ascwfbp.parallel.captures import Captures, Ready
-from ascwfbp.parallel.facts import FIX, Facts, copies
+from ascwfbp.parallel.facts import FIX, Facts, copies, unregistered
 from ascwfbp.parallel.fitting import Fitter
 from ascwfbp.parallel.gradients import Gradients
 from ascwfbp.parallel.mesh import Mesh
@@ -99,8 +99,7 @@ class Runtime:
         if ready.captured.graph.checkpoints and torch.is_grad_enabled() and self.mesh.lanes.speaks:
             warnings.warn(CHECKPOINTING, stacklevel=2)
         self.gradients.drop_unfinished()
-        constants = enumerate(ready.captured.code.constants.values())
-        alike = alike | {f"unregistered tensor {at} (make it a buffer)": x for at, x in constants}
+        alike = alike | unregistered(ready.captured)
         facts = facts | {"the digest of the captured operators": ready.digest}
         self._compare(facts, alike, randomness.draw() if ready.is_random else 0)
         return self.weights.state()

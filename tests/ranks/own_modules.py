@@ -240,6 +240,9 @@ def an_attribute_that_differs_between_ranks_is_refused(job):
             model.tie = lambda y: y / (1 + job.rank)
             with pytest.raises(ascwfbp.MismatchError, match="the same attributes"):
                 train(model, task, (2 * job.size,))
+            model.tie = functools.partial(torch.add, torch.full((4,), float(job.rank)))
+            with pytest.raises(ascwfbp.MismatchError, match="unregistered tensor 0"):
+                train(model, task, (2 * job.size,))
 
 
 @torch.library.custom_op("tests::doubled", mutates_args=())
