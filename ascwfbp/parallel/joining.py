@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from ascwfbp.parallel import moving
 from ascwfbp.parallel.facts import FIX
 from ascwfbp.parallel.mesh import Mesh
-from ascwfbp.profiler.graph.parts import target_weight
+from ascwfbp.profiler.graph.parts import soft_targets, target_weight
 from ascwfbp.profiler.graph.rewriting import ELEMENT_LOSSES
 from ascwfbp.solver.layout.moves import BROADCAST
 from ascwfbp.solver.layout.placement import Place
@@ -53,7 +53,7 @@ def _count(loss: Any, scores: Tensor, target: Tensor, options: dict[str, Any]) -
     if loss not in CLASSES:
         return math.prod(torch.broadcast_shapes(scores.shape, target.shape))
     if target.shape == scores.shape:
-        return scores.numel() // scores.shape[min(1, scores.dim() - 1)]
+        return soft_targets(scores.shape)
     return float(target_weight(target, options["weight"], options["ignore_index"], torch.float64))
 
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
-from torch.distributed.tensor import DTensor, Shard
 from torch.utils.checkpoint import checkpoint
 
 from ascwfbp.parallel import groups, shard_lanes, torch_private
@@ -77,12 +76,8 @@ class Shards(Weights):
     def run(self, call: Callable[[], Any]) -> tuple[Any, str]:
         """At rest. Returns the call's result, and a digest of the order in which blocks ran."""
         self._order = []
-        try:
-            with _outside_inference():
-                result = call()
-        except Exception:
-            self.abandon()
-            raise
+        with self._running():
+            result = call()
         if not torch.is_grad_enabled() or any(g.is_open for g in self._gatherers.values()):
             self.rest()
         slots = (slot for slots in self._members.values() for slot in slots)
@@ -123,12 +118,8 @@ class Shards(Weights):
     @contextlib.contextmanager
     def for_methods(self, blocks: Iterable[str]) -> Iterator[None]:
         self.rest()
-        try:
-            with _outside_inference():
-                yield
-        except Exception:
-            self.abandon()
-            raise
+        with self._running():
+            yield
         self.rest()
 
     @torch.no_grad()
@@ -141,16 +132,21 @@ class Shards(Weights):
         lanes.wait(work, f"Gathering {part.slot.name!r}")
         return padded[: len(parameter)].to("cpu", copy=True)
 
-    def _cut(self, part: Part, value: Tensor) -> Tensor:
-        lanes, meshes = self._mesh.lanes, self._meshes or []
+    def _own_part(self, part: Part, value: Tensor) -> Tensor:
+        lanes = self._mesh.lanes
         rows = -(-len(value) // lanes.size)
-        mine = value[lanes.rank * rows :][:rows]
-        mine = mine.to(self._mesh.device, copy=True, memory_format=torch.contiguous_format)
-        stride = torch.empty(value.shape, device="meta").stride()
-        whole: Tensor = DTensor.from_local(
-            mine, meshes[0], [Shard(0)], shape=value.shape, stride=stride
-        )
-        return whole
+        return value[lanes.rank * rows :][:rows]
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        """FSDP2 reuses its buffers, which training could not write to if inference made them."""
+        records = torch.is_grad_enabled()
+        try:
+            with torch.inference_mode(False), torch.set_grad_enabled(records):
+                yield
+        except Exception:
+            self.abandon()
+            raise
 
     def _take(self, values: Iterable[tuple[Slot, Tensor]], graph: Graph) -> None:
         """A block is cut as soon as it has its values, so that no rank needs room for all."""
@@ -207,14 +203,6 @@ class Shards(Weights):
         if self._is_bypassed or not torch.is_grad_enabled():
             return forward(*args, **kwargs)
         return checkpoint(functools.partial(forward, **kwargs), *args, use_reentrant=False)
-
-
-@contextlib.contextmanager
-def _outside_inference() -> Iterator[None]:
-    """FSDP2 reuses its buffers, which training could not write to if inference had made them."""
-    records = torch.is_grad_enabled()
-    with torch.inference_mode(False), torch.set_grad_enabled(records):
-        yield
 
 
 def _place(slot: Slot) -> int:

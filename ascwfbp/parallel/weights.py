@@ -147,13 +147,17 @@ class Weights:
             mesh.lanes.broadcast_into(value, part.stages[0] * mesh.size, what)
         return value
 
+    def _own_part(self, part: Part, value: torch.Tensor) -> torch.Tensor:
+        return value[self._mesh.box(value.shape, part.labels)]
+
     def _cut(self, part: Part, value: torch.Tensor) -> torch.Tensor:
         if self._meshes is None:
             return value
         mesh = self._mesh
-        mine = value[mesh.box(value.shape, part.labels)]
         whole: torch.Tensor = DTensor.from_local(
-            mine.to(mesh.device, copy=True, memory_format=torch.contiguous_format),
+            self._own_part(part, value).to(
+                mesh.device, copy=True, memory_format=torch.contiguous_format
+            ),
             self._meshes[mesh.stage if mesh.stage in part.stages else part.stages[0]],
             [Shard(label) if label >= 0 else Replicate() for label in part.labels],
             shape=value.shape,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -30,6 +32,11 @@ def mean(x: Tensor, dims: list[int], keep: bool, dtype: torch.dtype | None, coun
     result = x.mean(dims, keep, dtype=dtype)
     here = x.numel() // max(result.numel(), 1)
     return result if here == count else result * (here / count)
+
+
+def soft_targets(shape: Sequence[int]) -> int:
+    """What the mean of a classification loss divides by, if its targets are probabilities."""
+    return math.prod(shape) // shape[min(1, len(shape) - 1)]
 
 
 def target_weight(target: Tensor, weight: Tensor | None, ignored: int, dtype: Any) -> Tensor:

@@ -176,7 +176,7 @@ def _class_loss(call: Call) -> list[Call]:
     scores, target, dtype = call.args[0], call["target"], call.outputs[0].dtype
     total = _with(_helper(call, "sum", (), dtype), "reduction", SUM)
     if target.shape == scores.shape:
-        rows = math.prod(scores.shape) // scores.shape[min(1, len(scores.shape) - 1)]
+        rows = parts.soft_targets(scores.shape)
         return [total, _as(call, aten.div.Tensor, total.outputs[0], rows)]
     wide = torch.promote_types(dtype, torch.float32)
     count = _helper(call, "count", (), wide)

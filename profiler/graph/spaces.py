@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ascwfbp.profiler.graph.calls import Call, Ref
+from ascwfbp.profiler.graph.rewriting import CLASS_LOSSES
 from ascwfbp.solver.layout.graph import ATTENTION, CONVOLUTION, EMBEDDING, MATMUL, UNKNOWN
 
 Dims = Sequence[str | None]
@@ -162,7 +163,7 @@ def _batch_norm(call: Call) -> Space:
     return Space("norm", inputs, [dims], 4 * _size(call))
 
 
-@rule("cross_entropy_loss nll_loss_nd nll_loss")
+@rule(CLASS_LOSSES)
 def _class_loss(call: Call) -> Space:
     scores, target = call.inputs[:2]
     dims = leading(scores, "rows" if len(scores.shape) > 1 else None)

@@ -85,8 +85,8 @@ class Sharding:
     def best(self, memory: float) -> Plan:
         """Or else the smallest. The first blocks recompute, and the last keep their weights."""
         count, plans = len(self._units), []
-        firsts = [0] if self._graph.checkpoints or not self._graph.repeats_safely else None
-        for recomputing in firsts or range(count + 1):
+        may_recompute = self._graph.repeats_safely and not self._graph.checkpoints
+        for recomputing in range(count + 1 if may_recompute else 1):
 
             def needs(keeping: int, recomputing: int = recomputing) -> float:
                 return self._memory(self._blocks(recomputing, keeping))

@@ -97,6 +97,15 @@ def assert_trains_alike(task, plan, batches=(8, 8), tolerance=1e-9, **options):
         return model.plan
 
 
+def assert_script_agrees(script, task, *plans, tolerance=1e-9, rows=8):
+    plain = task.model()
+    expected = script(plain)
+    for plan in plans:
+        with parallel(task, plan, rows) as model:
+            assert_close(script(model), expected, tolerance)
+            assert_same_weights(model, plain, tolerance)
+
+
 def bytes_written():
     """The mean over the ranks of all that they have written, to sockets and elsewhere."""
     dist.barrier()

@@ -10,6 +10,7 @@ from parallel.parallel_checks import (
     PLANS,
     assert_close,
     assert_same_weights,
+    assert_script_agrees,
     backward,
     case,
     parallel,
@@ -60,15 +61,6 @@ class Soft(nn.Module):
         each = functional.cross_entropy(y, x[:, :4].argmax(1), reduction="none")
         errors = functional.smooth_l1_loss(y, x[:, 4:8], reduction="none")
         return soft + (each * x[:, 0]).mean() + errors.square().mean()
-
-
-def assert_script_agrees(script, task, *plans):
-    plain = task.model()
-    expected = script(plain)
-    for plan in plans:
-        with parallel(task, plan) as model:
-            assert_close(script(model), expected)
-            assert_same_weights(model, plain)
 
 
 @case

@@ -12,6 +12,7 @@ import transformers
 from parallel.parallel_checks import (
     assert_close,
     assert_same_weights,
+    assert_script_agrees,
     assert_trains_alike,
     backward,
     bytes_written,
@@ -35,15 +36,6 @@ WIDE = Task(functools.partial(mlp, 256), labelled(256))
 SHARDED = (layout.sharded_plan, leanest)
 OWN = (layout.data_plan, *SHARDED)
 CLOSE = 1e-6  # Hugging Face's norms and losses are in 32 bits.
-
-
-def assert_script_agrees(script, task, plans, tolerance=1e-9, **options):
-    plain = task.model()
-    expected = script(plain)
-    for plan in plans:
-        with parallel(task, plan, rows=2 * ascwfbp.size(), **options) as model:
-            assert_close(script(model), expected, tolerance)
-            assert_same_weights(model, plain, tolerance)
 
 
 def ragged(rank, step):
@@ -116,7 +108,7 @@ def accumulates_evaluates_freezes_and_hooks(job):
         model(inputs).square().sum().backward()
         return seen, inputs.grad
 
-    assert_script_agrees(script, MLP, OWN)
+    assert_script_agrees(script, MLP, *OWN, rows=rows)
 
 
 @case
@@ -269,7 +261,9 @@ def adafactor_steps_on_split_parameters(job):
         def script(model, kind=kind):
             return train(model, MLP, (2 * job.size,) * 3, kind(model.parameters()))
 
-        assert_script_agrees(script, MLP, (layout.expert_plan, layout.sharded_plan), 1e-6)
+        assert_script_agrees(
+            script, MLP, layout.expert_plan, layout.sharded_plan, tolerance=1e-6, rows=2 * job.size
+        )
 
 
 @case
@@ -407,7 +401,7 @@ def lora_under_autocast_after_inference(job):
     def batch(rows, generator):
         return sentences(rows, generator)[0] | {"use_cache": False}, None
 
-    assert_script_agrees(script, Task(build, batch), OWN, 2e-3)
+    assert_script_agrees(script, Task(build, batch), *OWN, tolerance=2e-3, rows=2 * job.size)
 
 
 @case
