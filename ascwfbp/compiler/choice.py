@@ -69,9 +69,11 @@ class Fusion:
 
     def reorder(self, names: list[str]) -> list[str]:
         """From the order in which gradients came before the cuts, their order now."""
-        cut = [name for region in self.regions for name in region]
-        moved, now = set(cut), iter(cut)
-        return [next(now) if name in moved else name for name in names]
+        for cut in self.cuts:
+            order = [name for region in cut.gradients for name in region]
+            moved, now = set(order), iter(order)
+            names = [next(now) if name in moved else name for name in names]
+        return names
 
     @property
     def recomputed(self) -> int:

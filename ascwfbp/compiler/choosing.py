@@ -44,11 +44,10 @@ class _Subject:
 
 def choose(
     models: Sequence[CompiledForward], workload: Workload, link: Link, most_seconds: float
-) -> Fusion | None:
-    """None if no graph that can be cut ran during the profile."""
+) -> Fusion:
+    """It has no cuts if no graph that can be cut ran during the profile."""
     began, settings = time.monotonic(), min((m.settings for m in models), key=repr)
-    if not (subjects := _subjects(models, workload)):
-        return None
+    subjects = _subjects(models, workload)
     network, lanes = link.network, link.lanes
     estimator = operators.estimator(settings.estimator)
     graphs = sorted(
@@ -97,6 +96,8 @@ def _subjects(models: Sequence[CompiledForward], workload: Workload) -> list[_Su
         seconds, names = statistics.median(graph.seconds), graph.names()
         made = {i: name for i, name in names.items() if backward.outputs[i] and name not in taken}
         # A parameter that another graph uses too may not be ready when this one ends.
+        if len(made) == 1 and uses[next(iter(made.values()))] > 1:  # As a tied head's.
+            continue
         end = min((ready[name] for name in made.values()), default=0.0)
         end += seconds + workload.pack_seconds_per_byte * workload.bytes
         final = {i: name for i, name in made.items() if uses[name] == 1 or ready[name] <= end}

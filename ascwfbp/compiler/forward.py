@@ -13,13 +13,15 @@ from torch import fx, nn
 from ascwfbp.compiler import registry, torch_private
 from ascwfbp.compiler.choice import Cut, Settings
 from ascwfbp.compiler.graph import CompiledGraph
-from ascwfbp.updates import tripwire
+from ascwfbp.safeguards import neighbours
+from ascwfbp.updates.uses import settle_unless_in_blocks
 
 
 def install(model: nn.Module, settings: Settings) -> None:
     if torch_private.is_compiled(model) or isinstance(model.forward, CompiledForward):
         raise TypeError("This model is compiled already. Give ascwfbp.compile the plain one.")
     model.forward = CompiledForward(model, model.forward, settings)
+    neighbours.note_compiled(model)
 
 
 class Backend:
@@ -66,7 +68,7 @@ class CompiledForward:
         self._notice_failure()
         if self.eager or self.backend.mode == "eager":
             return self.__wrapped__(*args, **kwargs)
-        tripwire.settle(self.model.parameters())  # Compiled code would read past a pending update.
+        settle_unless_in_blocks(self.model)
         try:
             result = self._compiled(*args, **kwargs)
         except torch_private.CompileError as error:

@@ -99,17 +99,19 @@ class Fusing(Extension):
 
     def _try_out(self, planner: Planner, fusion: Fusion) -> Iterator[None]:
         """Race the regions against whole graphs and eager mode."""
-        modes = ["regions", "whole"] if len(fusion.regions) > len(fusion.cuts) else ["regions"]
+        modes = ["regions", "whole"] if len(fusion.regions) > len(fusion.cuts) else ["whole"]
         if planner.device.type == "cpu":  # On a GPU, eager mode may not fit in memory.
             modes.append("eager")
         if len(modes) == 1:
+            winner = 0
             yield  # The first step with new code and buffers is not typical.
-            return
-        winner = yield from planner.race([[] for _ in modes], lambda n: self._run_as(modes[n]))
+        else:
+            winner = yield from planner.race([[] for _ in modes], lambda n: self._run_as(modes[n]))
         self._run_as(kept := modes[winner])
         self.result = dataclasses.replace(fusion, kept=kept)
-        if kept != "regions":
+        if winner:
             planner.say(f"the model runs {kept}, which was faster in real steps")
+        if kept != "regions":
             for model in self._own():
                 model.backend.cuts = ()  # New shapes need none.
 
@@ -136,7 +138,7 @@ class Fusing(Extension):
             fusion = choose(models, survey.workload, link, self._lanes.timeout / 2)
         except Exception as error:  # The other ranks are waiting for an answer.
             return f"{type(error).__name__}: {error}"
-        return dataclasses.asdict(fusion) if fusion else None
+        return dataclasses.asdict(fusion)
 
     def _compile(self, fusion: Fusion) -> Iterator[bool]:
         for model in self._own():

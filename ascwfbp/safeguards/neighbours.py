@@ -39,7 +39,7 @@ def instances(*kinds: type) -> list[Any]:
 
 
 def listen(listener: Listener) -> None:
-    """Tell it of each training forward of any DDP, and of each module given to `torch.compile`."""
+    """Tell it of each training forward of any DDP, and of each module that is compiled."""
     begin()
     _listeners.add(listener)
     for module in list(_compiled):
@@ -84,6 +84,12 @@ def announce(ddp: DistributedDataParallel) -> None:
         listener.ddp_ran(ddp)
 
 
+def note_compiled(module: nn.Module) -> None:
+    _compiled.add(module)
+    for listener in list(_listeners):
+        listener.was_compiled(module)
+
+
 @functools.cache
 def begin() -> None:
     """Note the modules that there are, and from now on those that are built."""
@@ -95,9 +101,7 @@ def _registered(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     _note(parent)
     _note(child)
     if child is not None and isinstance(parent, torch_private.compiled_class()):
-        _compiled.add(child)
-        for listener in list(_listeners):
-            listener.was_compiled(child)
+        note_compiled(child)
 
 
 def _note(module: nn.Module | None) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,8 @@ from ascwfbp.updates.blocks import blocks_of
 
 LEARNING_STEPS = 2
 GRAPHS_PER_BLOCK = 8  # Dynamo's limit for a function. Blocks share theirs, but may differ.
+
+_live: weakref.WeakSet[Uses] = weakref.WeakSet()
 
 
 class _BeforeForward:
@@ -54,6 +57,12 @@ class _GraphBreak(_BeforeForward):
         torch_private.break_graph()
 
 
+def settle_unless_in_blocks(model: nn.Module) -> None:
+    """Before compiled code runs. A block that is compiled by itself waits for its own weights."""
+    if not any(model in uses.split for uses in _live):
+        tripwire.settle(model.parameters())
+
+
 class Uses:
     """A parameter's guards are the modules that hold it.
 
@@ -67,6 +76,7 @@ class Uses:
     ) -> None:
         self.guards: dict[int, list[nn.Module]] = {}  # By the parameter's id. Replaced on a change.
         self.encoders: list[nn.Module] = []  # torch's own, of those that were seen to run.
+        self.split: set[nn.Module] = set()  # Compiled, and known to be guarded by their blocks.
         self._model, self._compiled, self._warns = model, compiled, warns
         self._hooks: list[Hook] = []
         self._recorder: Recorder | None = None
@@ -74,20 +84,24 @@ class Uses:
         self._streams: set[object] = set()
         self._steps_left = 0
         self._blocks: dict[nn.Module, _GraphBreak] = {}  # Of a model that is compiled as a whole.
+        self._has_new_blocks = False
+        _live.add(self)
 
     def was_compiled(self, module: nn.Module) -> None:
         """It may be the model, a part of it, a module around it, or none of these."""
         for block in blocks_of(self._model, module):
             if block not in self._blocks:
-                self._blocks[block] = _GraphBreak([block])
+                self._blocks[block], self._has_new_blocks = _GraphBreak([block]), True
                 torch_private.allow_graphs(GRAPHS_PER_BLOCK * len(self._blocks))
 
     def learn(self) -> None:
         """Begins after a step, so that a copy of the model made during set-up has no hooks."""
         self._unhook()
         self.guards, self._recorder, self._steps_left = {}, None, LEARNING_STEPS
-        self._called, self._streams = set(), set()
-        graphs = [*self._compiled(), *self._blocks]
+        self._called, self._streams, self._has_new_blocks = set(), set(), False
+        compiled = self._compiled()
+        self.split = {whole for whole in compiled if self._blocks.keys() & set(whole.modules())}
+        graphs = [*(whole for whole in compiled if whole not in self.split), *self._blocks]
         traced = {id(m) for whole in graphs for m in whole.modules() if m is not whole}
         self._hooks = [
             Hook([module], functools.partial(self._note_call, id(module)))
@@ -96,6 +110,8 @@ class Uses:
         ]
 
     def step_ended(self, recorder: Recorder | None, parameters: Mapping[str, torch.Tensor]) -> None:
+        if self._has_new_blocks:
+            return self.learn()
         self._steps_left -= 1
         if self._steps_left == 0:
             self._unhook()
@@ -118,6 +134,7 @@ class Uses:
 
     def close(self) -> None:
         self._unhook()
+        self.split = set()
         while self._blocks:
             self._blocks.popitem()[1].remove()
 

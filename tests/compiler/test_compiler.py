@@ -16,6 +16,7 @@ from torch import nn
 
 import ascwfbp
 from ascwfbp.compiler import torch_private
+from ascwfbp.compiler.choice import Cut, Fusion
 
 
 @pytest.fixture(autouse=True)
@@ -276,3 +277,8 @@ def test_regions_that_would_need_a_new_guard_are_not_used(calls):
         cut_at_random(model, 0)
     assert_same_gradients(model, eager, 200)
     assert calls == ["forward", "backward"] * 2
+
+
+def test_cuts_reorder_gradients_only_within_their_graphs():
+    cuts = Cut("a", [], [], [["y"], ["x"]]), Cut("b", [], [], [["w"], ["v"]])
+    assert Fusion(cuts, 0, 0, 0, False).reorder([*"vwtxy"]) == [*"wvtyx"]

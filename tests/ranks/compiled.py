@@ -19,7 +19,10 @@ from ascwfbp.compat.versions import torch_is_at_least
 from ascwfbp.compiler import choosing, fusing
 from ascwfbp.engine.planning import profiling
 from ascwfbp.solver import Network
+from ascwfbp.updates import tripwire
+from ascwfbp.updates.pending import Pending
 from ranks.jobs import OneProcess, assert_same, batch, case, one_by_one, sgd, train
+from ranks.split_updates import Stack
 
 STEPS = 18  # The regions are chosen after step 8, and their schedule after step 15.
 search = importlib.import_module("ascwfbp.solver.fusion.search")
@@ -145,6 +148,40 @@ def overlap_and_shard(job):
             warnings.simplefilter("error")
             model, _ = compare(job, models.mlp, steps=24, overlap=lambda model: model, shard=shard)
         assert "region" in calls and len(model.forward.backend.graphs) == 1
+
+
+@case
+def with_overlap_each_block_waits_for_its_own_weights(job):
+    def loss_of(model, rank, step):
+        waiting.clear()
+        return loss(model, rank, step)
+
+    def count(*_):
+        waiting.append(sum(map(tripwire.is_armed, made[-1].parameters())))
+
+    def make():
+        made.append(model := Stack(3))
+        model.head.register_forward_pre_hook(torch.compiler.disable(count))
+        model.blocks[1].register_forward_pre_hook(torch.compiler.disable(count))
+        return model
+
+    job.mode, waiting, made = "overlap", [], []
+    warnings.filterwarnings("ignore", "The .grad attribute")
+    for compile_at in (0, 4):
+        in_turn = mock.patch.object(Pending, "_has_arrived", return_value=False)
+        with slow_plans(), without_inductor() as calls, in_turn:
+            model, optimizer = compare(
+                job,
+                make,
+                loss_of,
+                steps=14,
+                compile_at=compile_at,
+                schedule=lambda model: one_by_one(sgd(model.parameters()), model),
+                shard=False,
+            )
+            made.append(model)
+            train(job, model, optimizer, loss_of, range(2))
+        assert waiting == [4, 0] and "forward" in calls, (compile_at, waiting)
 
 
 @case

@@ -122,9 +122,9 @@ class Block(nn.Module):
 
 
 class Stack(nn.Module):
-    def __init__(self):
+    def __init__(self, count=10):
         super().__init__()
-        self.blocks, self.head = nn.ModuleList(map(Block, range(10))), nn.Linear(8, 8)
+        self.blocks, self.head = nn.ModuleList(map(Block, range(count))), nn.Linear(8, 8)
 
     def forward(self, x):
         for block in self.blocks:
