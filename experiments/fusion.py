@@ -1,4 +1,4 @@
-"""Compares the joint search with its peers on two hosts of the testbed."""
+"""Compares `ascwfbp.compile` with DDP, compiled and not, on two hosts of the testbed."""
 
 from __future__ import annotations
 
@@ -8,34 +8,39 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from ascwfbp.profiler.operators.estimators import NAMES
 from experiments.harness.driver import collect, launch, new_record
+from experiments.harness.links import WIRE_SHARES
 from experiments.tables.fusion import tables
-from experiments.workloads.fusion import MODELS
+from experiments.workloads.catalog import TRANSFORMERS
 
-VARIANTS = ("eager", "whole", "ddp:1", "ddp:2", "ddp:4", "joint", "overlap")
+# "torch.compile" brings both DDPs along. "overlap" is last, since Dynamo remembers its breaks.
+VARIANTS = ("torch.compile", "wrapper", "eager", "overlap")
+ESTIMATORS = tuple(f"regions:{name}" for name in NAMES)
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m experiments.fusion", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
-    parser.add_argument("--variants", nargs="+", choices=VARIANTS, default=VARIANTS)
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--steps", type=int, default=8, help="timed in each round")
-    parser.add_argument("--wire", type=float, default=1.0, help="wire time over backward time")
-    parser.add_argument("--output", type=Path, default=Path("results/fusion.json"))
+    add = parser.add_argument
+    add("--models", nargs="+", choices=list(TRANSFORMERS), default=list(TRANSFORMERS))
+    add("--estimators", action="store_true", help="compare the regions that each one picks")
+    add("--link", choices=list(WIRE_SHARES), default="twice")
+    add("--rounds", type=int, default=5)
+    add("--steps", type=int, default=4, help="timed in each round")
+    add("--output", type=Path, default=Path("results/fusion.json"))
     args = parser.parse_args()
-    if min(args.rounds, args.steps) < 1 or not 0.1 <= args.wire <= 10:
-        parser.error("give at least one round and one step, and --wire from 0.1 to 10")
+    if min(args.rounds, args.steps) < 1:
+        parser.error("give at least one round and one step")
     parts = (("results", [_launch(model, args)]) for model in args.models)
     record = new_record("fusion", results=[])
     return collect(args.output, record, parts, lambda saved: tables(saved["results"]))
 
 
 def _launch(model: str, args: argparse.Namespace) -> Any:
-    request = {"model": model, "names": args.variants, "wire": args.wire}
-    request |= {"rounds": args.rounds, "steps": args.steps}
-    with tempfile.TemporaryDirectory() as empty:  # With no cache, so that the search is timed.
-        return launch("fusion", 2, request, ASCWFBP_CACHE=empty)
+    request = {"model": model, "names": ESTIMATORS if args.estimators else VARIANTS}
+    request |= {"link": args.link, "rounds": args.rounds, "steps": args.steps}
+    with tempfile.TemporaryDirectory() as empty:
+        return launch("fusion", 2, request | {"folder": empty}, ASCWFBP_CACHE=empty)
 
 
 if __name__ == "__main__":

@@ -3,63 +3,72 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from statistics import median
+from statistics import geometric_mean, median
 
 from experiments.harness.driver import Result
 from experiments.tables.markdown import Row, fastest, milliseconds, ratio, table
-from experiments.workloads.fusion import MODELS
+from experiments.workloads.catalog import TRANSFORMERS
+
+OURS = {"wrapper": "The wrapper", "overlap": "`overlap=`"}
+DDPS = {"ddp": "DDP", "compiled ddp": "Compiled DDP"}
 
 
 def tables(results: Sequence[Result]) -> str:
-    parts = [table([row(result) for result in results]) for row in (_steps, _ratios, _search)]
-    return "\n\n".join(filter(None, parts))
+    if not all("wrapper" in result["facts"] for result in results):
+        return table([_estimators(result) for result in results])
+    means = {
+        title: f"{geometric_mean(_gain(result, name) for result in results):.2f}x"
+        for name, title in OURS.items()
+        if results
+    }
+    gains = [*map(_gains, results), {"Model": "Geometric mean", **means}]
+    return "\n\n".join(map(table, ([*map(_steps, results)], gains, [*map(_costs, results)])))
+
+
+def _head(result: Result) -> dict[str, object]:
+    return {"Model": TRANSFORMERS[result["model"]].title}
+
+
+def _best(result: Result, *prefixes: str) -> list[float]:
+    seconds: dict[str, list[float]] = result["step_seconds"]
+    return seconds[fastest(seconds, *prefixes)]
+
+
+def _gain(result: Result, name: str) -> float:
+    return median(_best(result, *DDPS)) / median(_best(result, name))
+
+
+def _ran(facts: Result) -> str:
+    kept = facts.get("kept", "failed to compile")
+    return f"{facts['regions']} regions" if kept == "regions" else str(kept)
 
 
 def _steps(result: Result) -> Row:
-    seconds, ddp = result["step_seconds"], fastest(result["step_seconds"], "ddp")
-    return {
-        "Model": MODELS[result["model"]].title,
-        "Eager": milliseconds(*seconds.get("eager", ())),
-        "One graph": milliseconds(*seconds.get("whole", ())),
-        "DDPOptimizer": ddp and f"{milliseconds(*seconds[ddp])}, {ddp.partition(':')[2]} MiB",
-        "Joint search": milliseconds(*seconds.get("joint", ())),
-        "With `overlap=`": milliseconds(*seconds.get("overlap", ())),
-        "Ideal": milliseconds(max(median(seconds["alone"]), result["wire_seconds"])),
+    row = _head(result) | {"Gb/s": f"{result['bits_per_second'] / 1e9:.2f}"}
+    titles = DDPS | OURS | {"eager": "`overlap=`, not compiled"}
+    return row | {title: milliseconds(*_best(result, name)) for name, title in titles.items()}
+
+
+def _gains(result: Result) -> Row:
+    peer, facts = _best(result, *DDPS), result["facts"]
+    return _head(result) | {
+        title: f"{ratio(_best(result, name), peer)}, {_ran(facts[name])}"
+        for name, title in OURS.items()
     }
 
 
-def _ratios(result: Result) -> Row:
-    return {
-        "Model": MODELS[result["model"]].title,
-        "Link": f"{result['bits_per_second'] / 1e9:.2f} Gb/s",
-        "Wire, ms": milliseconds(result["wire_seconds"]),
-        "Backward, ms": milliseconds(result["backward_seconds"]),
-        "Over eager": _speedup(result, "eager"),
-        "Over one graph": _speedup(result, "whole"),
-        "Over DDPOptimizer": _speedup(result, "ddp"),
-    }
+def _costs(result: Result) -> Row:
+    """Seconds that the first steps lose, and how far any loss is from DDP's."""
+    facts, titles = result["facts"], {"torch.compile": "`torch.compile` alone"} | OURS
+    row = {f"{title}, s": f"{facts[name]['extra_seconds']:.0f}" for name, title in titles.items()}
+    plain = facts[fastest(result["step_seconds"], "ddp")]["losses"]
+    error = max(abs(a - b) for n in OURS for a, b in zip(facts[n]["losses"], plain, strict=False))
+    return _head(result) | row | {"Losses differ by": f"{error:.1e}"}
 
 
-def _search(result: Result) -> Row:
-    row: dict[str, object] = {"Model": MODELS[result["model"]].title}
-    if fusion := result["fusion"].get("joint"):
-        measured = median(result["step_seconds"]["joint"])
-
-        def predicted(seconds: float) -> str:
-            return f"{milliseconds(seconds)} ({seconds / measured - 1:+.1%})"
-
-        row |= {
-            "Regions": str(len(fusion["regions"])),
-            "Kept": fusion["kept"],
-            "Recomputed": str(fusion["recomputed"]),
-            "Groups": str(fusion["groups"]),
-            "Search, s": f"{fusion['search_seconds']:.1f}",
-            "Simulated in the search, ms": predicted(fusion["step_seconds"]),
-            "Simulated from the real regions, ms": predicted(fusion["profiled_step_seconds"]),
-        }
+def _estimators(result: Result) -> Row:
+    row = _head(result)
+    for name, seconds in result["step_seconds"].items():
+        regions = result["facts"][name]["regions"]
+        row[f"`{name.partition(':')[2]}`"] = f"{milliseconds(*seconds)}, {regions} regions"
     return row
-
-
-def _speedup(result: Result, peer: str) -> str:
-    seconds = result["step_seconds"]
-    return ratio(seconds.get("joint", ()), seconds.get(fastest(seconds, peer), ()))

@@ -41,8 +41,21 @@ LANGUAGE_MODELS = {
 }
 HEADLINE_MODELS = LANGUAGE_MODELS | {"vision": Model("Vision transformer", 2)}
 HUGGING_FACE_MODELS = HEADLINE_MODELS | {"crowded": Model("Most rows touched", 2)}
+TRANSFORMERS = {
+    name: Model(title, 2)
+    for name, title in {
+        "decoder": "Llama",
+        "tied": "Qwen2",
+        "gpt2": "GPT-2",
+        "mixtral": "Mixtral",
+        "encoder": "BERT",
+        "t5": "T5",
+        "vision": "ViT",
+        "whisper": "Whisper",
+    }.items()
+}
 OWN_MODELS = {"cnn": Model("CNN (real)", 2), "transformer": Model("Transformer (real)", 2)}
-REAL_MODELS = HUGGING_FACE_MODELS | OWN_MODELS
+REAL_MODELS = TRANSFORMERS | HUGGING_FACE_MODELS | OWN_MODELS
 TENSOR_MODELS = {
     f"tensors{count}": Model(f"{count:,} tensors", hosts=2, tensors=count)
     for count in (500, 1000, 2500, 5000)

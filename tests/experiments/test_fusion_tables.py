@@ -1,22 +1,31 @@
 from experiments.tables.fusion import tables
 
 
-def test_tables_compare_with_the_best_bucket_and_call_overlapping_ranges_a_tie():
-    seconds = {"alone": 0.08, "eager": 0.101, "whole": 0.15, "ddp:1": 0.13, "ddp:2": 0.12}
-    fusion = {"regions": [["a"], ["b"]], "recomputed": 0, "groups": 2, "search_seconds": 3.0}
-    fusion["kept"] = "regions"
-    result = {
-        "model": "cnn",
-        "bits_per_second": 10**9,
-        "backward_seconds": 0.05,
-        "wire_seconds": 0.05,
-        "step_seconds": {
-            n: [s - 0.002, s, s + 0.002] for n, s in {**seconds, "joint": 0.1}.items()
-        },
-        "fusion": {"joint": {**fusion, "step_seconds": 0.11, "profiled_step_seconds": 0.095}},
+def result_of(seconds, facts):
+    rounds = {name: [s - 0.002, s, s + 0.002] for name, s in seconds.items()}
+    return {"model": "t5", "bits_per_second": 10**9, "step_seconds": rounds, "facts": facts}
+
+
+def test_tables_compare_with_the_better_ddp_and_say_what_ran():
+    seconds = {"ddp:2": 0.13, "compiled ddp:2": 0.12, "wrapper": 0.119, "overlap": 0.1}
+    usual = {"extra_seconds": 30.0, "losses": [2.0, 1.0], "regions": 3}
+    facts = {
+        "torch.compile": {"extra_seconds": 20.0},
+        "ddp:2": {"losses": [2.0, 1.25]},
+        "wrapper": usual | {"kept": "eager"},
+        "overlap": usual | {"kept": "regions"},
     }
-    assert [line for line in tables([result]).splitlines() if "CNN" in line] == [
-        "| CNN | 101 (99-103) | 150 (148-152) | 120 (118-122), 2 MiB | 100 (98-102) | 80 |",
-        "| CNN | 1.00 Gb/s | 50 | 50 | 1.01x (tie) | 1.50x | 1.20x |",
-        "| CNN | 2 | regions | 0 | 2 | 3.0 | 110 (+10.0%) | 95 (-5.0%) |",
+    lines = tables([result_of(seconds | {"eager": 0.11}, facts)]).splitlines()
+    assert [line for line in lines if "T5" in line or "mean" in line] == [
+        "| T5 | 1.00 | 130 (128-132) | 120 (118-122) | 119 (117-121) | 100 (98-102) "
+        "| 110 (108-112) |",
+        "| T5 | 1.01x (tie), eager | 1.20x, 3 regions |",
+        "| Geometric mean | 1.01x | 1.20x |",
+        "| T5 | 20 | 30 | 30 | 2.5e-01 |",
     ]
+
+
+def test_estimators_have_a_column_each():
+    seconds = {"regions:sum": 0.1, "regions:gnn": 0.09}
+    text = tables([result_of(seconds, {name: {"regions": 4} for name in seconds})])
+    assert text.endswith("| T5 | 100 (98-102), 4 regions | 90 (88-92), 4 regions |")

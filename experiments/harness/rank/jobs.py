@@ -17,7 +17,13 @@ from torch import nn
 from experiments.harness.rank.idle import Threads
 from experiments.harness.trials import Settings
 from experiments.workloads import hugging_face, networks
-from experiments.workloads.catalog import HUGGING_FACE_MODELS, MODELS, PAPER_MODELS, read_layers
+from experiments.workloads.catalog import (
+    HUGGING_FACE_MODELS,
+    MODELS,
+    PAPER_MODELS,
+    TRANSFORMERS,
+    read_layers,
+)
 from experiments.workloads.replay import Replay
 
 BATCHES = 4  # Few, so that the loss of random data visibly falls.
@@ -98,7 +104,7 @@ def build_job(name: str, rank: int, settings: Settings) -> Job:
     data = torch.Generator().manual_seed(rank)
     if tensors := MODELS[name].tensors:
         job = Job(networks.Crumbs(tensors), sgd, [(torch.tensor(rank + 1.0),)])
-    elif name in HUGGING_FACE_MODELS:
+    elif name in HUGGING_FACE_MODELS | TRANSFORMERS:
         keep_freed_memory()
         model, batches = hugging_face.build(name, data)
         fused = functools.partial(torch.optim.AdamW, lr=1e-4, fused=True)
