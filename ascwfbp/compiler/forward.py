@@ -14,14 +14,27 @@ from ascwfbp.compiler import registry, torch_private
 from ascwfbp.compiler.choice import Cut, Settings
 from ascwfbp.compiler.graph import CompiledGraph
 from ascwfbp.safeguards import neighbours
-from ascwfbp.updates.uses import settle_unless_in_blocks
+from ascwfbp.updates.uses import GraphBreak, settle_unless_in_blocks
 
 
 def install(model: nn.Module, settings: Settings) -> None:
     if torch_private.is_compiled(model) or isinstance(model.forward, CompiledForward):
         raise TypeError("This model is compiled already. Give ascwfbp.compile the plain one.")
     model.forward = CompiledForward(model, model.forward, settings)
+    GraphBreak(_tied_heads(model))
     neighbours.note_compiled(model)
+
+
+def _tied_heads(model: nn.Module) -> list[nn.Module]:
+    """Each gets a graph of its own, so that its share of the table's gradient can leave first."""
+    tables = {
+        id(weight)
+        for one in model.modules()
+        if isinstance(one, nn.Embedding)
+        for weight in one.parameters()
+    }
+    layers = (one for one in model.modules() if isinstance(one, nn.Linear))
+    return [one for one in layers if not tables.isdisjoint(map(id, one.parameters()))]
 
 
 class Backend:
@@ -70,7 +83,8 @@ class CompiledForward:
             return self.__wrapped__(*args, **kwargs)
         settle_unless_in_blocks(self.model)
         try:
-            result = self._compiled(*args, **kwargs)
+            with torch_private.hidden_from_our_wrapper():
+                result = self._compiled(*args, **kwargs)
         except torch_private.CompileError as error:
             failure = error
         else:

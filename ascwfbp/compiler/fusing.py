@@ -12,11 +12,11 @@ import torch
 
 from ascwfbp.compiler import registry
 from ascwfbp.compiler.choice import Fusion
-from ascwfbp.compiler.interference import busy_share
 from ascwfbp.engine import Extension
 from ascwfbp.engine.planning.planner import Planner
 from ascwfbp.engine.planning.profiling import Survey
 from ascwfbp.lanes import Lanes
+from ascwfbp.lanes.interference import busy_share
 from ascwfbp.reducer import Entry
 from ascwfbp.solver.fusion import Link
 

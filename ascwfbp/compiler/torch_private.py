@@ -55,6 +55,18 @@ def compile_apart(
     return call
 
 
+@contextlib.contextmanager
+def hidden_from_our_wrapper() -> Iterator[None]:
+    """Dynamo takes it for torch's DDP, and would cut the graph into buckets before we see it."""
+    ddp = torch.nn.parallel.DistributedDataParallel
+    active = ddp._active_ddp_module
+    ddp._active_ddp_module = active if getattr(active, "is_torchs", True) else None
+    try:
+        yield
+    finally:
+        ddp._active_ddp_module = active
+
+
 def compile_with(module: fx.GraphModule, inputs: Sequence[Any], compile_pass: Any) -> Any:
     """What torch.compile does with a graph, but for compiling its forward and its backward."""
     with autograd_config.patch(enable_autograd_cache=False):  # A hit would skip `compile_pass`.

@@ -49,7 +49,7 @@ def _call_uncompiled(callback: Callable[[], object]) -> None:
     callback()
 
 
-class _GraphBreak(_BeforeForward):
+class GraphBreak(_BeforeForward):
     """Dynamo then runs the module's other hooks, and compiles its forward by itself."""
 
     @torch_private.never_compiled
@@ -83,7 +83,7 @@ class Uses:
         self._called: set[int] = set()
         self._streams: set[object] = set()
         self._steps_left = 0
-        self._blocks: dict[nn.Module, _GraphBreak] = {}  # Of a model that is compiled as a whole.
+        self._blocks: dict[nn.Module, GraphBreak] = {}  # Of a model that is compiled as a whole.
         self._has_new_blocks = False
         _live.add(self)
 
@@ -91,7 +91,7 @@ class Uses:
         """It may be the model, a part of it, a module around it, or none of these."""
         for block in blocks_of(self._model, module):
             if block not in self._blocks:
-                self._blocks[block], self._has_new_blocks = _GraphBreak([block]), True
+                self._blocks[block], self._has_new_blocks = GraphBreak([block]), True
                 torch_private.allow_graphs(GRAPHS_PER_BLOCK * len(self._blocks))
 
     def learn(self) -> None:

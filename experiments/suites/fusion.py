@@ -25,7 +25,6 @@ from experiments.harness.rank.jobs import build_job
 from experiments.harness.rank.timing import answer, join, slowest, timed
 from experiments.harness.rounds import interleave, shuffled
 from experiments.harness.trials import Settings
-from experiments.tables.markdown import fastest
 
 WARM_UP_STEPS = 3
 BUCKETS_MIB = (1, 2, 4, 8, 25)
@@ -133,7 +132,8 @@ def main(
     variants = {name: build(name, is_cold=":" not in name) for name in names}
     if "torch.compile" in variants:
         ddps = {f"ddp:{cap}": build(f"ddp:{cap}") for cap in BUCKETS_MIB}
-        best = fastest(measure(ddps, 2), "ddp")
+        swept = measure(ddps, 2)
+        best = min(swept, key=lambda name: sum(swept[name]))
         variants[best] = ddps[best]
         variants[f"compiled {best}"] = build(f"compiled {best}")
     seconds = measure(variants, rounds)

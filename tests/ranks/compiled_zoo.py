@@ -30,7 +30,8 @@ def compare(job, task, door, steps=STEPS, tolerance=2e-4, **options):
         if door == "wrapper":
             if not dist.is_initialized():
                 dist.init_process_group("gloo")
-            owner = called = ascwfbp.DistributedDataParallel(model, **options)
+            # With such buckets, Dynamo would cut the graph before we could.
+            owner = called = ascwfbp.DistributedDataParallel(model, bucket_cap_mb=1, **options)
         else:
             options |= {"overlap": model} if door == "overlap" else {}
             owner = optimizer = job.wrap(optimizer, model, schedule="optimal", **options)
@@ -55,7 +56,7 @@ globals().update({name: trains(name, DOORS[at % 3]) for at, name in enumerate(ZO
 def tables_travel_as_rows_and_gradients_rounded(job):
     owner = compare(
         job,
-        task_of("LlamaForCausalLM", **DECODER | {"vocab_size": 2000}),
+        task_of("LlamaForCausalLM", **DECODER | {"vocab_size": 20000}),
         "wrapper",
         18,
         0.01,
@@ -63,3 +64,13 @@ def tables_travel_as_rows_and_gradients_rounded(job):
     )
     assert len(owner.fusion.regions) > 1 and "bf16" in owner.schedule.formats
     assert any(transfer.is_rows for transfer in owner.schedule.transfers)
+
+
+@case
+@in_float32()
+def a_tied_heads_share_is_ready_first(job):
+    sizes = DECODER | {"vocab_size": 2000, "tie_word_embeddings": True}
+    owner = compare(job, task_of("Qwen2ForCausalLM", **sizes), "wrapper", 18)
+    gradients = owner._ascwfbp.in_charge.engine.planner.observe().workload.gradients
+    (table,) = (gradient for gradient in gradients if gradient.early_seconds is not None)
+    assert table.early_seconds < min(gradient.ready_seconds for gradient in gradients)
