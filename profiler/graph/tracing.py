@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from ascwfbp.profiler.graph import torch_private
 from ascwfbp.profiler.graph.inputs import PLAIN, Inputs, default_keywords
 from ascwfbp.profiler.graph.python_state import PythonState
 from ascwfbp.profiler.graph.slots import Slot, find_slots, replaced
-from ascwfbp.profiler.walks import nodes_behind
+from ascwfbp.profiler.walks import leaves_in, nodes_behind
 
 PREFIX = "model."
 HOOK_FIX = "It would not run under a layout. Remove it, or hook a parameter or the model's output."
@@ -163,18 +164,37 @@ def _run(
                 f"The model returns a {type(leaf).__name__}. Return tensors, alone or in tuples, "
                 "lists, dicts or a ModelOutput, and leave use_cache off."
             )
-    _refuse_custom_backward(tensors)
+    if function := _custom_backward(tensors):
+        with _SeeData(python), python.watching():
+            user = _user_of_custom_backward(model, lambda: inputs.call(model, defaults))
+        raise CaptureError(
+            f"{user} uses {function}, an autograd.Function, whose backward cannot be captured. "
+            "Write it with torch's operators, or register it with torch.library.custom_op."
+        )
     marked = [torch.Tensor if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
     results.append(Result(marked, structure))
     return (*tensors, *python.stored)
 
 
-def _refuse_custom_backward(outputs: list[torch.Tensor]) -> None:
+def _custom_backward(outputs: Any, inputs: Any = ()) -> str:
     """Export would keep such a function's forward and drop its backward, without a word."""
-    for node in nodes_behind(outputs):
+    for node in nodes_behind(leaves_in(outputs, torch.Tensor), leaves_in(inputs, torch.Tensor)):
         if isinstance(node, BackwardCFunction) and not torch_private.is_custom_operators(node):
-            raise CaptureError(
-                f"The model uses {type(node).__name__.removesuffix('Backward')}, an "
-                "autograd.Function, whose backward cannot be captured. Write it with torch's "
-                "operators, or register it with torch.library.custom_op."
-            )
+            return type(node).__name__.removesuffix("Backward")
+    return ""
+
+
+def _user_of_custom_backward(model: torch.nn.Module, call: Callable[[], object]) -> str:
+    """The innermost module, found by running the model once more."""
+    users: list[str] = []
+
+    def note(path: str, module: torch.nn.Module, args: Any, kwargs: Any, result: Any) -> None:
+        if not users and _custom_backward(result, (args, kwargs)):
+            users.append(path)
+
+    with contextlib.ExitStack() as stack:
+        for path, module in model.named_modules():
+            hook = module.register_forward_hook(functools.partial(note, path), with_kwargs=True)
+            stack.enter_context(hook)
+        call()
+    return "".join(users) or "The model"

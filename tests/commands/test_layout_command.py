@@ -98,14 +98,15 @@ def test_a_hugging_face_model_is_planned_from_its_configuration(command, name):
 
 def test_a_decoder_that_only_fits_in_shards_is_sharded(command):
     sizes = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 4}
+    sizes["dtype"] = "bfloat16"
     Path("config.json").write_text(json.dumps({"model_type": "llama", **sizes}))
-    options = ["--devices", "8", "--memory", "8GB", "--split-batch", "--output", "plan.json"]
+    options = ["--devices", "8", "--memory", "4GB", "--split-batch", "--output", "plan.json"]
     status, out, _ = command(".", *options)
     plan = Plan.load("plan.json")
     assert status == 0 and "8 devices: fully sharded, in 6 blocks" in out
-    weights = 4 * (4 * (4 * 4096 + 3 * 11008) * 4096 + 2 * 32000 * 4096)
+    weights = 2 * (4 * (4 * 4096 + 3 * 11008) * 4096 + 2 * 32000 * 4096)
     assert 2 * 7 / 8 * weights < plan.sent_bytes < 3 * 7 / 8 * weights
-    assert 4 * weights / 8 < plan.memory_bytes <= 8e9 and plan.format_version == 2
+    assert 4 * weights / 8 < plan.memory_bytes <= 4e9 and plan.format_version == 2
 
 
 def test_memory_is_read_in_the_usual_units():

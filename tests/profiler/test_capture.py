@@ -163,6 +163,14 @@ def test_what_cannot_be_captured_is_refused(function, message):
         capture(Calls(function), torch.ones(2, 4))
 
 
+def test_a_refusal_names_the_module_that_uses_an_autograd_function():
+    inner = Calls(lambda self, y: self.layer(Reversed.apply(y)))
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Sequential(inner, torch.nn.Tanh()))
+    with pytest.raises(CaptureError, match=r"^1\.0 uses Reversed"):
+        capture(model, torch.ones(2, 4))
+    assert not any(module._forward_hooks for module in model.modules())
+
+
 def test_a_lone_rank_runs_the_model_itself():
     task = TASKS["mlp"]
     inputs, target = task.data(0)

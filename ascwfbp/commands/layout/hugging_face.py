@@ -29,8 +29,8 @@ def read_config(name: str) -> Any:
 
 
 def build(config: Any, batch: int, length: int | None) -> tuple[Any, dict[str, torch.Tensor]]:
-    """Call it on the meta device. The model is in training mode, with 32-bit weights."""
-    model = _class_of(config)(config).train()
+    """Call it on the meta device. The model is in training mode, and of the configured type."""
+    model = _class_of(config)(config).train().to(config.dtype or torch.float32)
     positions = ("max_target_positions", "max_position_embeddings")
     most = next((n for name in positions if (n := getattr(config, name, None))), None)
     if length and most and length > most:
@@ -75,7 +75,9 @@ def _main_input(model: Any, config: Any, tokens: tuple[int, int]) -> torch.Tenso
     if name == "pixel_values":
         side = getattr(config, "image_size", USUAL_SIDE)
         sides = (side, side) if isinstance(side, int) else side
-        return torch.zeros(tokens[0], getattr(config, "num_channels", 3), *sides)
+        return torch.zeros(tokens[0], getattr(config, "num_channels", 3), *sides, dtype=model.dtype)
     if name == "input_features" and hasattr(config, "num_mel_bins"):
-        return torch.zeros(tokens[0], config.num_mel_bins, 2 * config.max_source_positions)
+        return torch.zeros(
+            tokens[0], config.num_mel_bins, 2 * config.max_source_positions, dtype=model.dtype
+        )
     raise CommandError(f"the shape of {type(model).__name__}'s {name} is not known. {FIX}")
