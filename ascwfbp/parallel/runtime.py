@@ -18,7 +18,7 @@ from ascwfbp.parallel.fitting import Fitter
 from ascwfbp.parallel.gradients import Gradients
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.parallel.own_forward import Kind, OwnForward
-from ascwfbp.parallel.weights import Weights
+from ascwfbp.parallel.weights import Placed
 from ascwfbp.profiler.graph import Captured, Inputs
 from ascwfbp.profiler.graph.inputs import default_keywords
 from ascwfbp.profiler.graph.slots import Slot, replaced
@@ -45,7 +45,7 @@ class Runtime:
     ) -> None:
         self._model, self.plan, self.mesh = model, plan, mesh
         self._keywords, fitter = default_keywords(model), Fitter(example[1], plan)
-        self.weights = Weights(model, values, plan, fitter.holders, mesh)
+        self.weights = Placed(model, values, plan, fitter.holders, mesh)
         self.gradients = Gradients(self.weights.held, mesh, plan.micro_batches, schedule, wire)
         self._parts = mesh.size if plan.split_batch else 1
         cut = any(max(choice.axes) >= 0 for choice in plan.operators + plan.parameters)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
 from torch.utils.checkpoint import checkpoint
 
-from ascwfbp.parallel import groups, shard_lanes, torch_private
+from ascwfbp.parallel import shard_lanes, torch_private
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.parallel.replacing import adopt, succeed
 from ascwfbp.parallel.weights import Part, Weights
@@ -36,8 +36,8 @@ class Shards(Weights):
         plan: Plan,
         mesh: Mesh,
     ) -> None:
-        self._model, self._mesh, self._meshes = model, mesh, groups.stage_meshes(mesh)
-        self.slots, self.parts, self.is_split = slots, {}, True
+        super().__init__(model, mesh, is_split=True)
+        self.slots = slots
         self._blocks = {block.name: block for block in (Block("", True), *(plan.blocks or ()))}
         self._members: dict[str, list[Slot]] = {name: [] for name in self._blocks}
         for slot in filter(lambda slot: slot.is_parameter, slots):

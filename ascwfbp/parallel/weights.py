@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator
@@ -35,7 +36,68 @@ class Part:
         return tuple(max(axis, BROADCAST) for axis in self.axes)
 
 
-class Weights:
+class Weights(abc.ABC):
+    """What a rank holds of the parameters, under any plan."""
+
+    def __init__(self, model: torch.nn.Module, mesh: Mesh, is_split: bool) -> None:
+        self._model, self._mesh, self.is_split = model, mesh, is_split
+        self._meshes = groups.stage_meshes(mesh) if is_split else None
+        self.slots: list[Slot] = []
+        self.parts: dict[str, Part] = {}
+
+    @abc.abstractmethod
+    def for_methods(self, blocks: Iterable[str]) -> contextlib.AbstractContextManager[None]:
+        """A collective. Inside, the model's own code runs without gradients, on whole weights.
+
+        Those of these blocks are gathered whenever they run.
+        """
+
+    @abc.abstractmethod
+    def whole(self, part: Part) -> torch.Tensor:
+        """A collective. The parameter's value, on the CPU."""
+
+    @abc.abstractmethod
+    def _own_part(self, part: Part, value: torch.Tensor) -> torch.Tensor: ...
+
+    def cut_up(self, state: dict[str, Any], prefix: str) -> None:
+        """Turn a plain model's state dict into one that this model can load."""
+        for name, part in self.parts.items():
+            value = state.get(prefix + name)
+            is_plain = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
+            if is_plain and state[prefix + name].shape == part.slot.get().shape:
+                state[prefix + name] = self._cut(part, state[prefix + name].detach())
+
+    def meet_to_gather(self) -> None:
+        """Raises if another rank is in another call. Nothing is sent if each holds every weight."""
+        if self.is_split:
+            fix = "Call full_state_dict() or save_pretrained() on every rank."
+            self._mesh.lockstep.check({"the call": "full_state_dict()"}, {}, fix)
+
+    def marks(self) -> list[Mark]:
+        mesh, found = self._mesh, []
+        for part in dict.fromkeys(self.parts.values()):
+            kind = Kind.PART if mesh.stages > 1 else Kind.DTENSOR if self.is_split else Kind.COPY
+            copies = len(part.stages) * mesh.size * share(mesh.sizes, part.labels)
+            found.append(Mark(part.slot.get(), kind, copies, mesh.lockstep))
+        return found
+
+    def _cut(self, part: Part, value: torch.Tensor) -> torch.Tensor:
+        if self._meshes is None:
+            return value
+        mesh = self._mesh
+        whole: torch.Tensor = DTensor.from_local(
+            self._own_part(part, value).to(
+                mesh.device, copy=True, memory_format=torch.contiguous_format
+            ),
+            self._meshes[mesh.stage if mesh.stage in part.stages else part.stages[0]],
+            [Shard(label) if label >= 0 else Replicate() for label in part.labels],
+            shape=value.shape,
+            stride=torch.empty(value.shape, device="meta").stride(),
+        )
+        return whole
+
+
+class Placed(Weights):
     """torch cannot mix DTensors and plain tensors, so parameters are plain only if all can be."""
 
     def __init__(
@@ -46,13 +108,9 @@ class Weights:
         holders: dict[str, list[int]],
         mesh: Mesh,
     ) -> None:
-        self._model, self._mesh = model, mesh
         stored = {choice.name: choice.axes for choice in plan.parameters}
         cut = mesh.size > 1 and any(max(axes) >= 0 for axes in stored.values())
-        self.is_split = cut or plan.stages > 1
-        self._meshes = groups.stage_meshes(mesh) if self.is_split else None
-        self.slots: list[Slot] = []
-        self.parts: dict[str, Part] = {}
+        super().__init__(model, mesh, cut or plan.stages > 1)
         for slot, value in values:
             self.slots.append(slot)
             if slot.is_parameter:
@@ -80,34 +138,8 @@ class Weights:
             state.append(tensor)
         return state
 
-    def cut_up(self, state: dict[str, Any], prefix: str) -> None:
-        """Turn a plain model's state dict into one that this model can load."""
-        for name, part in self.parts.items():
-            value = state.get(prefix + name)
-            is_plain = isinstance(value, torch.Tensor) and not isinstance(value, DTensor)
-            if is_plain and state[prefix + name].shape == part.slot.get().shape:
-                state[prefix + name] = self._cut(part, state[prefix + name].detach())
-
-    def meet_to_gather(self) -> None:
-        """Raises if another rank is in another call. Nothing is sent if each holds every weight."""
-        if self.is_split:
-            fix = "Call full_state_dict() or save_pretrained() on every rank."
-            self._mesh.lockstep.check({"the call": "full_state_dict()"}, {}, fix)
-
-    def marks(self) -> list[Mark]:
-        mesh, found = self._mesh, []
-        for part in dict.fromkeys(self.parts.values()):
-            kind = Kind.PART if mesh.stages > 1 else Kind.DTENSOR if self.is_split else Kind.COPY
-            copies = len(part.stages) * mesh.size * share(mesh.sizes, part.labels)
-            found.append(Mark(part.slot.get(), kind, copies, mesh.lockstep))
-        return found
-
     @contextlib.contextmanager
     def for_methods(self, blocks: Iterable[str]) -> Iterator[None]:
-        """A collective. Inside, the model's own code runs without gradients, on whole weights.
-
-        Those of these blocks are gathered whenever they run.
-        """
         left = [slot for slot in self.slots if slot.is_parameter]
         with contextlib.ExitStack() as stack:
             for name in blocks:
@@ -134,7 +166,6 @@ class Weights:
 
     @torch.no_grad()
     def whole(self, part: Part) -> torch.Tensor:
-        """A collective. The parameter's value, on the CPU."""
         mesh, parameter = self._mesh, part.slot.get()
         what = f"Gathering {part.slot.name!r}"
         if mesh.stage == part.stages[0]:
@@ -149,18 +180,3 @@ class Weights:
 
     def _own_part(self, part: Part, value: torch.Tensor) -> torch.Tensor:
         return value[self._mesh.box(value.shape, part.labels)]
-
-    def _cut(self, part: Part, value: torch.Tensor) -> torch.Tensor:
-        if self._meshes is None:
-            return value
-        mesh = self._mesh
-        whole: torch.Tensor = DTensor.from_local(
-            self._own_part(part, value).to(
-                mesh.device, copy=True, memory_format=torch.contiguous_format
-            ),
-            self._meshes[mesh.stage if mesh.stage in part.stages else part.stages[0]],
-            [Shard(label) if label >= 0 else Replicate() for label in part.labels],
-            shape=value.shape,
-            stride=torch.empty(value.shape, device="meta").stride(),
-        )
-        return whole
