@@ -13,11 +13,10 @@ import torch
 from ascwfbp.profiler.graph import capture
 from ascwfbp.solver import layout
 from experiments.harness.environment import ROOT
-from experiments.workloads.layouts import matmul
 
 LARGE = "examples/layout_models.py:transformer_7b --devices 1024 --per-node 8 --memory 40GB"
 OPTIONS = ("", "--performance --pipeline")
-DEVICES = (8, 64, 512, 4096)
+DEVICES, SIDE = (8, 64, 512, 4096), 2**16
 
 
 def time_commands(rounds: int) -> list[dict[str, Any]]:
@@ -36,8 +35,10 @@ def time_commands(rounds: int) -> list[dict[str, Any]]:
 
 
 def matmul_bytes() -> list[dict[str, Any]]:
+    """A square product, with the gradients of both sides."""
     with torch.device("meta"):
-        graph = capture(*matmul()).graph
+        square = torch.empty(SIDE, SIDE, requires_grad=True)
+        graph = capture(torch.nn.Linear(SIDE, SIDE, bias=False), square).graph
     return [
         {
             "devices": devices,
