@@ -83,7 +83,7 @@ def parallelize(
             facts |= {"option wire": wire, "the graph": captured.graph.fingerprint}
             require_same(lanes, facts, "Give every rank the same model, example and options.")
         floats = (p.dtype for p in model.parameters() if p.is_floating_point())
-        planned = find_plan(request, captured.graph, lanes, device, next(floats, torch.float32))
+        planned = find_plan(request, captured, lanes, device, next(floats, torch.float32))
         start = Start(slots, lanes)
         values = start.values(model, init, device)
         if lanes is None:

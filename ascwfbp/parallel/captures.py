@@ -23,7 +23,7 @@ from ascwfbp.profiler.graph.inputs import PLAIN
 from ascwfbp.profiler.graph.micro_batches import MicroBatches, cut
 
 KEPT = 64
-WARN_AFTER = 4
+WARN_AFTER, WARN_OF_SHAPES = 4, 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +51,7 @@ class Captures:
         self._model, self._facts, self._fitter, self._mesh = model, facts, fitter, mesh
         self._parts = parts
         self._kept: list[Ready] = []
-        self._cause, self._in_a_row = "", 0
+        self._cause, self._in_a_row, self._shapes = "", 0, 0
 
     def keep(self, inputs: Inputs, captured: Captured) -> None:
         if not captured.effects:
@@ -88,6 +88,13 @@ class Captures:
 
     def _note_capture(self, cause: str) -> None:
         self._in_a_row = self._in_a_row + 1 if cause else 0
+        self._shapes += not cause
+        if self._shapes == WARN_OF_SHAPES and not cause:
+            warnings.warn(
+                "This layout captures the model again for each new shape, which is slow. Pad to a "
+                "few lengths, or pass plan=data_plan or sharded_plan, which take any length.",
+                stacklevel=2,
+            )
         if self._in_a_row == WARN_AFTER:
             warnings.warn(
                 f"The model is captured again in every call, which is slow, because of {cause}. "

@@ -12,6 +12,7 @@ from ascwfbp.base import checks
 from ascwfbp.lanes import Lanes
 from ascwfbp.parallel.speeds import devices_per_node, measure_machine
 from ascwfbp.parallel.starting import on_first_rank
+from ascwfbp.profiler.graph import Captured
 from ascwfbp.solver import layout
 from ascwfbp.solver.layout import Machine, Plan
 from ascwfbp.solver.layout.graph import Graph
@@ -59,13 +60,16 @@ class Planned:
 
 
 def find_plan(
-    request: Request, graph: Graph, lanes: Lanes | None, device: torch.device, dtype: torch.dtype
+    request: Request,
+    captured: Captured,
+    lanes: Lanes | None,
+    device: torch.device,
+    dtype: torch.dtype,
 ) -> Planned:
     devices, per_node = (lanes.size, devices_per_node(lanes)) if lanes else (1, 1)
-    machine = None
+    graph, machine = captured.graph, None
     if lanes and request.plan is None and request.profile:
-        largest = max(value.bytes for value in graph.values)
-        machine = measure_machine(lanes, device, dtype, per_node, largest)
+        machine = measure_machine(lanes, device, dtype, per_node, captured)
 
     def choose() -> str:
         plan = _choose(request, graph, devices, per_node, machine)

@@ -25,7 +25,6 @@ from ascwfbp.profiler.graph.inputs import default_keywords
 from ascwfbp.profiler.graph.slots import find_slots
 from ascwfbp.solver import layout
 from ascwfbp.solver.layout import Plan
-from ascwfbp.solver.layout.search import ON_OWN_MODULES
 
 MOST_BYTES = 1 << 30  # For one process to train the model. Every rival is in memory at once.
 MOST_BEHIND = 4.0  # A rival that is predicted to be so much slower is not timed.
@@ -71,7 +70,7 @@ def _entrants(planned: Planned, captured: Captured) -> list[Plan]:
     count, split = chosen.devices, chosen.split_batch
     if machine is None or chosen.stages > 1 or chosen.blocks is not None:
         return []
-    if chosen.search == ON_OWN_MODULES:  # Its rivals could not serve every call.
+    if graph.needs_own_modules(count, split):  # Its rivals could not serve every call.
         return []
     if captured.effects or captured.effects.outdated_by():  # Copies share hooks and generators.
         return []

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import socket
+import statistics
+import time
 from collections.abc import Callable
 
 import torch
 
-from ascwfbp.lanes import Lanes
+from ascwfbp.compat import devices
+from ascwfbp.lanes import Lanes, Work
+from ascwfbp.lanes.interference import MOST_BYTES, TRIAL_SECONDS, TRIALS, busy_share
 from ascwfbp.lanes.probe import measure_network
+from ascwfbp.parallel.operator_speeds import fitted
 from ascwfbp.parallel.starting import on_first_rank
 from ascwfbp.profiler import network
+from ascwfbp.profiler.graph import Captured
 from ascwfbp.profiler.timing import seconds_of
 from ascwfbp.solver import Network
 from ascwfbp.solver.layout import Machine
@@ -28,23 +34,46 @@ def devices_per_node(lanes: Lanes) -> int:
 
 
 def measure_machine(
-    lanes: Lanes, device: torch.device, dtype: torch.dtype, per_node: int, largest_bytes: int
+    lanes: Lanes, device: torch.device, dtype: torch.dtype, per_node: int, captured: Captured
 ) -> Machine:
     """A collective. Ranks that share cores are timed sharing them."""
     first = lanes.rank - lanes.rank % per_node
     across = range(0, lanes.size, per_node) if per_node < lanes.size else range(lanes.size)
     within = range(first, first + per_node) if 1 < per_node < lanes.size else None
-    samples = []
+    samples, largest_bytes = [], max(value.bytes for value in captured.graph.values)
     for ranks in filter(None, (across, within)):
         if lanes.rank in ranks:
             group = lanes.among(ranks)
             count = group.open_up_to(device, LANES, None, two_way=True)  # The moves use these too.
             samples.append((measure_network(group, device, count, largest_bytes), group.size))
         lanes.gather(b"", "Measuring the network")
-    speeds = _device_speeds(lanes, device, dtype)
+    flops, traffic, update = _device_speeds(lanes, device, dtype)
     texts = on_first_rank(lanes, lambda: [network.fit(*each).to_json() for each in samples])
     networks = list(map(Network.from_json, texts))
-    return Machine(networks[0], networks[-1], *speeds)
+    lanes.open_up_to(device, LANES, None, two_way=True)
+    share = busy_share(lanes, networks[0], device, largest_bytes)
+    factor = _exchange_factor(lanes, networks[0], device, largest_bytes)
+    machine = Machine(networks[0], networks[-1], flops, traffic, update, share, factor)
+    return fitted(machine, captured, lanes, device)
+
+
+def _exchange_factor(lanes: Lanes, link: Network, device: torch.device, size: int) -> float:
+    """A reduce-scatter and an all-gather, over the all-reduce that sends as much."""
+    while size > MOST_BYTES or (size > 4096 and link.alone(size) > TRIAL_SECONDS):
+        size //= 2
+    message, what = torch.zeros(size // 4 + 1, dtype=torch.float32, device=device), "Timing moves"
+
+    def seconds(*collectives: Callable[[int, torch.Tensor], Work]) -> float:
+        lanes.gather(b"", what)
+        began = time.perf_counter()
+        for collective in collectives:
+            lanes.wait(collective(0, message), what)
+        devices.synchronize(device)
+        return lanes.slowest(time.perf_counter() - began, what)
+
+    halves = lanes.reduce_scatter, lanes.all_gather
+    factors = [seconds(*halves) / seconds(lanes.all_reduce) for _ in range(TRIALS)]
+    return min(max(statistics.median(factors), 1.0), 2.0)
 
 
 @torch.no_grad()

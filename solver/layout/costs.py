@@ -5,15 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import pairwise
 
-import numpy as np
-
 from ascwfbp.solver.layout import sharded
 from ascwfbp.solver.layout.graph import Graph, Value
-from ascwfbp.solver.layout.moves import extent, share
+from ascwfbp.solver.layout.moves import extent, move, share
 from ascwfbp.solver.layout.placement import Placement
 from ascwfbp.solver.layout.plan import Plan
 from ascwfbp.solver.layout.pricer import Cost, Pricer, Read, reads, steps
-from ascwfbp.solver.layout.prices import Machine, Prices
+from ascwfbp.solver.layout.prices import Machine, Prices, leaves_node
 
 
 def evaluate(graph: Graph, plan: Plan, prices: Prices, per_node: int) -> Cost:
@@ -45,6 +43,7 @@ class _Ledger:
         self.busy, self.backward, self.reduce, self.update, self.sent, self.held = (
             [0.0] * len(self.stage_of) for _ in range(6)
         )
+        self.blocking: set[int] = set()  # Operators whose backward waits for another node.
         self.closings: dict[tuple[int, ...], float] = {}
         readers = reads(graph)
         for at, (op, choice) in enumerate(zip(graph.operators, self.plan.operators, strict=True)):
@@ -74,6 +73,10 @@ class _Ledger:
                 cost, kept = self.pricer.use(value, made, used)
                 shares = sum(step.sent for step in steps(plan.mesh, made, used))
                 self.busy[at] += cost
+                if made.gradient and used.gradient:
+                    back = move(plan.mesh, used.gradient, made.gradient)
+                    if any(leaves_node(step, self.pricer.per_node) for step in back):
+                        self.blocking.add(at)
                 self.sent[at] += plan.micro_batches * value.bytes * shares
                 self.held[at] += kept * saves * (plan.stages - choice.stage)  # In flight in 1F1B.
 
@@ -108,15 +111,22 @@ class _Ledger:
         starts = [self.stage_of.index(stage) for stage in range(self.plan.stages)]
         spans = [slice(*ends) for ends in pairwise([*starts, None])]
         each = [sum(self.busy[span]) for span in spans]
-        tail = max(sum(self.update[span]) + self._exposed(span) for span in spans)
+        tail, unqueued = (
+            max(sum(self.update[span]) + self._exposed(span, blocking) for span in spans)
+            for blocking in (self.blocking, set())
+        )
         total = sum(each) + (self.plan.micro_batches - 1) * max(each)
         total += tail + sum(self.closings.values())
         memory = max(sum(self.held[span]) for span in spans)
-        return Cost(total, memory, self.sent, self.held, self.plan.stages)
+        return Cost(total, memory, self.sent, self.held, self.plan.stages, tail - unqueued)
 
-    def _exposed(self, span: slice) -> float:
-        """An operator's gradient, and those before it, can hide only behind the ones before it."""
-        reduce, backward = self.reduce[span], self.backward[span]
+    def _exposed(self, span: slice, blocking: set[int]) -> float:
+        """Gradients hide behind the backward that follows, until a move queues behind them."""
         if not self.pricer.prices.OVERLAPS:
-            return sum(reduce)
-        return float(np.max(np.cumsum(reduce) - np.cumsum(backward) + backward))
+            return sum(self.reduce[span])
+        waited = left = 0.0
+        for at in reversed(range(len(self.reduce))[span]):
+            left = max(left - self.backward[at], 0.0) + self.reduce[at]
+            if at in blocking:
+                waited, left = waited + left, 0.0
+        return waited + left

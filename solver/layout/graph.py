@@ -129,6 +129,11 @@ class Graph:
         """Whether each device can run the model's own modules on its share of the samples."""
         return not (self.mixed_by(split_batch) or self.batch_size % devices)
 
+    def needs_own_modules(self, devices: int, split_batch: bool) -> bool:
+        """Whether they can run, and a program would drop checkpoints or refuse lengths."""
+        needs = self.checkpoints or (split_batch and self.takes_tokens)
+        return needs and bool(self.blocks) and self.runs_apart(devices, split_batch)
+
     def block_of(self, path: str) -> str:
         """The block that holds a module or a parameter, if one does."""
         while path and path not in self.blocks:
@@ -172,6 +177,19 @@ class Graph:
     def takes_tokens(self) -> bool:
         lookups = (op.inputs[1].value for op in self.operators if op.kind == EMBEDDING)
         return any(name in self.from_inputs and len(self.named[name].shape) > 1 for name in lookups)
+
+    @cached_property
+    def touched_shares(self) -> dict[str, float]:
+        """For each table that is only looked up, the most of its rows that a step can touch."""
+        shares: dict[str, float] = {}
+        for op in self.operators:
+            for at, value in enumerate(self.named[each.value] for each in op.inputs):
+                if value.role == PARAMETER:
+                    is_table = op.kind == EMBEDDING and at == 0
+                    rows = math.prod(self.named[op.inputs[1].value].shape) if is_table else math.inf
+                    share = shares.get(value.name, 0.0) + rows / max((*value.shape, 1)[0], 1)
+                    shares[value.name] = min(share, 1.0)
+        return shares
 
     @cached_property
     def fingerprint(self) -> str:

@@ -20,13 +20,17 @@ GROUPS, SMALLEST_GROUP_BYTES = 8, 4 * 2**20
 
 @dataclass(frozen=True)
 class Cost:
-    """`total` is in seconds or in amounts. The lists are by operator, with what it reads."""
+    """`total` is in seconds or in amounts. The lists are by operator, with what it reads.
+
+    `queued` is the part of `total` in which backward's moves wait behind gradients.
+    """
 
     total: float
     memory_bytes: float
     sent: list[float]
     held: list[float]
     stages: int
+    queued: float = 0.0
 
     @property
     def sent_bytes(self) -> float:
@@ -94,15 +98,17 @@ class Pricer:
         return forward, forward * min(trained, 2)
 
     def parameter(self, value: Value, stored: Place) -> tuple[float, float, float]:
-        """Its update, its gradient's all-reduce, and its memory with that all-reduce's buffer."""
+        """The device's own work on it, the rest of its all-reduce, and its memory with a buffer."""
         held = value.bytes * share(self.mesh, stored.labels)
         if stored.gradient is None:
             return 0.0, 0.0, held
         is_summed = PARTIAL in stored.gradient
         group = self.move(self._group_bytes, stored.gradient, stored.labels)
         reduce = self.prices.GRADIENT_WEIGHT * group * value.bytes / self._group_bytes
-        packing = self.prices.compute("", 0, 4 * held * is_summed)
-        return self.prices.update(held) + packing, reduce, held * (COPIES + is_summed)
+        reduce *= self.graph.touched_shares.get(value.name, 1.0) if self.prices.OVERLAPS else 1.0
+        busy = self.prices.busy_share * reduce
+        own = self.prices.update(held) + self.prices.compute("", 0, 4 * held * is_summed) + busy
+        return own, reduce - busy, held * (COPIES + is_summed)
 
     def closing(self, stored: Place) -> tuple[tuple[int, ...], float]:
         """The axes of a gradient's sum, and what its last message costs once backward is over."""

@@ -12,6 +12,8 @@ from ascwfbp.solver.layout.graph import HEAVY, Graph
 from ascwfbp.solver.layout.moves import ALL_REDUCE, Mesh, Step, share
 from ascwfbp.solver.network import Network
 
+CALLS_IN_A_MOVE = 4  # Its buffers, its copies and its wait.
+
 
 def link(bytes_per_second: float, hop_seconds: float) -> Network:
     """A network from its wire's figures. Two ranks' ring sends each byte once, in two hops."""
@@ -24,7 +26,10 @@ class Machine:
     """The performance model. The devices of a node share one link to the other nodes.
 
     `bytes_per_second` is a device's memory traffic, and `update_bytes_per_second` counts the
-    parameters that its optimizer updates. The defaults are round numbers for a GPU cluster.
+    parameters that its optimizer updates. `busy_share` of a transfer's time is the device's own,
+    and so hides behind no compute. Other collectives take `exchange_factor` times as long as their
+    bytes would in an all-reduce. `call_seconds` is for the smallest operator, with its backward.
+    The defaults are round numbers for a GPU cluster.
     """
 
     OVERLAPS: ClassVar[bool] = True
@@ -35,8 +40,14 @@ class Machine:
     flops_per_second: float = 100e12
     bytes_per_second: float = 1e12
     update_bytes_per_second: float = 100e9
+    busy_share: float = 0.0
+    exchange_factor: float = 1.0
+    call_seconds: float = 0.0
 
     def __post_init__(self) -> None:
+        checks.amount(self.busy_share, "busy_share", high=1.0)
+        checks.amount(self.exchange_factor, "exchange_factor")
+        checks.amount(self.call_seconds, "call_seconds")
         for name in ("between", "inside"):
             if checks.instance(getattr(self, name), Network, name).ranks == 1:
                 raise ValueError("one rank uses no network: give a measurement on 2 or more")
@@ -58,7 +69,8 @@ class Machine:
         hops = (step.devices - 1) * (2 if step.kind == ALL_REDUCE else 1)
         loads = zip((self.inside, self.between), _loads(step, per_node), strict=True)
         times = (_transfer(network, hops, load * tensor_bytes) for network, load in loads if load)
-        return copied + max(times)
+        factor = 1.0 if step.kind == ALL_REDUCE else self.exchange_factor
+        return copied + CALLS_IN_A_MOVE * self.call_seconds + factor * max(times)
 
     def send(self, held_bytes: float, senders: int, leaves_node: bool) -> float:
         """From each of a node's `senders` devices to its partner in another stage."""
@@ -78,6 +90,8 @@ class Amounts:
 
     OVERLAPS: ClassVar[bool] = False
     GRADIENT_WEIGHT: ClassVar[float] = 0.75  # Some of these bytes hide behind backward.
+    busy_share: ClassVar[float] = 0.0
+    call_seconds: ClassVar[float] = 0.0
 
     flop_weight: float = 0.0
     start_bytes: float = 0.0
@@ -103,6 +117,10 @@ class Amounts:
 
 
 Prices = Machine | Amounts
+
+
+def leaves_node(step: Step, per_node: int) -> bool:
+    return bool(step.busiest and _loads(step, per_node)[1])
 
 
 def _loads(step: Step, per_node: int) -> tuple[float, float]:

@@ -29,7 +29,6 @@ MOST_UNTIED = 400  # Operators, up to which repeated blocks may end up different
 # so few gradients to sum that the last message's start-up outweighs them.
 EXPOSED = (1.0, 0.4, 0.1, 30.0)
 BISECTIONS = 6
-ON_OWN_MODULES = "of the plans that take any length, and keep the model's own checkpointing"
 
 
 class NothingFits(ValueError):
@@ -74,16 +73,18 @@ def plan_layout(
     search = _Search(graph, machine or Amounts.of(graph, devices), per_node, memory)
     own = search.on_own_modules(devices, split_batch)
     fitting = [found for found in own if not found.excess]
-    needs_own = graph.checkpoints or (split_batch and graph.takes_tokens)
-    if fitting and needs_own and not pipeline and graph.runs_apart(devices, split_batch):
-        return search.finished(min(fitting, key=_rank), ON_OWN_MODULES)
+    if fitting and graph.needs_own_modules(devices, split_batch) and not pipeline:
+        how = "of the plans that take any length, and keep the model's own checkpointing"
+        return search.finished(min(fitting, key=_rank), how)
     flat = Space(graph, prime_mesh(devices, per_node), split_batch)
     search.run(flat, search.by_rule(flat))
     proven = False
     if machine is not None and exact.is_affordable(flat):
         choices, proven = exact.solve_exactly(search.untied(flat), memory, search.best.total or 1.0)
         if choices is not None:
-            search.consider(flat, choices)
+            found = search.consider(flat, choices)  # The program leaves out moves' queueing.
+            queued = evaluate(graph, found.plan, machine, per_node).queued
+            proven &= search.best.total <= (found.total - queued) * (1 + exact.GAP)
     # Amounts cannot tell what a pipeline's idle time costs, so there it is only a way to fit.
     if pipeline and (machine is not None or search.best.excess):
         search.try_pipelines(devices)

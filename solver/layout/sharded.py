@@ -18,6 +18,7 @@ from ascwfbp.solver.layout.pricer import COPIES, Cost, Pricer
 from ascwfbp.solver.layout.prices import Prices
 
 PASSING = 2  # Gradients of the size of its largest tensor that a block's backward holds.
+CALLS_FOR_A_PARAMETER = 10  # FSDP2's, to gather it, to cut its gradient and to update its part.
 
 
 def obstacle(graph: Graph, split_batch: bool) -> str:
@@ -160,7 +161,11 @@ class Sharding:
 
     def _total(self, blocks: Sequence[Block]) -> float:
         rest, pairs, prices = self._rest, self._paired(blocks), self._pricer.prices
-        beside = max if prices.OVERLAPS else float.__add__
+
+        def beside(running: float, sending: float) -> float:
+            hidden = (1 - prices.busy_share) * prices.OVERLAPS * sending
+            return running + sending - min(running, hidden)
+
         total = self._gather(rest.weights) + rest.forward + rest.backward
         running = 0.0
         for unit, _ in pairs:
@@ -175,7 +180,10 @@ class Sharding:
             leaving, waiting = waiting, self._scatter(unit.trained)
         total += beside(running, leaving) + waiting + self._scatter(rest.trained)
         trained = rest.trained + sum(unit.trained for unit, _ in pairs)
-        return total + prices.update(trained / self._devices)
+        gathered = rest.weights + sum(u.weights * (1 + self._gathers_again(u, b)) for u, b in pairs)
+        copies = prices.compute("", 0, 2 * (gathered + trained))  # Between blocks and messages.
+        calls = CALLS_FOR_A_PARAMETER * len(self._graph.parameters) * prices.call_seconds
+        return total + copies + calls + prices.update(trained / self._devices)
 
     def _gather(self, size: float) -> float:
         return self._pricer.move(size, (0,), (BROADCAST,)) if size else 0.0

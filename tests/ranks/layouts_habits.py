@@ -121,6 +121,17 @@ def attributes_hooks_and_pythons_draws_take_effect(job):
 
 
 @case
+def many_shapes_under_a_program_get_advice(job):
+    from ascwfbp.parallel import captures
+
+    with parallel(MLP, SPLIT) as model, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(captures, "WARN_OF_SHAPES", 2)
+        model(torch.ones(4, 16))
+        with pytest.warns(UserWarning, match="each new shape.*data_plan"):
+            model(torch.ones(12, 16))
+
+
+@case
 def only_what_the_forward_reads_is_captured_again(job):
     from ascwfbp.parallel import captures
 

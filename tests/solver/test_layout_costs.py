@@ -9,7 +9,9 @@ from layout_graphs import Builder, mlp, transformer
 from ascwfbp.solver import layout
 from ascwfbp.solver.layout import Machine, Plan, predict
 from ascwfbp.solver.layout.comparison import compare
+from ascwfbp.solver.layout.costs import evaluate
 from ascwfbp.solver.layout.formulas import formulas
+from ascwfbp.solver.layout.graph import EMBEDDING, Operand
 from ascwfbp.solver.layout.moves import BROADCAST, PARTIAL, move
 from ascwfbp.solver.layout.placement import Placement
 from ascwfbp.solver.layout.prices import link
@@ -52,6 +54,32 @@ def test_gradients_hide_behind_backward_except_the_first_layers():
     slow, fast = (Machine(link(1, 0), link(1, 0), speed, FREE, FREE) for speed in (1, 1e5))
     assert predict(graph, plan, slow).seconds == pytest.approx(8 * matmul + weight, rel=0.005)
     assert predict(graph, plan, fast).seconds == pytest.approx(5e-5 * matmul + 3 * weight, rel=1e-4)
+
+
+def test_backwards_moves_queue_behind_gradients_only_between_nodes():
+    graph, machine = transformer(64, 32, 2), Machine(link(1, 0), link(1, 0), 1, FREE, FREE)
+    plan = layout.expert_plan(graph, 4, tensor=2)
+    apart, together = (evaluate(graph, plan, machine, per_node) for per_node in (1, 2))
+    assert together.queued == 0 < apart.queued
+
+
+def test_the_devices_own_share_of_a_transfer_hides_behind_nothing():
+    graph = mlp(1000, 100, 100, 100, 100)
+    plan = layout.data_plan(graph, 2, split_batch=True)
+    weight, free = 4 * 100 * 100, Machine(link(1, 0), link(1, 0), 1, FREE, FREE)
+    seconds = [predict(graph, plan, replace(free, busy_share=s)).seconds for s in (0, 0.5)]
+    assert seconds[1] - seconds[0] == pytest.approx(weight)  # Half of the two that hid.
+
+
+@pytest.mark.parametrize(("is_tied", "rows"), [(False, 8), (True, 100)])
+def test_a_table_costs_the_time_of_the_rows_that_a_step_can_touch(is_tied, rows):
+    build = Builder(8)
+    inputs = Operand(build.parameter("head.weight", 100, 4), (None, 1)), Operand("x", (0,))
+    x = build.add(EMBEDDING, {"m": 8, "n": 4}, inputs, (8, 4), (0, 1))
+    graph = build.graph(build.linear(x, 100, "head") if is_tied else x)
+    machine = Machine(link(1, 0), link(1, 0), FREE, FREE, FREE)
+    plan = predict(graph, layout.data_plan(graph, 2, split_batch=True), machine)
+    assert plan.seconds == pytest.approx(rows * 4 * 4)
 
 
 def test_a_pipeline_pays_for_its_bubble_and_sends_each_boundary_both_ways():

@@ -46,19 +46,24 @@ def small_graph(seed):
 @pytest.mark.parametrize("seed", range(6))
 def test_the_exact_search_matches_brute_force_at_any_memory(seed):
     graph, devices, per_node = small_graph(seed)
-    machine = Machine(link(10.0 ** (8 + 2 * (seed // 3)), 1e-5), SLOW.inside, 5e10, 1e10, 1e9)
+    machine = Machine(
+        link(10.0 ** (8 + 2 * (seed // 3)), 1e-5), SLOW.inside, 5e10, 1e10, 1e9, seed % 2 / 4
+    )
     space = Space(graph, prime_mesh(devices, per_node))
     costs = [evaluate(graph, plan, machine, per_node) for plan in every_plan(space)]
     least = min(cost.memory_bytes for cost in costs)
     unlimited = min(costs, key=lambda cost: cost.total).memory_bytes
     terms = Terms(space, machine, per_node, range(len(space.sizes)))
     for memory in (None, (least + unlimited) / 2, least):
-        best = min(cost.total for cost in costs if cost.memory_bytes <= (memory or math.inf))
+        fitting = [cost for cost in costs if cost.memory_bytes <= (memory or math.inf)]
+        best, unqueued = min(c.total for c in fitting), min(c.total - c.queued for c in fitting)
         plan = plan_layout(graph, devices, per_node=per_node, memory=memory, machine=machine)
-        assert plan.search == "performance model, exact"
-        assert plan.seconds == pytest.approx(best, rel=exact.GAP)
+        is_tight = best <= unqueued * (1 + exact.GAP)
+        assert (plan.search == "performance model, exact") == is_tight
+        assert plan.seconds == pytest.approx(best, rel=exact.GAP if is_tight else 0.05)
         alone = space.plan(exact.solve_exactly(terms, memory, best).choices)
-        assert evaluate(graph, alone, machine, per_node).total == pytest.approx(best, rel=exact.GAP)
+        cost = evaluate(graph, alone, machine, per_node)
+        assert cost.total - cost.queued == pytest.approx(unqueued, rel=exact.GAP)
     with pytest.raises(NothingFits) as refusal:
         plan_layout(graph, devices, per_node=per_node, memory=least - 100, machine=machine)
     assert refusal.value.plan.memory_bytes == least

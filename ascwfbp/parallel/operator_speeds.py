@@ -1,0 +1,141 @@
+"""Fits a device's speeds to a model's own operators, which seldom reach those of the probes."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx.node import map_aggregate
+
+from ascwfbp.compat import devices
+from ascwfbp.lanes import Lanes
+from ascwfbp.profiler.graph import Captured
+from ascwfbp.profiler.graph.calls import Call, LocalShape, PartOf, Ref
+from ascwfbp.profiler.walks import leaves_in
+from ascwfbp.solver.layout import Machine
+from ascwfbp.solver.layout.graph import HEAVY, VIEW, Graph
+from ascwfbp.solver.layout.plan import REPLICATED
+from ascwfbp.solver.layout.pricer import Pricer
+from ascwfbp.solver.network import Floats
+
+ROUNDS = 4  # The fastest counts, since a growing heap or another job only ever slows one.
+# Larger operators run as the probes do. These bound the memory, and a round's predicted time.
+MOST_BYTES, MOST_SECONDS, ROUND_SECONDS = 64 << 20, 0.25, 1.0
+WHAT = "Timing the operators"
+
+
+def fitted(machine: Machine, captured: Captured, lanes: Lanes, device: torch.device) -> Machine:
+    """A collective. Alike operators are timed once, on made-up values, with their backward."""
+    graph = captured.graph
+    rough = _predicted(graph, machine)
+    groups, rounds = _groups(captured, rough), []
+    stopwatch = _Stopwatch(graph, device)
+    with devices.forked_randomness(device), torch.enable_grad():
+        for _ in range(ROUNDS):
+            lanes.gather(b"", WHAT)
+            seconds = rough.copy()
+            for members in groups:
+                seconds[members] = stopwatch(captured.code.calls[members[0]]) or rough[members]
+            rounds.append(seconds)
+    is_heavy = np.array([op.kind in HEAVY for op in graph.operators])
+    heavy, light = (
+        lanes.slowest(float(min(seconds[kind].sum() for seconds in rounds)), WHAT)
+        for kind in (is_heavy, ~is_heavy)
+    )
+
+    trained = [
+        at for at, *_ in groups if graph.named[graph.operators[at].outputs[0].value].needs_grad
+    ]
+    least = min(np.median(rounds, axis=0)[trained], default=0.0)
+    machine = replace(
+        machine, call_seconds=lanes.slowest(float(least), WHAT) * (device.type == "cpu")
+    )
+
+    def excess(kind: Any, measured: float) -> float:
+        return float(_predicted(graph, machine)[kind].sum() / measured) if measured else 1.0
+
+    machine = _faster(machine, 1.0, excess(~is_heavy, light))
+    machine = _faster(machine, excess(is_heavy, heavy), 1.0)
+    both = excess(slice(None), heavy + light)
+    return _faster(machine, both, both)
+
+
+def _faster(machine: Machine, flops: float, traffic: float) -> Machine:
+    return replace(
+        machine,
+        flops_per_second=max(machine.flops_per_second * flops, 1),
+        bytes_per_second=max(machine.bytes_per_second * traffic, 1),
+    )
+
+
+def _predicted(graph: Graph, machine: Machine) -> Floats:
+    pricer = Pricer(graph, machine, (1,), 1)
+    return np.array([sum(pricer.operator(op, (REPLICATED,))) for op in graph.operators])
+
+
+def _groups(captured: Captured, rough: Floats) -> list[list[int]]:
+    """Of alike operators, the costliest first. None is a user's own, or writes to its inputs."""
+    graph, groups = captured.graph, defaultdict(list)
+    for at, (op, call) in enumerate(zip(graph.operators, captured.code.calls, strict=True)):
+        values = [graph.named[each.value] for each in op.operands]
+        is_small = sum(value.bytes for value in values) <= MOST_BYTES and rough[at] <= MOST_SECONDS
+        if op.known and op.kind != VIEW and is_small and not call.updated:
+            groups[op.target, tuple((v.shape, v.needs_grad) for v in values)].append(at)
+    ordered = sorted(groups.values(), key=lambda members: -rough[members].sum())
+    fitting = np.cumsum([rough[members[0]] for members in ordered]) <= ROUND_SECONDS
+    return ordered[: fitting.sum()]
+
+
+class _Stopwatch:
+    def __init__(self, graph: Graph, device: torch.device) -> None:
+        self._graph, self._device = graph, device
+        self._pools: dict[torch.dtype, torch.Tensor] = {}
+
+    def __call__(self, call: Call) -> float | None:
+        """None if the operator does not take these values."""
+
+        def given(value: Any) -> Any:
+            if isinstance(value, Ref):
+                return self._values(value).requires_grad_(self._graph.named[value.name].needs_grad)
+            if isinstance(value, LocalShape):
+                return call.outputs[0].shape
+            return (0, 1) if isinstance(value, PartOf) else value
+
+        args, kwargs = map_aggregate((call.args, call.kwargs), given)
+        trained = [x for x in leaves_in((args, kwargs), torch.Tensor) if x.requires_grad]
+        grads = list(map(self._values, call.outputs))
+
+        def both_ways() -> None:
+            results = leaves_in(call.in_its_modes()(*args, **kwargs), torch.Tensor)
+            if pairs := [
+                pair for pair in zip(results, grads, strict=True) if pair[0].requires_grad
+            ]:
+                roots, seeds = zip(*pairs, strict=True)
+                torch.autograd.grad(roots, trained, seeds, allow_unused=True)
+
+        try:
+            return self._timed(both_ways)
+        except (RuntimeError, ValueError, IndexError):
+            return None
+
+    def _timed(self, work: Callable[[], None]) -> float:
+        devices.synchronize(self._device)
+        began = time.perf_counter()
+        work()
+        devices.synchronize(self._device)
+        return time.perf_counter() - began
+
+    def _values(self, ref: Ref) -> torch.Tensor:
+        """Zero is a valid index and label."""
+        count, pool = math.prod(ref.shape), self._pools.get(ref.dtype)
+        if pool is None or len(pool) < count:
+            fill = 0.5 if ref.dtype.is_floating_point else ref.dtype == torch.bool
+            pool = torch.full((count,), fill, dtype=ref.dtype, device=self._device)
+            self._pools[ref.dtype] = pool
+        return pool[:count].view(ref.shape).detach()

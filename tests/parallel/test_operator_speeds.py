@@ -1,0 +1,36 @@
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from parallel.zoo import ZOO
+
+from ascwfbp.parallel import operator_speeds
+from ascwfbp.profiler.graph import capture
+from ascwfbp.solver import layout
+from ascwfbp.solver.layout.graph import HEAVY
+
+ALONE = SimpleNamespace(gather=lambda *_: None, slowest=lambda seconds, _: seconds)
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("name", ["llama", "resnet"])
+def test_fitted_speeds_predict_what_the_operators_took(name):
+    captured, machine = capture(ZOO[name].model(), ZOO[name].data(0)[0]), layout.Machine()
+    ran = []
+
+    def timed(self, work):
+        work()
+        ran.append(work)
+        return 1e-3
+
+    state = torch.get_rng_state()
+    with mock.patch.object(operator_speeds._Stopwatch, "_timed", timed):
+        fitted = operator_speeds.fitted(machine, captured, ALONE, CPU)
+    groups = operator_speeds._groups(captured, operator_speeds._predicted(captured.graph, machine))
+    assert len(ran) == len(groups) * operator_speeds.ROUNDS
+    members = {at for group in groups for at in group}
+    assert members >= {at for at, op in enumerate(captured.graph.operators) if op.kind in HEAVY}
+    total = operator_speeds._predicted(captured.graph, fitted).sum()
+    assert total == pytest.approx(1e-3 * len(members), rel=1e-3)
+    assert torch.equal(state, torch.get_rng_state())
