@@ -83,7 +83,9 @@ def test_streams_with_split_updates(split, case):
 
 
 # A mode takes 20 s to simulate, so three are left out. Other cases run their collectives.
-CODED = [case for case in cases_of(coded) if case not in ("whole", "overlapped", "sharded")]
+MODES = ["whole", "overlapped", "sharded"]
+CPU_ONLY = ["large_runs_take_both_connections", "a_rank_that_has_no_kernels_agrees_with_the_rest"]
+CODED = [case for case in cases_of(coded) if case not in MODES + CPU_ONLY]
 in_formats = launches(
     "coded",
     again("torchrun", 4, "device=cuda", only(*CODED)),

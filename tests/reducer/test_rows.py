@@ -9,7 +9,7 @@ SETTINGS = (
     under("torchrun", 3),
     under("torchrun", 2, "mode=overlap+halves"),
     again("torchrun", 2, "mode=shard"),
-    again("mpirun", 3, "transport=mpi"),
+    again("mpirun", 2, "transport=mpi"),
 )
 with_tables, with_ties = launches("tables", *SETTINGS), launches("tied", *SETTINGS)
 

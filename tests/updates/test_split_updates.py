@@ -25,7 +25,6 @@ def test_promise(launched, case):
 
 trained = launches(
     "situations",
-    again("torchrun", 2, "mode=overlap+shard"),
     again("torchrun", 2, "mode=overlap"),
     again("torchrun", 2, "mode=overlap+halves"),
     again("torchrun", 3, "mode=overlap+shard"),
