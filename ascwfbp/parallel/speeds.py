@@ -61,7 +61,8 @@ def _exchange_factor(lanes: Lanes, link: Network, device: torch.device, size: in
     """A reduce-scatter and an all-gather, over the all-reduce that sends as much."""
     while size > MOST_BYTES or (size > 4096 and link.alone(size) > TRIAL_SECONDS):
         size //= 2
-    message, what = torch.zeros(size // 4 + 1, dtype=torch.float32, device=device), "Timing moves"
+    length, what = (size // 4 // lanes.size + 1) * lanes.size, "Timing the moves"
+    message = torch.zeros(length, dtype=torch.float32, device=device)
 
     def seconds(*collectives: Callable[[int, torch.Tensor], Work]) -> float:
         lanes.gather(b"", what)
