@@ -185,6 +185,24 @@ def with_overlap_each_block_waits_for_its_own_weights(job):
 
 
 @case
+def a_block_that_reads_a_later_ones_weight_waits_for_it(job):
+    class Peeking(Stack):
+        def __init__(self):
+            super().__init__(3)
+            self.blocks[0].forward = lambda x: self.blocks[0].linear(x @ self.head.weight)
+
+        def forward(self, x):
+            return super().forward(x + self.blocks[2].linear.bias)
+
+    job.mode = "overlap"
+    warnings.filterwarnings("ignore", "The .grad attribute")
+    in_turn = mock.patch.object(Pending, "_has_arrived", return_value=False)
+    with slow_plans(), without_inductor(), in_turn:
+        schedule = lambda model: one_by_one(sgd(model.parameters()), model)  # noqa: E731
+        compare(job, Peeking, steps=12, schedule=schedule, shard=False)
+
+
+@case
 def compiling_late_under_a_saved_schedule_that_overlaps(job):
     job.mode = "overlap"
     with slow_plans(), without_inductor() as calls:
