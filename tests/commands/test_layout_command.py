@@ -103,7 +103,7 @@ def test_a_decoder_that_only_fits_in_shards_is_sharded(command):
     options = ["--devices", "8", "--memory", "4GB", "--split-batch", "--output", "plan.json"]
     status, out, _ = command(".", *options)
     plan = Plan.load("plan.json")
-    assert status == 0 and "8 devices: fully sharded, in 6 blocks" in out
+    assert status == 0 and "8 devices: fully sharded, in 6 blocks" in out and "bfloat16" in out
     weights = 2 * (4 * (4 * 4096 + 3 * 11008) * 4096 + 2 * 32000 * 4096)
     assert 2 * 7 / 8 * weights < plan.sent_bytes < 3 * 7 / 8 * weights
     assert 4 * weights / 8 < plan.memory_bytes <= 4e9 and plan.format_version == 2

@@ -31,7 +31,8 @@ def read_pretrained(name: str, batch: int, length: int | None) -> tuple[Graph, s
         with torch.device("meta"):
             model, inputs = hugging_face.build(config, batch, length)
     shapes = ", ".join(f"{key} {list(x.shape)}" for key, x in inputs.items())
-    return _graph_of(name, model, inputs), f"{type(model).__name__} in float32, on {shapes}"
+    dtype = str(model.dtype).removeprefix("torch.")
+    return _graph_of(name, model, inputs), f"{type(model).__name__} in {dtype}, on {shapes}"
 
 
 def _graph_of(target: str, model: torch.nn.Module, inputs: object) -> Graph:
