@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -14,17 +15,19 @@ SAMPLES = 5
 SHORTEST_SAMPLE_SECONDS = 2e-4
 
 
+def mean_seconds(call: Callable[[], object], device: torch.device, calls: int = 1) -> float:
+    """Until the device has finished them."""
+    devices.synchronize(device)
+    start = time.perf_counter()
+    for _ in range(calls):
+        call()
+    devices.synchronize(device)
+    return (time.perf_counter() - start) / calls
+
+
 def seconds_of(call: Callable[[], object], device: torch.device) -> float:
     """The median time of a call, after one to warm up. Slow calls get fewer samples."""
-
-    def sample(calls: int) -> float:
-        devices.synchronize(device)
-        start = time.perf_counter()
-        for _ in range(calls):
-            call()
-        devices.synchronize(device)
-        return (time.perf_counter() - start) / calls
-
+    sample = functools.partial(mean_seconds, call, device)
     warm_up = sample(1)
     if warm_up > 1:
         return warm_up

@@ -95,9 +95,9 @@ def _subjects(models: Sequence[CompiledForward], workload: Workload) -> list[_Su
             continue
         seconds, names = statistics.median(graph.seconds), graph.names()
         made = {i: name for i, name in names.items() if backward.outputs[i] and name not in taken}
+        if len(made) == 1 and uses[next(iter(made.values()))] > 1:
+            continue  # It has only a share of one gradient, as a tied head does.
         # A parameter that another graph uses too may not be ready when this one ends.
-        if len(made) == 1 and uses[next(iter(made.values()))] > 1:  # As a tied head's.
-            continue
         end = min((ready[name] for name in made.values()), default=0.0)
         end += seconds + workload.pack_seconds_per_byte * workload.bytes
         final = {i: name for i, name in made.items() if uses[name] == 1 or ready[name] <= end}

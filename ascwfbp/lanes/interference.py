@@ -21,9 +21,7 @@ def busy_share(lanes: Lanes, network: Network, device: torch.device, most_bytes:
     """A collective on idle lanes. Near 0 where a core is spare, and taken as 0 on a GPU."""
     if device.type != "cpu":
         return 0.0
-    what, size = "Measuring the network", min(most_bytes, MOST_BYTES)
-    while size > 4096 and network.alone(size) > TRIAL_SECONDS:
-        size //= 2
+    what, size = "Measuring the network", trial_bytes(network, most_bytes)
     buffer = torch.zeros(size // 4 + 1, dtype=torch.float32, device=device)
     shares = []
     for _ in range(TRIALS):
@@ -34,6 +32,14 @@ def busy_share(lanes: Lanes, network: Network, device: torch.device, most_bytes:
         shares.append((lost - anyway * elapsed / idle) / max(network.link(size), elapsed / 2))
     share = torch.tensor([np.median(shares).clip(0, MOST_SHARE)], device="cpu")
     return float(lanes.combine(share, what, dist.ReduceOp.MAX))
+
+
+def trial_bytes(network: Network, most_bytes: int) -> int:
+    """As large a message as a short trial has time for."""
+    size = min(most_bytes, MOST_BYTES)
+    while size > 4096 and network.alone(size) > TRIAL_SECONDS:
+        size //= 2
+    return size
 
 
 def _interruptions(done: Callable[[], bool], most_seconds: float) -> tuple[float, float]:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-import time
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +15,7 @@ from ascwfbp.compat import devices
 from ascwfbp.lanes import Lanes
 from ascwfbp.profiler.graph import Captured
 from ascwfbp.profiler.graph.calls import Call, LocalShape, PartOf, Ref
+from ascwfbp.profiler.timing import mean_seconds
 from ascwfbp.profiler.walks import leaves_in
 from ascwfbp.solver.layout import Machine
 from ascwfbp.solver.layout.graph import HEAVY, VIEW, Graph
@@ -120,16 +119,9 @@ class _Stopwatch:
                 torch.autograd.grad(roots, trained, seeds, allow_unused=True)
 
         try:
-            return self._timed(both_ways)
+            return mean_seconds(both_ways, self._device)
         except (RuntimeError, ValueError, IndexError):
             return None
-
-    def _timed(self, work: Callable[[], None]) -> float:
-        devices.synchronize(self._device)
-        began = time.perf_counter()
-        work()
-        devices.synchronize(self._device)
-        return time.perf_counter() - began
 
     def _values(self, ref: Ref) -> torch.Tensor:
         """Zero is a valid index and label."""

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import socket
 import statistics
-import time
 from collections.abc import Callable
 
 import torch
 
-from ascwfbp.compat import devices
 from ascwfbp.lanes import Lanes, Work
-from ascwfbp.lanes.interference import MOST_BYTES, TRIAL_SECONDS, TRIALS, busy_share
+from ascwfbp.lanes.interference import TRIALS, busy_share, trial_bytes
 from ascwfbp.lanes.probe import measure_network
 from ascwfbp.parallel.operator_speeds import fitted
 from ascwfbp.parallel.starting import on_first_rank
 from ascwfbp.profiler import network
 from ascwfbp.profiler.graph import Captured
-from ascwfbp.profiler.timing import seconds_of
+from ascwfbp.profiler.timing import mean_seconds, seconds_of
 from ascwfbp.solver import Network
 from ascwfbp.solver.layout import Machine
 
@@ -59,18 +57,16 @@ def measure_machine(
 
 def _exchange_factor(lanes: Lanes, link: Network, device: torch.device, size: int) -> float:
     """A reduce-scatter and an all-gather, over the all-reduce that sends as much."""
-    while size > MOST_BYTES or (size > 4096 and link.alone(size) > TRIAL_SECONDS):
-        size //= 2
-    length, what = (size // 4 // lanes.size + 1) * lanes.size, "Timing the moves"
+    length, what = (trial_bytes(link, size) // 4 // lanes.size + 1) * lanes.size, "Timing the moves"
     message = torch.zeros(length, dtype=torch.float32, device=device)
 
     def seconds(*collectives: Callable[[int, torch.Tensor], Work]) -> float:
+        def run() -> None:
+            for collective in collectives:
+                lanes.wait(collective(0, message), what)
+
         lanes.gather(b"", what)
-        began = time.perf_counter()
-        for collective in collectives:
-            lanes.wait(collective(0, message), what)
-        devices.synchronize(device)
-        return lanes.slowest(time.perf_counter() - began, what)
+        return lanes.slowest(mean_seconds(run, device), what)
 
     halves = lanes.reduce_scatter, lanes.all_gather
     factors = [seconds(*halves) / seconds(lanes.all_reduce) for _ in range(TRIALS)]

@@ -19,13 +19,13 @@ def test_fitted_speeds_predict_what_the_operators_took(name):
     captured, machine = capture(ZOO[name].model(), ZOO[name].data(0)[0]), layout.Machine()
     ran = []
 
-    def timed(self, work):
+    def timed(work, device):
         work()
         ran.append(work)
         return 1e-3
 
     state = torch.get_rng_state()
-    with mock.patch.object(operator_speeds._Stopwatch, "_timed", timed):
+    with mock.patch.object(operator_speeds, "mean_seconds", timed):
         fitted = operator_speeds.fitted(machine, captured, ALONE, CPU)
     groups = operator_speeds._groups(captured, operator_speeds._predicted(captured.graph, machine))
     assert len(ran) == len(groups) * operator_speeds.ROUNDS
