@@ -38,8 +38,8 @@ def diagnose(observation: Observation, job: Job) -> Diagnosis:
     slowness = slowest / typical if typical else 1.0
 
     blocked = min(observation.wait_seconds, step)
-    # Compute may have sped up since the profile. This rank's own shows by how much at least.
-    slowest_now = min(slowest, (step - blocked) * slowest / (min(computes) or 1))
+    # Compute may have sped up since the profile, by at least the seconds that this rank has gained.
+    slowest_now = slowest - max(min(computes) - (step - blocked), 0.0)
     # A fast rank's wait includes the slowest one's lag. What even that one waits for is the link.
     waited = min(max(step - slowest_now, 0.0), blocked)
     exposed = waited if waited <= LINK_TOLERANCE * job.busy_seconds else job.busy_seconds

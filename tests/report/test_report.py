@@ -128,6 +128,12 @@ def test_compute_that_has_changed_since_the_profile_is_still_compute():
     assert faster.compute_seconds == pytest.approx(0.04)
 
 
+def test_a_fast_rank_that_has_sped_up_does_not_excuse_the_slow_one():
+    seen = observe(FAST, (0.02, 1))
+    report = Report(replace(seen, wait_seconds=seen.step_seconds - 0.001))
+    assert (report.cause, report.slowest_rank) == ("rank", 1)
+
+
 def test_it_says_when_one_rank_alone_would_be_faster():
     assert "one alone would be faster" in str(Report(observe(GIGABIT, (1, 1))))
     assert "one alone" not in str(Report(observe(FAST, (1, 1))))
