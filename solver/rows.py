@@ -14,6 +14,8 @@ from ascwfbp.solver.schedule import Schedule, Slice, Transfer
 from ascwfbp.solver.simulator import simulate
 from ascwfbp.solver.workload import Gradient, Workload
 
+LEAST_GAIN = 0.01  # Of compute. For less, a tied table's rows are not worth the bytes they add.
+
 
 def with_rows(
     plan: Callable[[Workload], Schedule], workload: Workload, network: Network
@@ -43,15 +45,21 @@ def with_rows(
 
 
 def chosen_tables(workload: Workload, network: Network) -> list[Gradient]:
-    """Those that save more time than a message of their own and two more passes cost."""
+    """Those that save more time than a message of their own and the passes over them cost.
+
+    A tied table's share only leaves earlier, which hides none of the processor's part in sending.
+    """
 
     def pays(table: Gradient) -> bool:
         size, saved = _sent_bytes(table, network), network.link(table.bytes) - network.link(0)
+        read = table.bytes + 2 * size
         if table.early_seconds is not None:
             has_room = 2 * (table.touched_bytes or 0) <= table.bytes  # For at most half its rows.
+            saved -= (workload.send_seconds_per_byte or 0.0) * table.bytes
             saved = min(saved, table.ready_seconds - table.early_seconds) * has_room
-        passes = workload.pack_seconds_per_byte * (table.bytes + 2 * size)
-        return network.alone(size) + passes < saved
+            saved -= LEAST_GAIN * workload.compute_seconds
+            read += table.bytes  # To take the share from the whole.
+        return network.alone(size) + workload.pack_seconds_per_byte * read < saved
 
     return [g for g in workload.gradients if _sent_bytes(g, network) < g.bytes and pays(g)]
 

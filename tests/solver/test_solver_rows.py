@@ -51,6 +51,15 @@ def test_a_tied_table_leaves_early_and_its_rows_last(plan):
         Schedule(found.transfers[::-1])
 
 
+def test_a_tied_table_goes_whole_where_sending_is_the_processors_work():
+    table = Gradient("table", 12 * 10**6, 0.15, 0, 10**5, early_seconds=0.05)
+    job = replace(JOB, gradients=[*LAYERS, table])
+    fast = replace(Network.linear(1e-4, 8e-10, 2), ranks=2)
+    assert solve(job, fast).tied == ["table"]
+    assert not solve(replace(job, send_seconds_per_byte=6e-10), fast).tied
+    assert solve(replace(job, send_seconds_per_byte=6e-10), link(2)).tied == ["table"]
+
+
 def test_published_strategies_and_shards_send_tables_whole():
     assert not rows_of(solve(JOB, link(2), "mg-wfbp"))
     assert not rows_of(solve_cycle(JOB, link(2), shard=True))
