@@ -22,7 +22,8 @@ from ascwfbp.compat import torch_private, withheld
 from ascwfbp.compat.data_attribute import DataUses
 from ascwfbp.compat.devices import Fetch
 from ascwfbp.engine.fingerprints import PHASES, fingerprint
-from ascwfbp.engine.voting.settler import Array, Digests
+from ascwfbp.engine.voting.message import Array
+from ascwfbp.engine.voting.settler import Digests
 from ascwfbp.lanes import Lanes
 from ascwfbp.safeguards import neighbours
 from ascwfbp.safeguards.masters import Masters, require_copied_alike

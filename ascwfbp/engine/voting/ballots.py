@@ -40,7 +40,7 @@ CALLS = {
 
 
 class Ballot(NamedTuple):
-    """Whole numbers below 2**53. `drops` and `passes` count from the last unanimous turn."""
+    """`drops` and `passes` count from the last unanimous turn. `message.BALLOT` has the widths."""
 
     intent: int
     step: int = 0

@@ -7,7 +7,6 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from ascwfbp.base.errors import CommunicationError, MismatchError
 from ascwfbp.compat import devices, torch_private
@@ -16,6 +15,7 @@ from ascwfbp.engine.sender import Sender
 from ascwfbp.engine.voting.ballots import LOOKS, WANT_SUMS, Ballot, Intent, Turn, decide
 from ascwfbp.engine.voting.deputy import Deputy
 from ascwfbp.engine.voting.local_edits import NEEDS_REDUCED
+from ascwfbp.engine.voting.message import Array, pack, unpack
 from ascwfbp.engine.voting.peek import adopt
 from ascwfbp.engine.voting.standing import Standing
 from ascwfbp.lanes import Lanes
@@ -23,7 +23,6 @@ from ascwfbp.reducer.snapshot import Snapshot, grads_of
 
 LOOKS_WITHOUT_A_STEP = 3  # Then the script updates some other way, and looks compare replicas.
 READING = "reading .grad, which waits for all ranks unless sync='step',"
-Array = NDArray[np.float64]
 Digests = Mapping[int, Sequence[int]]  # Of each rank that has not joined.
 
 
@@ -201,10 +200,9 @@ class Settler:
             writes=digests[1],
             frozen=digests[2],
         )
-        rows, used = np.zeros((lanes.size, len(mine))), np.zeros(len(sender.layout))
-        rows[lanes.rank], used[:] = mine, contents.used if contents else 0
+        used = contents.used if contents else [False] * len(sender.layout)
         samples = self._witness.sample() if self._witness else np.zeros(0)
-        message = np.concatenate([rows.ravel(), used, samples * (intent is not Intent.JOIN)])
+        message = pack(mine, used, samples * (intent is not Intent.JOIN), lanes.rank, lanes.size)
         work, awaited = lanes.sum_now(torch.from_numpy(message)), ""
         if reducer is not None and seal:
             reducer.issue_all()
@@ -213,14 +211,13 @@ class Settler:
             self._deputy.call, awaited = self.votes, f"{what}, {READING}"
         lanes.wait(work, awaited or f"{what}, the agreement that ends it,")
         self.votes += 1
-        rows, used, samples = np.split(message, [rows.size, rows.size + used.size])
-        ballots = [Ballot(*row) for row in rows.astype(np.int64).reshape(lanes.size, -1).tolist()]
+        ballots, used, samples = unpack(message, len(used), lanes.size)
         if self._deputy and any(ballot.intent == Intent.DEPUTY for ballot in ballots):
             self._deputy.was_needed()
         if any(ballot.altered for ballot in ballots):
             which = "A gradient on another rank" if altered is None else f"Gradient {altered!r}"
             raise RuntimeError(f"{which} was changed after backward. {NEEDS_REDUCED}")
-        return _Vote(ballots, (used > 0).tolist(), samples, arrived)
+        return _Vote(ballots, used, samples, arrived)
 
     def _lay_out(self, lanes: Lanes, again: bool) -> None:
         if self.sender.reducer is not None:
