@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import types
 import warnings
 from collections.abc import Callable
@@ -11,15 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx.node import map_aggregate
 
 from ascwfbp.parallel.facts import Facts
 from ascwfbp.parallel.fitting import Fitter
+from ascwfbp.parallel.lengths import Lengths
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.parallel.program import Program
-from ascwfbp.profiler.graph import Captured, CaptureError, Inputs, capture, places
-from ascwfbp.profiler.graph.calls import Code, Ref
-from ascwfbp.profiler.graph.inputs import PLAIN
+from ascwfbp.profiler.graph import Captured, CaptureError, Inputs, places
 from ascwfbp.profiler.graph.micro_batches import MicroBatches, cut
 
 KEPT = 64
@@ -37,7 +34,7 @@ class Ready:
 
     @functools.cached_property
     def digest(self) -> str:
-        return _digest(self.captured.code)
+        return self.captured.code.digest()
 
     @functools.cached_property
     def is_random(self) -> bool:
@@ -48,14 +45,15 @@ class Captures:
     def __init__(
         self, model: torch.nn.Module, facts: Facts, fitter: Fitter, mesh: Mesh, parts: int
     ) -> None:
-        self._model, self._facts, self._fitter, self._mesh = model, facts, fitter, mesh
-        self._parts = parts
+        self._facts, self._fitter, self._mesh = facts, fitter, mesh
+        self._lengths = Lengths(model, parts)
         self._kept: list[Ready] = []
         self._cause, self._in_a_row, self._shapes = "", 0, 0
 
     def keep(self, inputs: Inputs, captured: Captured) -> None:
+        key = [self._facts.of(inputs), code_of(None), None]
+        self._lengths.note(self._outline(inputs, key), inputs)
         if not captured.effects:
-            key = [self._facts.of(inputs), code_of(None), None]
             self._kept.append(self._prepare(key, captured, 1))
 
     def find(self, inputs: Inputs, facts: dict[str, str], count: int = 1) -> Ready:
@@ -70,14 +68,20 @@ class Captures:
                 cause = cause or changed
             elif ready is self._kept[-1] and ready.key[:2] == key[:2]:
                 cause = "the variables of loss_fn"
-        self._note_capture(cause or self._cause)
         self._facts.require_same_model()
-        return self._prepare(key, capture(self._model, inputs, self._parts), count)
+        outline = self._outline(inputs, key)
+        if (captured := self._lengths.without_tracing(outline, inputs)) is None:
+            self._note_capture(cause or self._cause)
+            captured = self._lengths.traced(outline, inputs)
+        return self._prepare(key, captured, count)
 
     def use(self, ready: Ready) -> None:
         self._cause = ready.captured.effects.perform()
         if not self._cause:
             self._kept = [*self._kept[1 - KEPT :], ready]
+
+    def _outline(self, inputs: Inputs, key: list[Any]) -> list[Any]:
+        return [self._facts.of(inputs, shapes=False), inputs.batch, *key[1:]]
 
     def _prepare(self, key: list[Any], captured: Captured, count: int) -> Ready:
         if count > 1 and captured.effects.stores_activations:
@@ -122,13 +126,3 @@ def _likeness(value: Any, depth: int = 4) -> Any:
         options = {name: item for name, item in vars(value).items() if not name.startswith("_")}
         return [type(value), options, list(value.buffers())]
     return value
-
-
-def _digest(code: Code) -> str:
-    def text(leaf: Any) -> str:
-        if isinstance(leaf, torch.device):
-            return leaf.type
-        return repr(leaf) if isinstance(leaf, (Ref, *PLAIN)) else type(leaf).__name__
-
-    calls = [(c.function.__name__, map_aggregate((c.args, c.kwargs), text)) for c in code.calls]
-    return hashlib.sha256(repr((calls, code.outputs)).encode()).hexdigest()[:8]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,7 @@ import torch
 from torch.fx.node import map_aggregate
 
 from ascwfbp.profiler.graph import torch_private
+from ascwfbp.profiler.graph.inputs import PLAIN
 from ascwfbp.profiler.walks import leaves_in
 
 SHAPED_BY_ANOTHER = "type_as view_as expand_as reshape_as"
@@ -144,6 +146,24 @@ class Code:
 
     def uses(self) -> Counter[Ref]:
         return Counter([*(ref for call in self.calls for ref in call.inputs), *self.outputs])
+
+    def digest(self) -> str:
+        """Of what it computes, whatever its values are named."""
+        numbers = {ref: at for at, ref in enumerate([*self.state, *self.inputs])}
+
+        def text(leaf: Any) -> str:
+            if isinstance(leaf, Ref):
+                return f"{numbers.setdefault(leaf, len(numbers))} {leaf.shape} {leaf.dtype}"
+            if isinstance(leaf, torch.device):
+                return leaf.type
+            return repr(leaf) if isinstance(leaf, PLAIN) else type(leaf).__name__
+
+        calls = [
+            (c.function.__name__, c.args, c.kwargs, c.outputs, c.no_grad, c.autocast)
+            for c in self.calls
+        ]
+        whole = map_aggregate((calls, self.outputs), text)
+        return hashlib.sha256(repr(whole).encode()).hexdigest()[:8]
 
     def drop_unused(self) -> None:
         needed, kept = set(self.outputs), []

@@ -6,7 +6,7 @@ Export's own functionalization would also remove `detach` and `no_grad`, and so 
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -45,6 +45,7 @@ class _Versions:
         self._last_use = {ref: at for at, call in enumerate(code.calls) for ref in call.inputs}
         self._last_use.update(dict.fromkeys([*code.outputs, *code.inputs], len(code.calls)))
         self._current: dict[Ref, Ref] = {}
+        self._emitted: Counter[object] = Counter()
         self._views: dict[Ref, Call] = {}
         self._renamed: dict[Ref, Ref] = {}  # The result of a change is the tensor that changed.
         self._aliases: dict[Ref, list[Ref]] = defaultdict(list)  # By root.
@@ -120,7 +121,10 @@ class _Versions:
         """Add a call that the model did not make, under a name of its own."""
         name = f"{call.name} #{len(self.calls)}"
         outputs = tuple(replace(ref, name=f"{name}[{at}]") for at, ref in enumerate(like))
-        self.calls.append(replace(call, name=name, outputs=outputs, key=(call.module, name, 0)))
+        module, target, number = call.key
+        self._emitted[call.key] += 1
+        key = module, f"{target} #{self._emitted[call.key]}", number
+        self.calls.append(replace(call, name=name, outputs=outputs, key=key))
         return outputs
 
 

@@ -148,10 +148,12 @@ class PythonState:
     def _on_call(self, frame: types.FrameType, *_: object) -> None:
         if (code := frame.f_code) in self._codes:
             return
+        if (home := _home(frame)) == "random":  # Also where a new generator gets its seed.
+            # sympy, which works out free lengths, shuffles its rules with a generator of its own.
+            if not _home(frame.f_back).startswith(("random", "sympy.")):
+                self._unrepeatable = "a random draw"
+            return
         self._codes.add(code)
-        home = str(frame.f_globals.get("__name__"))
-        if home == "random":  # Also where a new generator gets its seed from the system.
-            self._unrepeatable = "a random draw"
         self.checkpoints |= home == "torch.utils.checkpoint"
         if _is_library(home):
             return
@@ -221,6 +223,10 @@ class PythonState:
 
 def name_of(place: Place, key: Any) -> str:
     return f"{place.label}.{key}" if isinstance(key, str) and key else place.label
+
+
+def _home(frame: types.FrameType | None) -> str:
+    return str(frame and frame.f_globals.get("__name__"))
 
 
 def _is_library(module: str) -> bool:

@@ -6,6 +6,7 @@ import operator
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,11 +15,17 @@ from torch.export.graph_signature import InputKind
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ascwfbp.profiler.graph.calls import Call, Code, Ref
+from ascwfbp.profiler.graph.lengths import SYMBOLIC, Valuer
 from ascwfbp.profiler.graph.slots import Slot
 from ascwfbp.profiler.graph.tracing import PREFIX, CaptureError
 
+CHECKS = ("_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range")
 
-def read_program(program: torch.export.ExportedProgram, slots: Sequence[Slot]) -> Code:
+
+def read_program(
+    program: torch.export.ExportedProgram, slots: Sequence[Slot], value: Valuer | None = None
+) -> Code:
+    """With no `value`, the trace has no free lengths."""
     code = Code()
     state: dict[str | None, Ref] = {}
     for slot in slots:
@@ -27,23 +34,23 @@ def read_program(program: torch.export.ExportedProgram, slots: Sequence[Slot]) -
     arguments = []
     for spec, node in zip(program.graph_signature.input_specs, program.graph.nodes, strict=False):
         if spec.kind == InputKind.USER_INPUT:
-            code.inputs.append(ref := _ref(f"input {len(code.inputs)}", node.meta["val"]))
+            code.inputs.append(ref := _ref(f"input {len(code.inputs)}", node.meta["val"], value))
         elif spec.target in state:
             ref = state[spec.target]
         else:
             ref = _ref(f"constant {len(code.constants)}", node.meta["val"])
             code.constants[ref] = _constant(program, str(spec.target))
         arguments.append(ref)
-    reader = _Reader({ref.name for ref in code.state})
+    reader = _Reader({ref.name for ref in code.state}, value)
     code.outputs = list(reader.read(program.graph_module, arguments, {}))
     code.calls = reader.calls
     return code
 
 
 class _Reader:
-    def __init__(self, taken: set[str]) -> None:
+    def __init__(self, taken: set[str], value: Valuer | None) -> None:
         self.calls: list[Call] = []
-        self._taken = taken
+        self._taken, self._value = taken, value
         self._counts: Counter[tuple[str, str]] = Counter()
 
     def read(self, module: fx.GraphModule, arguments: Sequence[Any], mode: dict[str, Any]) -> Any:
@@ -64,7 +71,9 @@ class _Reader:
                 found[node] = self.read(args[1], args[2:], {**mode, "no_grad": not args[0]})
             elif target == "wrap_with_autocast":
                 found[node] = self.read(args[4], args[5:], {**mode, "autocast": args[:4]})
-            elif not target.startswith("_assert_tensor_metadata"):
+            elif self._value and type(node.meta.get("val")) in SYMBOLIC:
+                found[node] = self._value(node.meta["val"])
+            elif not target.startswith(CHECKS):
                 found[node] = self._add(node, args, kwargs, mode)
 
     def _add(
@@ -73,13 +82,14 @@ class _Reader:
         name, value, within = node.name, node.meta.get("val"), _module_paths(node)
         module = within[-1] if within else ""
         function: Any = node.target
+        ref = partial(_ref, valuer=self._value, module=module)
         while name in self._taken:
             name += "'"
         self._taken.add(name)
         if several := isinstance(value, tuple | list):
-            outputs = tuple(_ref(f"{name}[{i}]", item, module) for i, item in enumerate(value))
+            outputs = tuple(ref(f"{name}[{i}]", item) for i, item in enumerate(value))
         else:
-            outputs = () if value is None else (_ref(name, value, module),)
+            outputs = () if value is None else (ref(name, value),)
         place = (module, function.__name__)
         self._counts[place] += 1
         key = (*place, self._counts[place])
@@ -101,8 +111,8 @@ def _is_view(node: fx.Node) -> bool:
     return len({StorageWeakRef(each.untyped_storage()) for each in tensors}) == 1
 
 
-def _ref(name: str, value: Any, module: str = "") -> Ref:
-    shape = getattr(value, "shape", [None])
+def _ref(name: str, value: Any, valuer: Valuer | None = None, module: str = "") -> Ref:
+    shape = [valuer(size) if valuer else size for size in getattr(value, "shape", [None])]
     if not all(isinstance(length, int) for length in shape):
         raise CaptureError(
             f"In {module or 'the model'}, the result of {name!r} is a number or has a shape that "

@@ -68,3 +68,20 @@ def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]
 def schema_arguments(operator: Any) -> list[Any]:
     """Each has a `name`, a `default_value` and `alias_info`. Empty for a plain function."""
     return list(operator._schema.arguments) if hasattr(operator, "_schema") else []
+
+
+def formula(number: Any) -> Any:
+    """The sympy expression of a symbolic number."""
+    return number.node.expr
+
+
+def assumptions(number: Any) -> list[Any]:
+    """All that the trace with this symbolic number took to be true, as sympy expressions."""
+    env = number.node.shape_env
+    checks = [check for some in env.deferred_runtime_asserts.values() for check in some]
+    return [env.replace(each.expr) for each in (*env.guards, *checks)]
+
+
+def may_be(number: Any, value: int) -> bool:
+    """Whether the value lies in the range that the trace gave a symbolic number."""
+    return value in number.node.shape_env.bound_sympy(formula(number))

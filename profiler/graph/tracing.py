@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from ascwfbp.profiler.graph import torch_private
 from ascwfbp.profiler.graph.inputs import PLAIN, Inputs, default_keywords
+from ascwfbp.profiler.graph.lengths import SHORTEST
 from ascwfbp.profiler.graph.python_state import PythonState
 from ascwfbp.profiler.graph.slots import Slot, find_slots, replaced
 from ascwfbp.profiler.walks import leaves_in, nodes_behind
@@ -56,9 +57,15 @@ class _Flat(torch.nn.Module):
 
 
 def export(
-    model: torch.nn.Module, slots: list[Slot], inputs: Inputs, device: torch.device, parts: int
+    model: torch.nn.Module,
+    slots: list[Slot],
+    inputs: Inputs,
+    device: torch.device,
+    parts: int,
+    free: bool = False,
 ) -> tuple[torch.export.ExportedProgram, Result, PythonState]:
-    """The batch of the result is `parts` times that of the inputs.
+    """The batch of the result is `parts` times that of the inputs. With `free`, all their other
+    dimensions are symbols, as far as the model allows.
 
     The program returns the result's tensors, and then those that the forward has stored.
     """
@@ -68,6 +75,10 @@ def export(
         return torch.empty(
             shape, dtype=tensor.dtype, device=device, requires_grad=tensor.requires_grad
         )
+
+    def lengths(tensor: torch.Tensor, batched: bool) -> dict[int, Any]:
+        dimensions = range(batched, tensor.dim())
+        return {at: torch.export.Dim.AUTO for at in dimensions if tensor.shape[at] >= SHORTEST}
 
     for name, module in model.named_modules():
         if torch_private.has_backward_hooks(module):
@@ -84,7 +95,8 @@ def export(
             unhooked = torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x)
             with replaced(slots, state), _same_attributes(model), unhooked:
                 flat = _Flat(model, inputs, python, results)
-                program = torch.export.export(flat, tensors, strict=False)
+                shapes = (tuple(map(lengths, tensors, inputs.batched())),) if free else None
+                program = torch.export.export(flat, tensors, dynamic_shapes=shapes, strict=False)
         except CaptureError:
             raise
         except Exception as error:

@@ -133,14 +133,12 @@ def many_shapes_under_a_program_get_advice(job):
 
 @case
 def only_what_the_forward_reads_is_captured_again(job):
-    from ascwfbp.parallel import captures
-
     for plan in (SPLIT, PIPED):
         with parallel(TEMPERED, plan) as model, pytest.MonkeyPatch.context() as patch:
             for step in range(3):
                 model.unread, (inputs, target) = step, TEMPERED.data(step)
                 model.step(inputs, lambda y, t: functional.cross_entropy(y, t), target)
-                patch.setattr(captures, "capture", None)
+                patch.setattr("ascwfbp.profiler.graph.export", None)
             model.last = nn.Linear(16, 4)
             with pytest.raises(ValueError, match="replaced since parallelize"):
                 backward(model, TEMPERED, 0)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from parallel.parallel_checks import (
+    PLANS,
     assert_close,
     assert_same_weights,
     assert_script_agrees,
@@ -78,6 +79,23 @@ def lengths_vary_by_step_and_rank_without_a_new_capture(job):
                     nn.utils.clip_grad_norm_(each.parameters(), 0.5)
                     optimizer.step()
             assert_same_weights(model, plain, CLOSE)
+
+
+@case
+def a_program_takes_new_lengths_without_a_new_trace(job):
+    def script(model):
+        optimizer, losses = torch.optim.SGD(model.parameters(), 0.1), []
+        with pytest.MonkeyPatch.context() as patch:
+            for step, length in enumerate((8, 10, 7, 16)):
+                task = Task(None, functools.partial(sentences, length=length), LLAMA.loss)
+                optimizer.zero_grad()
+                losses.append(float(backward(model, task, step)))
+                optimizer.step()
+                if step:
+                    patch.setattr("ascwfbp.profiler.graph.export", None)
+        return losses
+
+    assert_script_agrees(script, LLAMA, layout.expert_plan, PLANS["pipelined"], tolerance=CLOSE)
 
 
 @case
