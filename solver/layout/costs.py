@@ -43,12 +43,14 @@ class _Ledger:
         self.busy, self.backward, self.reduce, self.update, self.sent, self.held = (
             [0.0] * len(self.stage_of) for _ in range(6)
         )
+        self.passing = [0.0] * self.plan.stages
         self.blocking: set[int] = set()  # Operators whose backward waits for another node.
         self.closings: dict[tuple[int, ...], float] = {}
         readers = reads(graph)
         for at, (op, choice) in enumerate(zip(graph.operators, self.plan.operators, strict=True)):
             forward, self.backward[at] = self.pricer.operator(op, choice.axes)
             self.busy[at] += forward + self.backward[at]
+            self.passing[choice.stage] += self.pricer.passing(at, choice.axes)
             for each in op.outputs if self.plan.stages > 1 else ():
                 self._cross(graph.named[each.value], at, readers.get(each.value, []))
         for name, its in readers.items():
@@ -117,7 +119,7 @@ class _Ledger:
         )
         total = sum(each) + (self.plan.micro_batches - 1) * max(each)
         total += tail + sum(self.closings.values())
-        memory = max(sum(self.held[span]) for span in spans)
+        memory = max(sum(self.held[span]) + self.passing[at] for at, span in enumerate(spans))
         return Cost(total, memory, self.sent, self.held, self.plan.stages, tail - unqueued)
 
     def _exposed(self, span: slice, blocking: set[int]) -> float:

@@ -174,6 +174,16 @@ class Graph:
         return math.gcd(*sizes) or 1
 
     @cached_property
+    def widest(self) -> int | None:
+        """The position of the last operator whose result has the largest gradient."""
+        sizes = [
+            (sum(v.bytes * v.needs_grad for v in (self.named[e.value] for e in op.outputs)), at)
+            for at, op in enumerate(self.operators)
+            if op.kind != VIEW
+        ]
+        return max(sizes, default=(0, None))[1]
+
+    @cached_property
     def takes_tokens(self) -> bool:
         lookups = (op.inputs[1].value for op in self.operators if op.kind == EMBEDDING)
         return any(name in self.from_inputs and len(self.named[name].shape) > 1 for name in lookups)

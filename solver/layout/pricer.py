@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ascwfbp.solver.layout.graph import PARAMETER, VIEW, Graph, Operator, Value
+from ascwfbp.solver.layout.graph import PARAMETER, VIEW, Graph, Operand, Operator, Value
 from ascwfbp.solver.layout.moves import BROADCAST, PARTIAL, Labels, Mesh, Step, move, share
 from ascwfbp.solver.layout.placement import Place
 from ascwfbp.solver.layout.plan import Axes
 from ascwfbp.solver.layout.prices import Prices
 
 COPIES = 4  # Of a trained parameter: itself, its gradient and Adam's two moments.
+PASSING = 2  # Gradients of the size of its largest tensor that backward holds at once.
 # Gradients are fused, so each pays its share of a group's start-up.
 GROUPS, SMALLEST_GROUP_BYTES = 8, 4 * 2**20
 
@@ -21,6 +23,7 @@ GROUPS, SMALLEST_GROUP_BYTES = 8, 4 * 2**20
 @dataclass(frozen=True)
 class Cost:
     """`total` is in seconds or in amounts. The lists are by operator, with what it reads.
+    `memory_bytes` has temporaries too.
 
     `queued` is the part of `total` in which backward's moves wait behind gradients.
     """
@@ -85,17 +88,25 @@ class Pricer:
         """Forward and backward."""
         if operator.kind == VIEW:
             return 0.0, 0.0
-        graph = self.graph
-        cuts = [(size, loop) for size, loop in zip(self.mesh, axes, strict=True) if loop >= 0]
-        touched = sum(
-            graph.named[each.value].bytes / math.prod(n for n, loop in cuts if loop in each.loops)
-            for each in operator.operands
-        )
+        graph, touched = self.graph, self._local(operator.operands, axes)
         forward = self.prices.compute(
             operator.kind, operator.flops * share(self.mesh, axes), touched
         )
         trained = sum(graph.named[e.value].needs_grad and not e.once for e in operator.inputs)
         return forward, forward * min(trained, 2)
+
+    def passing(self, at: int, axes: Axes) -> float:
+        """The memory of the gradients on their way through backward, for the widest operator."""
+        outputs = self.graph.operators[at].outputs if at == self.graph.widest else ()
+        trained = [each for each in outputs if self.graph.named[each.value].needs_grad]
+        return PASSING * self._local(trained, axes)
+
+    def _local(self, operands: Iterable[Operand], axes: Axes) -> float:
+        cuts = [(size, loop) for size, loop in zip(self.mesh, axes, strict=True) if loop >= 0]
+        return sum(
+            self.graph.named[each.value].bytes / math.prod(n for n, at in cuts if at in each.loops)
+            for each in operands
+        )
 
     def parameter(self, value: Value, stored: Place) -> tuple[float, float, float]:
         """The device's own work on it, the rest of its all-reduce, and its memory with a buffer."""

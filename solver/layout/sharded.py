@@ -14,10 +14,9 @@ from ascwfbp.base.checks import show
 from ascwfbp.solver.layout.graph import EMBEDDING, VIEW, Graph, Operator
 from ascwfbp.solver.layout.moves import BROADCAST, PARTIAL
 from ascwfbp.solver.layout.plan import REPLICATED, Block, Plan
-from ascwfbp.solver.layout.pricer import COPIES, Cost, Pricer
+from ascwfbp.solver.layout.pricer import COPIES, PASSING, Cost, Pricer
 from ascwfbp.solver.layout.prices import Prices
 
-PASSING = 2  # Gradients of the size of its largest tensor that a block's backward holds.
 CALLS_FOR_A_PARAMETER = 10  # FSDP2's, to gather it, to cut its gradient and to update its part.
 
 

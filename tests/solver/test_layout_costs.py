@@ -24,7 +24,7 @@ def test_data_parallelism_sends_a_ring_of_the_gradients_and_keeps_five_copies():
     plan = layout.data_plan(graph, 4, split_batch=True)
     weights = 4 * (32 * 48 + 48)
     assert plan.sent_bytes == 1.5 * weights
-    assert plan.memory_bytes == 5 * weights + 4 * 16 * (32 + 48)
+    assert plan.memory_bytes == 5 * weights + 4 * 16 * (32 + 48) + 2 * 4 * 16 * 48
 
 
 def test_the_expert_layout_has_four_all_reduces_for_each_block():
@@ -129,7 +129,9 @@ def test_the_report_folds_repeats_names_unknown_operators_and_escapes_names():
     found = compare(graph, plan, 1, None, None)
     for name, other in (("this plan", plan), ("data parallel", layout.data_plan(graph, 4))):
         assert sum(layer.sent_bytes[name] for layer in found.layers) == other.sent_bytes
-        assert sum(layer.memory_bytes[name] for layer in found.layers) == other.memory_bytes
+        held = sum(layer.memory_bytes[name] for layer in found.layers)
+        widest = max(value.bytes for value in graph.values if value.role == "activation")
+        assert held + 2 * widest / 4 == other.memory_bytes
 
 
 def test_a_saved_plan_fits_its_model_at_other_batches_only(tmp_path):
