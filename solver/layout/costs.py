@@ -43,7 +43,7 @@ class _Ledger:
         self.busy, self.backward, self.reduce, self.update, self.sent, self.held = (
             [0.0] * len(self.stage_of) for _ in range(6)
         )
-        self.passing = [0.0] * self.plan.stages
+        self.passing, self.kept, self.scratch = ([0.0] * self.plan.stages for _ in range(3))
         self.blocking: set[int] = set()  # Operators whose backward waits for another node.
         self.closings: dict[tuple[int, ...], float] = {}
         readers = reads(graph)
@@ -80,7 +80,9 @@ class _Ledger:
                     if any(leaves_node(step, self.pricer.per_node) for step in back):
                         self.blocking.add(at)
                 self.sent[at] += plan.micro_batches * value.bytes * shares
-                self.held[at] += kept * saves * (plan.stages - choice.stage)  # In flight in 1F1B.
+                kept *= saves * (plan.stages - choice.stage)  # In flight in 1F1B.
+                self.held[at] += kept
+                self.kept[choice.stage] += kept
 
     def _store(self, value: Value, readers: list[Read]) -> None:
         stored, local = self.placement.made[value.name], self._local(value)
@@ -98,6 +100,7 @@ class _Ledger:
             self.update[at] += update
             self.reduce[at] += reduce
             self.held[at] += memory
+            self.scratch[self.stage_of[at]] += self.pricer.scratch(value, stored)
             self.sent[at] += 2 * (1 - 1 / ring) * local * value.needs_grad
 
     def _cross(self, value: Value, maker: int, readers: list[Read]) -> None:
@@ -119,8 +122,12 @@ class _Ledger:
         )
         total = sum(each) + (self.plan.micro_batches - 1) * max(each)
         total += tail + sum(self.closings.values())
-        memory = max(sum(self.held[span]) + self.passing[at] for at, span in enumerate(spans))
-        return Cost(total, memory, self.sent, self.held, self.plan.stages, tail - unqueued)
+        memory, spilled = max(self._memory(*each) for each in enumerate(spans))
+        return Cost(total, memory, self.sent, self.held, len(spans), tail - unqueued, spilled)
+
+    def _memory(self, stage: int, span: slice) -> tuple[float, float]:
+        spilled = max(self.scratch[stage] - self.kept[stage] - self.passing[stage], 0.0)
+        return sum(self.held[span]) + self.passing[stage] + spilled, spilled
 
     def _exposed(self, span: slice, blocking: set[int]) -> float:
         """Gradients hide behind the backward that follows, until a move queues behind them."""

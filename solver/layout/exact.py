@@ -84,6 +84,7 @@ class _Program:
             self._add_uses(value, made, readers)
         self._add_overlap()
         self._add_closings()
+        self._add_scratch()
 
     def _columns(self, cost: Iterable[float], memory: Iterable[float]) -> range:
         start = len(self.cost)
@@ -145,6 +146,17 @@ class _Program:
                 if axes not in columns:
                     columns[axes] = self._columns([cost], [0])
                 self.rows.append((_each(columns[axes], 1) + _each(chosen, -1), 0, math.inf))
+
+    def _add_scratch(self) -> None:
+        """A column for what the update's scratch takes beyond the activations' memory."""
+        graph, net = self.terms.space.graph, self.memory[:]
+        for variable, value in enumerate(graph.parameters, len(graph.operators)):
+            for stored, chosen in self._by_place(value, End(variable, stored_rule(value))).items():
+                for column in chosen:
+                    net[column] = -self.terms.pricer.scratch(value, stored)
+        unit = max(map(abs, net), default=0) or 1.0
+        entries = [(column, size / unit) for column, size in enumerate(net) if size]
+        self.rows.append((entries + _each(self._columns([0], [unit]), 1), 0, math.inf))
 
     def solve(self, objective: list[float], *more: Row) -> Solution:
         from scipy import optimize, sparse  # They take a second to load.

@@ -25,7 +25,8 @@ class Cost:
     """`total` is in seconds or in amounts. The lists are by operator, with what it reads.
     `memory_bytes` has temporaries too.
 
-    `queued` is the part of `total` in which backward's moves wait behind gradients.
+    `queued` is the part of `total` in which backward's moves wait behind gradients, and `spilled`
+    the part of `memory_bytes` by which the update's scratch exceeds the activations it replaces.
     """
 
     total: float
@@ -34,6 +35,7 @@ class Cost:
     held: list[float]
     stages: int
     queued: float = 0.0
+    spilled: float = 0.0
 
     @property
     def sent_bytes(self) -> float:
@@ -120,6 +122,10 @@ class Pricer:
         busy = self.prices.busy_share * reduce
         own = self.prices.update(held) + self.prices.compute("", 0, 4 * held * is_summed) + busy
         return own, reduce - busy, held * (COPIES + is_summed)
+
+    def scratch(self, value: Value, stored: Place) -> float:
+        """Adam's update takes one more copy for a moment, as do a second pass's gradients."""
+        return value.bytes * share(self.mesh, stored.labels) * (stored.gradient is not None)
 
     def closing(self, stored: Place) -> tuple[tuple[int, ...], float]:
         """The axes of a gradient's sum, and what its last message costs once backward is over."""

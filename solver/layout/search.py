@@ -83,8 +83,7 @@ def plan_layout(
         choices, proven = exact.solve_exactly(search.untied(flat), memory, search.best.total or 1.0)
         if choices is not None:
             found = search.consider(flat, choices)  # The program leaves out moves' queueing.
-            queued = evaluate(graph, found.plan, machine, per_node).queued
-            proven &= search.best.total <= (found.total - queued) * (1 + exact.GAP)
+            proven &= search.best.total <= (found.total - found.queued) * (1 + exact.GAP)
     # Amounts cannot tell what a pipeline's idle time costs, so there it is only a way to fit.
     if pipeline and (machine is not None or search.best.excess):
         search.try_pipelines(devices)
@@ -98,7 +97,7 @@ def plan_layout(
 class _Found(NamedTuple):
     excess: float
     total: float
-    memory_bytes: float
+    queued: float
     choices: Sequence[Axes]
     plan: Plan
 
@@ -141,7 +140,7 @@ class _Search:
     def _priced(self, plan: Plan, choices: Sequence[Axes]) -> _Found:
         cost = evaluate(self.graph, plan, self.prices, self.per_node)
         excess = max(cost.memory_bytes - self.memory, 0)
-        return _Found(excess, cost.total, cost.memory_bytes, choices, plan)
+        return _Found(excess, cost.total, cost.queued, choices, plan)
 
     def consider(self, space: Space, choices: Sequence[Axes]) -> _Found:
         key = space.stages, space.micro_batches, tuple(choices)

@@ -17,7 +17,8 @@ from ascwfbp.solver.layout.plan import REPLICATED, Block, Plan
 from ascwfbp.solver.layout.pricer import COPIES, PASSING, Cost, Pricer
 from ascwfbp.solver.layout.prices import Prices
 
-CALLS_FOR_A_PARAMETER = 10  # FSDP2's, to gather it, to cut its gradient and to update its part.
+# FSDP2's calls for a parameter: each time it is gathered, and to cut its gradient and update it.
+CALLS_TO_GATHER, CALLS_TO_UPDATE = 4, 8
 
 
 def obstacle(graph: Graph, split_batch: bool) -> str:
@@ -50,6 +51,7 @@ class _Unit:
     """A block, or the rest. Activations are a device's, and `first` is an operator's position."""
 
     first: int = 0
+    tensors: int = 0
     weights: float = 0.0
     trained: float = 0.0
     forward: float = 0.0
@@ -73,6 +75,7 @@ class Sharding:
         self._units = {name: _Unit() for name in (*graph.blocks, "")}
         for value in graph.parameters:
             unit = self._units[graph.block_of(value.name)]
+            unit.tensors += 1
             unit.weights += value.bytes
             unit.trained += value.bytes * value.needs_grad
         self._count_operators()
@@ -181,8 +184,10 @@ class Sharding:
         trained = rest.trained + sum(unit.trained for unit, _ in pairs)
         gathered = rest.weights + sum(u.weights * (1 + self._gathers_again(u, b)) for u, b in pairs)
         copies = prices.compute("", 0, 2 * (gathered + trained))  # Between blocks and messages.
-        calls = CALLS_FOR_A_PARAMETER * len(self._graph.parameters) * prices.call_seconds
-        return total + copies + calls + prices.update(trained / self._devices)
+        tensors = len(self._graph.parameters)
+        again = sum(unit.tensors for unit, block in pairs if self._gathers_again(unit, block))
+        calls = CALLS_TO_GATHER * (tensors + again) + CALLS_TO_UPDATE * tensors
+        return total + copies + calls * prices.call_seconds + prices.update(trained / self._devices)
 
     def _gather(self, size: float) -> float:
         return self._pricer.move(size, (0,), (BROADCAST,)) if size else 0.0

@@ -27,6 +27,11 @@ def test_data_parallelism_sends_a_ring_of_the_gradients_and_keeps_five_copies():
     assert plan.memory_bytes == 5 * weights + 4 * 16 * (32 + 48) + 2 * 4 * 16 * 48
 
 
+def test_where_activations_are_small_the_peak_is_in_the_update():
+    plan = layout.replicated_plan(mlp(2, 64, 64), 2)
+    assert plan.memory_bytes == 5 * 4 * 64 * 64
+
+
 def test_the_expert_layout_has_four_all_reduces_for_each_block():
     one, two = (layout.expert_plan(transformer(64, 32, n), 4).sent_bytes for n in (1, 2))
     assert two - one == 4 * 1.5 * (4 * 64 * 32)
@@ -130,8 +135,7 @@ def test_the_report_folds_repeats_names_unknown_operators_and_escapes_names():
     for name, other in (("this plan", plan), ("data parallel", layout.data_plan(graph, 4))):
         assert sum(layer.sent_bytes[name] for layer in found.layers) == other.sent_bytes
         held = sum(layer.memory_bytes[name] for layer in found.layers)
-        widest = max(value.bytes for value in graph.values if value.role == "activation")
-        assert held + 2 * widest / 4 == other.memory_bytes
+        assert held == sum(evaluate(graph, other, layout.Machine(), 1).held) < other.memory_bytes
 
 
 def test_a_saved_plan_fits_its_model_at_other_batches_only(tmp_path):

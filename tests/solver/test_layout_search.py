@@ -113,7 +113,9 @@ def test_the_terms_add_up_to_the_whole_cost():
         parts += [terms.table(use, domains) for use in terms.uses]
         waited, reduced, memory = sum(part.reshape(3) for part in parts)
         cost = evaluate(graph, space.plan([domains[v][0] for v in terms.classes]), amounts, 2)
-        assert (waited + reduced, memory) == pytest.approx((cost.total, cost.memory_bytes))
+        assert (waited + reduced, memory) == pytest.approx(
+            (cost.total, cost.memory_bytes - cost.spilled)
+        )
 
 
 @pytest.mark.parametrize("machine", [None, SLOW])
