@@ -13,7 +13,7 @@ from ascwfbp.lanes import Lanes
 from ascwfbp.solver import Network
 
 TRIALS, TRIAL_SECONDS = 5, 0.04
-MOST_BYTES = 32 << 20
+MOST_BYTES, MOST_MESSAGES = 32 << 20, 16
 MOST_SHARE = 0.9
 
 
@@ -23,13 +23,16 @@ def busy_share(lanes: Lanes, network: Network, device: torch.device, most_bytes:
         return 0.0
     what, size = "Measuring the network", trial_bytes(network, most_bytes)
     buffer = torch.zeros(size // 4 + 1, dtype=torch.float32, device=device)
+    count = int(np.clip(TRIAL_SECONDS / max(network.alone(size), 1e-6), 1, MOST_MESSAGES))
     shares = []
     for _ in range(TRIALS):
-        work = lanes.all_reduce(0, buffer)
-        lost, elapsed = _interruptions(work.is_done, 10 * TRIAL_SECONDS)
-        lanes.wait(work, what)
-        anyway, idle = _interruptions(lambda: False, elapsed)
-        shares.append((lost - anyway * elapsed / idle) / max(network.link(size), elapsed / 2))
+        works = [lanes.all_reduce(0, buffer) for _ in range(count)]
+        turns, elapsed = _turns(works[-1].is_done, 10 * TRIAL_SECONDS)
+        for work in works:
+            lanes.wait(work, what)
+        usual, idle = _turns(lambda: False, elapsed)
+        lost = elapsed - turns * idle / usual
+        shares.append(lost / max(count * network.link(size), elapsed / 2))
     share = torch.tensor([np.median(shares).clip(0, MOST_SHARE)], device="cpu")
     return float(lanes.combine(share, what, dist.ReduceOp.MAX))
 
@@ -42,12 +45,11 @@ def trial_bytes(network: Network, most_bytes: int) -> int:
     return size
 
 
-def _interruptions(done: Callable[[], bool], most_seconds: float) -> tuple[float, float]:
-    """Compute in turns so short that most run undisturbed. Returns the time lost, and all of it."""
-    square = torch.ones(64, 64, dtype=torch.float32, device="cpu")
-    marks = [time.perf_counter()]
-    while len(marks) < 2 or not (done() or marks[-1] - marks[0] > most_seconds):
+def _turns(done: Callable[[], bool], most_seconds: float) -> tuple[int, float]:
+    """Computes in short turns. Returns their number, and their time."""
+    square = torch.ones(128, 128, dtype=torch.float32, device="cpu")
+    began, turns, elapsed = time.perf_counter(), 0, 0.0
+    while not (turns and (done() or elapsed > most_seconds)):
         torch.mm(square, square)
-        marks.append(time.perf_counter())
-    turns = np.diff(marks)
-    return float(turns.sum() - len(turns) * np.median(turns)), float(turns.sum())
+        turns, elapsed = turns + 1, time.perf_counter() - began
+    return turns, elapsed

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
@@ -23,9 +24,11 @@ from ascwfbp.solver.layout.plan import REPLICATED
 from ascwfbp.solver.layout.pricer import Pricer
 from ascwfbp.solver.network import Floats
 
-ROUNDS = 4  # The fastest counts, since a growing heap or another job only ever slows one.
+# The lower quartile of the rounds counts, since a growing heap or another job only ever slows one.
+LEAST_ROUNDS, MOST_ROUNDS, BUDGET_SECONDS = 4, 16, 2.0
 # Larger operators run as the probes do. These bound the memory, and a round's predicted time.
 MOST_BYTES, MOST_SECONDS, ROUND_SECONDS = 64 << 20, 0.25, 1.0
+SHORT_SECONDS = 0.05  # A model whose round is shorter is raced anyway, and gets the least.
 WHAT = "Timing the operators"
 
 
@@ -33,25 +36,29 @@ def fitted(machine: Machine, captured: Captured, lanes: Lanes, device: torch.dev
     """A collective. Alike operators are timed once, on made-up values, with their backward."""
     graph = captured.graph
     rough = _predicted(graph, machine)
-    groups, rounds = _groups(captured, rough), []
-    stopwatch = _Stopwatch(graph, device)
+    groups, rounds, totals = _groups(captured, rough), [], []
+    is_heavy = np.array([op.kind in HEAVY for op in graph.operators])
+    stopwatch, count = _Stopwatch(graph, device), LEAST_ROUNDS
     with devices.forked_randomness(device), torch.enable_grad():
-        for _ in range(ROUNDS):
+        while len(rounds) < count:
             lanes.gather(b"", WHAT)
-            seconds = rough.copy()
+            began, seconds = time.perf_counter(), rough.copy()
             for members in groups:
                 seconds[members] = stopwatch(captured.code.calls[members[0]]) or rough[members]
             rounds.append(seconds)
-    is_heavy = np.array([op.kind in HEAVY for op in graph.operators])
-    heavy, light = (
-        lanes.slowest(float(min(seconds[kind].sum() for seconds in rounds)), WHAT)
-        for kind in (is_heavy, ~is_heavy)
-    )
+            totals.append(lanes.slowest(float(seconds.sum()), WHAT))
+            took = lanes.slowest(time.perf_counter() - began, WHAT)
+            if took > SHORT_SECONDS:
+                count = int(np.clip(BUDGET_SECONDS / took, LEAST_ROUNDS, MOST_ROUNDS))
+    typical = np.median(rounds, axis=0)
+    heavy_share = lanes.slowest(float(typical[is_heavy].sum() / (typical.sum() or 1)), WHAT)
+    total = float(np.quantile(totals, 0.25))
+    heavy, light = total * heavy_share, total * (1 - heavy_share)
 
     trained = [
         at for at, *_ in groups if graph.named[graph.operators[at].outputs[0].value].needs_grad
     ]
-    least = min(np.median(rounds, axis=0)[trained], default=0.0)
+    least = min(typical[trained], default=0.0)
     machine = replace(
         machine, call_seconds=lanes.slowest(float(least), WHAT) * (device.type == "cpu")
     )

@@ -15,11 +15,12 @@ from ascwfbp.parallel.operator_speeds import fitted
 from ascwfbp.parallel.starting import on_first_rank
 from ascwfbp.profiler import network
 from ascwfbp.profiler.graph import Captured
-from ascwfbp.profiler.timing import mean_seconds, seconds_of
+from ascwfbp.profiler.timing import mean_seconds
 from ascwfbp.solver import Network
 from ascwfbp.solver.layout import Machine
 
 LANES = 2
+TRIAL_SECONDS, SLOW_FLOPS = 0.1, 2e10  # A model that a slow device runs sooner gets shorter trials.
 SIDES = {"cpu": 512, "cuda": 4096}
 
 
@@ -45,7 +46,9 @@ def measure_machine(
             count = group.open_up_to(device, LANES, None, two_way=True)  # The moves use these too.
             samples.append((measure_network(group, device, count, largest_bytes), group.size))
         lanes.gather(b"", "Measuring the network")
-    flops, traffic, update = _device_speeds(lanes, device, dtype)
+    work = sum(op.flops for op in captured.graph.operators)
+    seconds = min(work / SLOW_FLOPS, TRIAL_SECONDS)
+    flops, traffic, update = _device_speeds(lanes, device, dtype, seconds)
     texts = on_first_rank(lanes, lambda: [network.fit(*each).to_json() for each in samples])
     networks = list(map(Network.from_json, texts))
     lanes.open_up_to(device, LANES, None, two_way=True)
@@ -60,13 +63,15 @@ def _exchange_factor(lanes: Lanes, link: Network, device: torch.device, size: in
     length, what = (trial_bytes(link, size) // 4 // lanes.size + 1) * lanes.size, "Timing the moves"
     message = torch.zeros(length, dtype=torch.float32, device=device)
 
+    calls = min(max(round(0.02 / max(link.alone(4 * length), 1e-6)), 1), 8)
+
     def seconds(*collectives: Callable[[int, torch.Tensor], Work]) -> float:
         def run() -> None:
             for collective in collectives:
                 lanes.wait(collective(0, message), what)
 
         lanes.gather(b"", what)
-        return lanes.slowest(mean_seconds(run, device), what)
+        return lanes.slowest(mean_seconds(run, device, calls), what)
 
     halves = lanes.reduce_scatter, lanes.all_gather
     factors = [seconds(*halves) / seconds(lanes.all_reduce) for _ in range(TRIALS)]
@@ -74,7 +79,10 @@ def _exchange_factor(lanes: Lanes, link: Network, device: torch.device, size: in
 
 
 @torch.no_grad()
-def _device_speeds(lanes: Lanes, device: torch.device, dtype: torch.dtype) -> list[float]:
+def _device_speeds(
+    lanes: Lanes, device: torch.device, dtype: torch.dtype, seconds: float
+) -> list[float]:
+    """Each trial lasts for about `seconds`, so that ranks on one core do take turns."""
     side = SIDES.get(device.type, SIDES["cpu"])
     square = torch.ones((2 * side, 2 * side), dtype=dtype, device=device)
     weight = torch.nn.Parameter(square.repeat(4, 1))
@@ -85,8 +93,12 @@ def _device_speeds(lanes: Lanes, device: torch.device, dtype: torch.dtype) -> li
         (torch.optim.AdamW([weight]).step, weight.nbytes),
     ]
     speeds, what = [], "Timing the devices"
+
+    def each(work: Callable[[], object], calls: int) -> float:
+        return lanes.slowest(mean_seconds(work, device, calls), what)
+
     for work, amount in trials:
-        work()
-        lanes.gather(b"", what)
-        speeds.append(amount / lanes.slowest(seconds_of(work, device), what))
+        each(work, 1)
+        calls = max(round(seconds / each(work, 1)), 1)
+        speeds.append(amount / statistics.median(each(work, calls) for _ in range(3)))
     return speeds

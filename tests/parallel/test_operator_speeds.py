@@ -28,7 +28,7 @@ def test_fitted_speeds_predict_what_the_operators_took(name):
     with mock.patch.object(operator_speeds, "mean_seconds", timed):
         fitted = operator_speeds.fitted(machine, captured, ALONE, CPU)
     groups = operator_speeds._groups(captured, operator_speeds._predicted(captured.graph, machine))
-    assert len(ran) == len(groups) * operator_speeds.ROUNDS
+    assert len(ran) % len(groups) == 0 and len(ran) >= len(groups) * operator_speeds.LEAST_ROUNDS
     members = {at for group in groups for at in group}
     assert members >= {at for at, op in enumerate(captured.graph.operators) if op.kind in HEAVY}
     total = operator_speeds._predicted(captured.graph, fitted).sum()
