@@ -8,12 +8,10 @@ from collections.abc import Iterator
 
 import torch
 
-from ascwfbp.compat import devices, horovod_support
-from ascwfbp.compat.torch_private import after_backward, backward_id
 from ascwfbp.engine import Config, Engine
-from ascwfbp.engine.backward_end import BackwardEnd
 from ascwfbp.parallel import optimizers
-from ascwfbp.parallel.hooks import Hooks, accumulate
+from ascwfbp.parallel.collector import Collector
+from ascwfbp.parallel.hooks import accumulate
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.parallel.torch_private import gradient_hooks, laid_out_like
 from ascwfbp.parallel.weights import Part
@@ -24,17 +22,14 @@ from ascwfbp.spread.torch_private import local_part
 SMALL_BYTES = 128 << 10  # Up to this, one group is not worth a pause to tune.
 
 
-class Gradients:
+class Gradients(Collector):
     """Parameters that are summed among the same ranks share an engine."""
 
     def __init__(
         self, parts: list[Part], mesh: Mesh, passes: int, schedule: str, wire: str
     ) -> None:
-        self._parts, self.hooks, self._is_open = parts, Hooks(self.parameters), False
-        self._is_held, self._is_piped = False, mesh.stages > 1
+        self._parts, self._is_held, self._is_piped = parts, False, mesh.stages > 1
         self._rings: dict[Part, int] = {}  # How many ranks sum each gradient, where several do.
-        # Queued once more, so that it follows the engines' own callbacks.
-        self._end = BackwardEnd(lambda: after_backward(self.finish))
         groups: dict[tuple[int, ...], dict[str, torch.Tensor]] = defaultdict(dict)
         for part in parts:
             axes = [axis for axis, choice in enumerate(part.axes) if choice == DEFERRED]
@@ -44,16 +39,13 @@ class Gradients:
         self._engines = [
             _engine(mesh, key, groups[key], passes, schedule, wire) for key in sorted(groups)
         ]
-        devices.backward_on_callers_thread(self, True)
-        horovod_support.let_rest(self, True)
+        super().__init__()
 
     def parameters(self) -> list[torch.Tensor]:
         return [part.slot.get() for part in self._parts if part.leaf.requires_grad]
 
     def begin(self) -> None:
-        """From inside backward, which will then end in `finish`."""
-        self._is_open = True
-        self._end.watch()
+        super().begin()
         for part, ring in self._rings.items() if not self._is_held else ():
             parameter = part.slot.get()
             if optimizers.was_unsummed(parameter) and parameter.grad is not None:
@@ -74,14 +66,6 @@ class Gradients:
                 self._is_held = True
             yield
 
-    def drop_unfinished(self) -> None:
-        """What a backward that raised has left, where `zero_grad` does not reach."""
-        if self._is_open and backward_id() == -1:
-            self._is_open = False
-            self.hooks.release(restore=False)
-            for part in self._parts:
-                part.leaf.grad = None
-
     @torch.no_grad()
     def finish(self) -> None:
         for engine in self._engines if not self._is_held else ():
@@ -91,7 +75,7 @@ class Gradients:
             if part.leaf.grad is not None:
                 part.leaf.grad = part.leaf.grad.to_dense().mul_(ring)
                 optimizers.mark_unsummed(part.slot.get())
-        self._is_open, direct = False, self.hooks.release()
+        direct = self._ended()
         grads = [part.leaf.grad for part in self._parts]
         for part in self._parts:
             part.leaf.grad = None
@@ -108,10 +92,13 @@ class Gradients:
                 local_part(parameter.grad).add_(grad)
 
     def close(self) -> None:
-        devices.backward_on_callers_thread(self, False)
-        horovod_support.let_rest(self, False)
+        super().close()
         for engine in self._engines:
             engine.close()
+
+    def _abandon(self) -> None:
+        for part in self._parts:
+            part.leaf.grad = None
 
 
 def _engine(

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ascwfbp.parallel.hooks import Hooks
+from ascwfbp.parallel.collector import Collector
 from ascwfbp.profiler.graph.torch_private import flatten, unflatten
 from ascwfbp.spread.lockstep import Lockstep
 
@@ -18,17 +18,6 @@ LOSS_FIX = (
     "what the loss or Python's code draws. To give each rank a batch and a loss of its own, pass "
     "split_batch=True."
 )
-
-
-class Collector(Protocol):
-    """What sums the parameters' gradients."""
-
-    hooks: Hooks
-
-    def parameters(self) -> list[Tensor]: ...
-
-    def begin(self) -> None:
-        """From inside backward, at whose end all gradients must then be in place."""
 
 
 def watch(

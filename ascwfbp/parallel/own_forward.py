@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ascwfbp.parallel import joining, outputs, randomness
+from ascwfbp.parallel.collector import Collector
 from ascwfbp.parallel.facts import FIX, Facts, copies, unregistered
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.profiler.graph import Captured, CaptureError, Inputs, capture, samples
@@ -80,7 +81,7 @@ class OwnForward:
         facts: dict[str, str],
         kind: Kind | None,
         call: Call,
-        gradients: outputs.Collector,
+        gradients: Collector,
     ) -> Any:
         """With no `kind`, every rank runs the whole batch. `gradients` must sum over all ranks."""
         mesh, rank = self._mesh, self._mesh.lanes.rank

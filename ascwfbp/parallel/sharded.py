@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 
-from ascwfbp.compat import devices, horovod_support
-from ascwfbp.compat.torch_private import after_backward, backward_id
-from ascwfbp.engine.backward_end import BackwardEnd
+from ascwfbp.compat.torch_private import backward_id
+from ascwfbp.parallel.collector import Collector
 from ascwfbp.parallel.facts import Facts
-from ascwfbp.parallel.hooks import Hooks, accumulate
+from ascwfbp.parallel.hooks import accumulate
 from ascwfbp.parallel.mesh import Mesh
 from ascwfbp.parallel.own_forward import Kind, OwnForward
 from ascwfbp.parallel.shards import Shards
@@ -21,23 +20,17 @@ from ascwfbp.profiler.graph.inputs import default_keywords
 from ascwfbp.spread import marks
 
 
-class ShardedRuntime:
+class ShardedRuntime(Collector):
     """A batch that the ranks cannot run apart runs whole on each, if each has it."""
 
     def __init__(
         self, model: torch.nn.Module, shards: Shards, mesh: Mesh, split_batch: bool
     ) -> None:
         self._model, self.weights, self.mesh, self._split = model, shards, mesh, split_batch
-        self._keywords, self._facts = (
-            default_keywords(model),
-            Facts(model, shards.slots, mesh.device),
-        )
+        self._keywords = default_keywords(model)
+        self._facts = Facts(model, shards.slots, mesh.device)
         self._own = OwnForward(model, self._facts, mesh, split_batch)
-        self.hooks, self._is_open = Hooks(self.parameters), False
-        # Queued once more, so that it follows FSDP2's own callback.
-        self._end = BackwardEnd(lambda: after_backward(self._finish))
-        devices.backward_on_callers_thread(self, True)
-        horovod_support.let_rest(self, True)
+        super().__init__()
         marks.register(shards)
 
     def forward(self, inputs: Inputs) -> Any:
@@ -46,10 +39,7 @@ class ShardedRuntime:
                 "A fully sharded model cannot be called during backward. Do not checkpoint it as a "
                 "whole: with memory=, its plan recomputes blocks where it must."
             )
-        if self._is_open:
-            self._is_open = False
-            self.hooks.release(restore=False)
-            self.weights.abandon()
+        self.drop_unfinished()
         self.weights.rest()
         facts = self._facts.of(inputs, shapes=False)
         return self._own.run(inputs, facts, self._kind(inputs, facts), self._call, self)
@@ -62,14 +52,22 @@ class ShardedRuntime:
         return [parameter for parameter in self.weights.parameters if parameter.requires_grad]
 
     def begin(self) -> None:
-        self._is_open = True
+        super().begin()
         self.weights.show_gathered()
-        self._end.watch()
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        self.weights.sums.finish()
+        for parameter, grad in self._ended().items():
+            if grad is not None:
+                accumulate(parameter, [grad])
 
     def close(self) -> None:
-        devices.backward_on_callers_thread(self, False)
-        horovod_support.let_rest(self, False)
+        super().close()
         self.mesh.lanes.close()
+
+    def _abandon(self) -> None:
+        self.weights.abandon()
 
     def _kind(self, inputs: Inputs, facts: dict[str, str]) -> Kind | None:
         if not self._own.can_divide(inputs):
@@ -86,11 +84,3 @@ class ShardedRuntime:
 
     def _call(self, inputs: Inputs) -> tuple[Any, str]:
         return self.weights.run(functools.partial(inputs.call, self._model, self._keywords))
-
-    @torch.no_grad()
-    def _finish(self) -> None:
-        self.weights.sums.finish()
-        self._is_open = False
-        for parameter, grad in self.hooks.release().items():
-            if grad is not None:
-                accumulate(parameter, [grad])
