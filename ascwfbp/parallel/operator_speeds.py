@@ -36,7 +36,8 @@ def fitted(machine: Machine, captured: Captured, lanes: Lanes, device: torch.dev
     """A collective. Alike operators are timed once, on made-up values, with their backward."""
     graph = captured.graph
     rough = _predicted(graph, machine)
-    groups, rounds, totals = _groups(captured, rough), [], []
+    groups, totals = _groups(captured, rough), []
+    rounds: list[Floats] = []
     is_heavy = np.array([op.kind in HEAVY for op in graph.operators])
     stopwatch, count = _Stopwatch(graph, device), LEAST_ROUNDS
     with devices.forked_randomness(device), torch.enable_grad():
@@ -48,8 +49,8 @@ def fitted(machine: Machine, captured: Captured, lanes: Lanes, device: torch.dev
             rounds.append(seconds)
             totals.append(lanes.slowest(float(seconds.sum()), WHAT))
             took = lanes.slowest(time.perf_counter() - began, WHAT)
-            if took > SHORT_SECONDS:
-                count = int(np.clip(BUDGET_SECONDS / took, LEAST_ROUNDS, MOST_ROUNDS))
+            affordable = int(BUDGET_SECONDS / took) if took > SHORT_SECONDS else 0
+            count = min(max(affordable, LEAST_ROUNDS), MOST_ROUNDS)
     typical = np.median(rounds, axis=0)
     heavy_share = lanes.slowest(float(typical[is_heavy].sum() / (typical.sum() or 1)), WHAT)
     total = float(np.quantile(totals, 0.25))

@@ -5,11 +5,12 @@ from __future__ import annotations
 import socket
 import statistics
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 
 from ascwfbp.lanes import Lanes, Work
-from ascwfbp.lanes.interference import TRIALS, busy_share, trial_bytes
+from ascwfbp.lanes.interference import TRIALS, busy_share, trial_bytes, wait_seconds
 from ascwfbp.lanes.probe import measure_network
 from ascwfbp.parallel.operator_speeds import fitted
 from ascwfbp.parallel.starting import on_first_rank
@@ -55,6 +56,7 @@ def measure_machine(
     share = busy_share(lanes, networks[0], device, largest_bytes)
     factor = _exchange_factor(lanes, networks[0], device, largest_bytes)
     machine = Machine(networks[0], networks[-1], flops, traffic, update, share, factor)
+    machine = replace(machine, wait_seconds=wait_seconds(lanes, device, seconds / 10))
     return fitted(machine, captured, lanes, device)
 
 

@@ -29,6 +29,7 @@ class Machine:
     parameters that its optimizer updates. `busy_share` of a transfer's time is the device's own,
     and so hides behind no compute. Other collectives take `exchange_factor` times as long as their
     bytes would in an all-reduce. `call_seconds` is for the smallest operator, with its backward.
+    In each move, a device waits for `wait_seconds` until the others have come to it.
     The defaults are round numbers for a GPU cluster.
     """
 
@@ -43,11 +44,12 @@ class Machine:
     busy_share: float = 0.0
     exchange_factor: float = 1.0
     call_seconds: float = 0.0
+    wait_seconds: float = 0.0
 
     def __post_init__(self) -> None:
         checks.amount(self.busy_share, "busy_share", high=1.0)
-        checks.amount(self.exchange_factor, "exchange_factor")
-        checks.amount(self.call_seconds, "call_seconds")
+        for name in ("exchange_factor", "call_seconds", "wait_seconds"):
+            checks.amount(getattr(self, name), name)
         for name in ("between", "inside"):
             if checks.instance(getattr(self, name), Network, name).ranks == 1:
                 raise ValueError("one rank uses no network: give a measurement on 2 or more")
@@ -70,7 +72,8 @@ class Machine:
         loads = zip((self.inside, self.between), _loads(step, per_node), strict=True)
         times = (_transfer(network, hops, load * tensor_bytes) for network, load in loads if load)
         factor = 1.0 if step.kind == ALL_REDUCE else self.exchange_factor
-        return copied + CALLS_IN_A_MOVE * self.call_seconds + factor * max(times)
+        fixed = CALLS_IN_A_MOVE * self.call_seconds + self.wait_seconds
+        return copied + fixed + factor * max(times)
 
     def send(self, held_bytes: float, senders: int, leaves_node: bool) -> float:
         """From each of a node's `senders` devices to its partner in another stage."""

@@ -68,6 +68,13 @@ def test_backwards_moves_queue_behind_gradients_only_between_nodes():
     assert together.queued == 0 < apart.queued
 
 
+def test_each_move_waits_for_the_other_devices():
+    graph = transformer(64, 32, 2)
+    plan, machine = layout.expert_plan(graph, 2), Machine(link(FREE, 0), link(FREE, 0), FREE)
+    one, two = (predict(graph, plan, replace(machine, wait_seconds=s)).seconds for s in (1, 2))
+    assert two - one == pytest.approx(4 * 2)  # Four all-reduces for each block.
+
+
 def test_the_devices_own_share_of_a_transfer_hides_behind_nothing():
     graph = mlp(1000, 100, 100, 100, 100)
     plan = layout.data_plan(graph, 2, split_batch=True)
