@@ -158,12 +158,12 @@ class Code:
                 return leaf.type
             return repr(leaf) if isinstance(leaf, PLAIN) else type(leaf).__name__
 
-        calls: list[Any] = [
+        calls = [
             (c.function.__name__, c.args, c.kwargs, c.outputs, c.no_grad, c.autocast)
             for c in self.calls
         ]
-        whole = map_aggregate([*calls, self.outputs], text)
-        return hashlib.sha256(repr(whole).encode()).hexdigest()[:8]
+        whole: Any = calls, self.outputs
+        return hashlib.sha256(repr(map_aggregate(whole, text)).encode()).hexdigest()[:8]
 
     def drop_unused(self) -> None:
         needed, kept = set(self.outputs), []
