@@ -46,14 +46,15 @@ class Lengths:
         return None
 
     def traced(self, outline: list[Any], inputs: Inputs) -> Captured:
-        """A model can tell a symbol from a number, so a free trace must match a fixed one."""
+        """A free trace is trusted only if it matches a fixed one."""
         kind, fixed = self.note(outline, inputs), capture(self._model, inputs, self._parts)
         is_steady = not (fixed.effects or fixed.effects.outdated_by())
         if is_steady and kind.tries < TRIES and _shapes(inputs) != kind.first_shapes:
             kind.tries += 1
             with contextlib.suppress(CaptureError):
                 trace = Trace(self._model, inputs, self._parts, free=True)
-                if (free := trace.at_lengths(inputs)) and _does_the_same(free, fixed):
+                free = None if trace.python.asks_types else trace.at_lengths(inputs)
+                if free and _does_the_same(free, fixed):
                     kind.traces = [*kind.traces[1 - TRACES :], trace]
         return fixed
 

@@ -25,6 +25,8 @@ from ascwfbp.profiler.graph import places, torch_private
 from ascwfbp.profiler.graph.places import SCALARS, Place
 
 LIBRARIES = {*sys.stdlib_module_names, "torch", "numpy", "sympy", "ascwfbp"}
+KNOW_SYMBOLS = ("transformers.", "peft.", "kernels.")  # Written for export with free lengths.
+MEMO = type(functools.cache(id))
 LEADS = {
     types.MethodType: ("__self__", "__func__"),
     types.BuiltinMethodType: ("__self__",),
@@ -44,6 +46,8 @@ class PythonState:
         self.writes: list[Write] = []
         self.stored: list[torch.Tensor] = []
         self.checkpoints = False
+        self.asks_types = False  # With `type()`, from which no symbol can hide.
+        self._memos: list[tuple[Any, int]] = []  # Functions that cache, and their misses.
         self._unrepeatable = ""
         self._iterator = ""
         self._places: list[Place] = []
@@ -141,6 +145,9 @@ class PythonState:
                 is_torchs = place.keys is self._names and key in torch_private.KEPT_BY_TORCH
                 if not (is_torchs or isinstance(place, places.TensorPlace)):
                     self.writes.append((place, key, self.with_tensors(value, note)))
+        for memo, misses in self._memos:
+            if memo.cache_info().misses != misses:  # It may hold a traced tensor now.
+                memo.cache_clear()
         self._names.update(key for _, key, _ in self.writes if isinstance(key, str))
         if "next" in self._names:
             self._unrepeatable = self._unrepeatable or self._iterator
@@ -165,6 +172,7 @@ class PythonState:
                 self._places.append(place := places.items_of(home, table, keys))
                 self._shared.add(place)
             self._globals[id(table)].update(names := _global_names(code))
+            self.asks_types |= "type" in names and not home.startswith(KNOW_SYMBOLS)
             self._visit((f"{home}.{name}", table.get(name)) for name in names)
 
     def _learn(self, names: Iterable[str]) -> None:
@@ -185,6 +193,8 @@ class PythonState:
         kind = type(value)
         if kind is types.FunctionType and _is_library(str(value.__module__)):
             yield label, getattr(value, "__wrapped__", None)
+        elif kind is MEMO:
+            self._memos.append((value, value.cache_info().misses))
         elif kind in LEADS:
             yield from ((label, getattr(value, name)) for name in LEADS[kind])
         elif issubclass(kind, tuple):

@@ -15,6 +15,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
 from ascwfbp.profiler.graph import torch_private
+from ascwfbp.profiler.graph.disguise import as_plain_numbers
 from ascwfbp.profiler.graph.inputs import PLAIN, Inputs, default_keywords
 from ascwfbp.profiler.graph.lengths import SHORTEST
 from ascwfbp.profiler.graph.python_state import PythonState
@@ -93,7 +94,8 @@ def export(
         try:
             # The script's hooks on saved tensors, such as a checkpoint's, are for real ones.
             unhooked = torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x)
-            with replaced(slots, state), _same_attributes(model), unhooked:
+            disguised = as_plain_numbers() if free else contextlib.nullcontext()
+            with replaced(slots, state), _same_attributes(model), unhooked, disguised:
                 flat = _Flat(model, inputs, python, results)
                 shapes = (tuple(map(lengths, tensors, inputs.batched())),) if free else None
                 program = torch.export.export(flat, tensors, dynamic_shapes=shapes, strict=False)
@@ -174,7 +176,7 @@ def _run(
         if not isinstance(leaf, (torch.Tensor, *PLAIN)):
             raise CaptureError(
                 f"The model returns a {type(leaf).__name__}. Return tensors, alone or in tuples, "
-                "lists, dicts or a ModelOutput, and leave use_cache off."
+                "lists, dicts or a ModelOutput. Give a Hugging Face model use_cache=False."
             )
     if function := _custom_backward(tensors):
         with _SeeData(python), python.watching():

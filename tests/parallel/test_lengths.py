@@ -1,8 +1,10 @@
 """What a new length gets without a trace must be what a trace of that length gives."""
 
+import contextlib
 import math
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from parallel.zoo import ZOO
@@ -42,6 +44,12 @@ def untraced(model, inputs_of, sizes, between=lambda size: None):
     return found
 
 
+def catching(y, n):
+    with contextlib.suppress(Exception):
+        return y * {12: 3.0}[n]
+    return y
+
+
 CASES = {
     "scales": (lambda y, n: y / n + y * n**0.5, [7, 12, 16, 13, 9]),
     "branches": (lambda y, n: y.tanh() if n > 10 else y.sin(), [7, 16, 13, 9]),
@@ -51,7 +59,14 @@ CASES = {
     ),
     "fixes": (lambda y, n: y * math.log(int(n)), []),
     "looks up": (lambda y, n: y * {6: 2.0}.get(n, 3.0), []),
-    "tells a symbol": (lambda y, n: y * (n if isinstance(n, int) else 1), []),
+    "tests its type": (lambda y, n: y * (1 + (isinstance(n, int) and n > 10)), [7, 16, 13, 9]),
+    "asks numpy": (lambda y, n: y * (1 + (np.isscalar(n) and n > 10)), [7, 16, 13, 9]),
+    "wants a bool": (lambda y, n: y * (1 + ((n > 10) is True)), [7, 16, 13, 9]),
+    "asks its type": (lambda y, n: y * (1 + (type(n) is int and n > 10)), []),
+    "spells it": (lambda y, n: y * {"12": 2.0}.get(f"{n}", 1.0), []),
+    "spells a shape": (lambda y, n: y * (1 + ("12" in str(y.shape))), []),
+    "uses a method": (lambda y, n: y * (1 + (getattr(n, "real", 0) > 10)), []),
+    "catches": (catching, []),
     "returns it": (lambda y, n: (y, n), []),
 }
 

@@ -1,5 +1,6 @@
 """What a forward reads and does in Python, and the first values of a model on meta."""
 
+import functools
 import itertools
 import random
 from dataclasses import dataclass
@@ -176,3 +177,9 @@ def test_a_checksum_sees_order_and_single_bits_but_not_strides(rows):
     nudged[rows // 2, 7] = nudged[rows // 2, 7].nextafter(torch.tensor(9.0))
     assert len(set(map(checksum, (x, nudged, x.flip(0), x.roll(1, 1), -x)))) == 5
     assert checksum(x) == checksum(x.T.contiguous().T) and checksum(x[1:]) == checksum(x[1:] + 0)
+
+
+def test_a_cached_function_keeps_no_traced_tensor():
+    table = functools.cache(lambda length: torch.arange(length) / 2)
+    capture(Layer(lambda m, y: y + table(y.shape[1])), X)
+    assert table(4).tolist() == [0, 0.5, 1, 1.5]
