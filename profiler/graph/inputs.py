@@ -82,5 +82,7 @@ class Inputs:
 
 def default_keywords(model: torch.nn.Module) -> dict[str, Any]:
     """Hugging Face's decoders return a cache for generation unless they are told not to."""
+    if hasattr(model, "peft_config") and hasattr(model, "get_base_model"):
+        model = model.get_base_model()  # type: ignore[operator]
     takes_cache = "use_cache" in inspect.signature(model.forward).parameters
     return {"use_cache": False} if takes_cache and hasattr(model, "config") else {}

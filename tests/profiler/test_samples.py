@@ -1,5 +1,6 @@
 """A capture tells which models may run their samples apart, and which modules are blocks."""
 
+import peft
 import pytest
 import torch
 from parallel.zoo import ZOO
@@ -86,3 +87,11 @@ def test_a_refusal_names_the_module():
     model.inner = branching
     with pytest.raises(ValueError, match=r"could not be captured in inner \("):
         capture(model, (torch.ones(2, 4), torch.ones(2)))
+
+
+def test_a_decoder_under_peft_returns_no_cache():
+    model = peft.get_peft_model(ZOO["llama"].model(), peft.LoraConfig(task_type="CAUSAL_LM"))
+    trained = [
+        v.name for v in capture(model, ZOO["llama"].data(0)[0]).graph.parameters if v.needs_grad
+    ]
+    assert trained and all("lora" in name for name in trained)
