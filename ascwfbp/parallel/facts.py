@@ -14,8 +14,7 @@ from ascwfbp.profiler.graph.torch_private import own_tensors
 FIX = (
     "Every rank must call the model alike: with the same whole batch, the same attributes, and the "
     "same seeds for what its Python code draws. To give each rank a batch of its own, of equal "
-    "size, pass split_batch=True. If lengths differ too, the plan must be data_plan or "
-    "sharded_plan."
+    "size, pass split_batch=True."
 )
 Modules = Iterable[tuple[str, torch.nn.Module]]
 

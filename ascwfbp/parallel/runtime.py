@@ -26,6 +26,12 @@ from ascwfbp.solver.layout.moves import BROADCAST
 from ascwfbp.solver.layout.plan import DEFERRED, Plan
 from ascwfbp.spread import marks
 
+SAME_SHAPES = (
+    "This call runs a generated program, so every rank must make it alike: with batches of one "
+    "shape, the same attributes, and the same seeds for what its Python code draws. Pad all ranks' "
+    "batches to one length. Or pass plan=data_plan or sharded_plan, which take any lengths where "
+    "samples do not depend on each other, with the memory= that report() shows for them."
+)
 CHECKPOINTING = (
     "This layout ignores the model's activation checkpointing, and keeps all activations, as its "
     "report counts them. The plans data_plan and sharded_plan follow it."
@@ -132,7 +138,9 @@ class Runtime:
         """Whether the plan is data parallel for this call, which needs no program then."""
         trained = (part.slot for part in self.weights.held if part.slot.get().requires_grad)
         is_summed = all(s.name in self._summed or s.name not in kind.read for s in trained)
-        return is_summed and not (kind.mixer or kind.captured.effects.accumulate)
+        # What the forward stores is the whole batch's, unless each rank has its own, as under DDP.
+        stores = kind.captured.effects.accumulate and not self.plan.split_batch
+        return is_summed and not (kind.mixer or stores)
 
     def _call_on_leaves(self, inputs: Inputs) -> tuple[Any, str]:
         self.weights.state()
@@ -157,7 +165,8 @@ class Runtime:
             **facts,
             "recording gradients": str(torch.is_grad_enabled()),
         }
-        self.mesh.lockstep.begin(facts, alike, FIX, seed if self.mesh.lanes.rank == 0 else 0)
+        fix = SAME_SHAPES if self.plan.split_batch else FIX
+        self.mesh.lockstep.begin(facts, alike, fix, seed if self.mesh.lanes.rank == 0 else 0)
 
 
 def hand_over(captured: Captured, inputs: Inputs, results: list[Tensor]) -> Any:

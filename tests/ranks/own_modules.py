@@ -82,6 +82,15 @@ def lengths_vary_by_step_and_rank_without_a_new_capture(job):
 
 
 @case
+def a_forward_that_stores_a_value_still_takes_each_ranks_length(job):
+    plain = LLAMA.model()
+    plain.lm_head.register_forward_hook(lambda head, _, y: setattr(head, "length", y.shape[1]))
+    with parallel(LLAMA, layout.data_plan, 2, plain, split_batch=True) as model:
+        model(**ragged(job.rank, 0)).loss.backward()
+        assert model.lm_head.length == 5 + 3 * job.rank
+
+
+@case
 def a_program_takes_new_lengths_without_a_new_trace(job):
     def script(model):
         optimizer, losses = torch.optim.SGD(model.parameters(), 0.1), []
