@@ -85,6 +85,9 @@ class Tensor:
         make = functools.partial(operators.pointwise, operators.assign)
         return self._become(_build("copy_", make, (self, Tensor(node_of(other)))).node)
 
+    def __getitem__(self, index: object) -> Tensor:
+        raise ProgramError(_unknown("indexing"))
+
     def __getattr__(self, name: str) -> Callable[..., Tensor]:
         if name in CASTS:
             return functools.partial(_apply, "to", self, CASTS[name])

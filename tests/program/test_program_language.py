@@ -35,6 +35,7 @@ ILLEGAL = {
     "no group of ranks": lambda: of(WHOLE, ranks=[0, 0]),
     "torch.Tensor cannot be part": lambda: torch.ones(6) + of(WHOLE),
     "no operator 'cumsum'": lambda: torch.cumsum(of(WHOLE), 0),
+    "no operator 'indexing'": lambda: of(WHOLE)[0],
     "takes only input, dim, keepdim": lambda: of(WHOLE).sum(dtype=torch.int32),
     "int cannot be part": lambda: of(WHOLE) @ 3,
     "takes a dtype, not 'cpu'": lambda: of(WHOLE).to("cpu"),
