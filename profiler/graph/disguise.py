@@ -26,7 +26,8 @@ SPELLINGS = ("__repr__", "__str__", "__format__", "__hash__")
 def as_plain_numbers() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for kind, plain in SYMBOLIC.items():
-            methods = {name: _deciding(getattr(kind, name)) for name in COMPARISONS}
+            methods: dict[str, Any] = {}
+            methods |= {name: _deciding(getattr(kind, name)) for name in COMPARISONS}
             methods |= {name: _fixing(getattr(kind, name), plain, name) for name in SPELLINGS}
             methods["__getattribute__"] = _answering(plain)
             stack.enter_context(mock.patch.multiple(kind, **methods))
