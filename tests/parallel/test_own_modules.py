@@ -27,9 +27,10 @@ def test_the_zoo(architectures, case):
 
 
 @pytest.mark.slow
-def test_three_ranks_cut_unevenly_and_load_the_checkpoint_of_two(habits, tmp_path):
-    habits.check(RESUMING)
-    earlier = {"EARLIER_CHECKPOINT": str(habits.folder / "at-3")}
+def test_three_ranks_cut_unevenly_and_load_the_checkpoint_of_two(tmp_path, tmp_path_factory):
+    two = Results(tmp_path_factory.mktemp("two"), "torchrun", 2, "own_modules", only(RESUMING))
+    two.check(RESUMING)
+    earlier = {"EARLIER_CHECKPOINT": str(two.folder / "at-3")}
     results = Results(tmp_path, "torchrun", 3, "own_modules", only(*UNEVEN), **earlier)
     for case in UNEVEN:
         results.check(case)
