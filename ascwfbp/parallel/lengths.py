@@ -19,7 +19,7 @@ class _Kind:
     """Calls that differ only in their lengths. Each of `traces` holds for a range of those."""
 
     outline: list[Any]
-    first_shapes: list[torch.Size]
+    first_shapes: list[tuple[int, ...]]
     traces: list[Trace] = field(default_factory=list)
     tries: int = 0
 
@@ -33,7 +33,7 @@ class Lengths:
         for kind in self._kinds:
             if places.same(kind.outline, outline):
                 return kind
-        self._kinds = [*self._kinds[1 - KINDS :], _Kind(outline, _shapes(inputs))]
+        self._kinds = [*self._kinds[1 - KINDS :], _Kind(outline, inputs.shapes())]
         return self._kinds[-1]
 
     def without_tracing(self, outline: list[Any], inputs: Inputs) -> Captured | None:
@@ -49,7 +49,7 @@ class Lengths:
         """A free trace is trusted only if it matches a fixed one."""
         kind, fixed = self.note(outline, inputs), capture(self._model, inputs, self._parts)
         is_steady = not (fixed.effects or fixed.effects.outdated_by())
-        if is_steady and kind.tries < TRIES and _shapes(inputs) != kind.first_shapes:
+        if is_steady and kind.tries < TRIES and inputs.shapes() != kind.first_shapes:
             kind.tries += 1
             with contextlib.suppress(CaptureError):
                 trace = Trace(self._model, inputs, self._parts, free=True)
@@ -57,10 +57,6 @@ class Lengths:
                 if free and _does_the_same(free, fixed):
                     kind.traces = [*kind.traces[1 - TRACES :], trace]
         return fixed
-
-
-def _shapes(inputs: Inputs) -> list[torch.Size]:
-    return [tensor.shape for tensor in inputs.tensors]
 
 
 def _does_the_same(free: Captured, fixed: Captured) -> bool:

@@ -71,9 +71,7 @@ class Trace:
 
     def at_lengths(self, inputs: Inputs) -> Captured | None:
         """For inputs that differ only in their shapes. None if the model might run otherwise."""
-        pairs = zip(inputs.tensors, inputs.batched(), strict=True)
-        shapes = [(len(x) * self._parts, *x.shape[1:]) if rows else x.shape for x, rows in pairs]
-        value = valuer(self._program, shapes)
+        value = valuer(self._program, inputs.shapes(self._parts))
         return self.read(inputs, value) if value else None
 
     def read(self, inputs: Inputs, value: Valuer | None = None) -> Captured:

@@ -61,6 +61,11 @@ class Inputs:
         batch = self.batch
         return [tensor.shape[:1] == (batch,) for tensor in self.tensors]
 
+    def shapes(self, parts: int = 1) -> list[tuple[int, ...]]:
+        """Of the tensors, with a batch that is `parts` times as large."""
+        pairs = zip(self.tensors, self.batched(), strict=True)
+        return [(len(x) * parts, *x.shape[1:]) if rows else tuple(x.shape) for x, rows in pairs]
+
     def holding(self, tensors: Sequence[torch.Tensor]) -> Inputs:
         rest = iter(tensors)
         leaves = [next(rest) if isinstance(leaf, torch.Tensor) else leaf for leaf in self.leaves]

@@ -71,8 +71,7 @@ def export(
     The program returns the result's tensors, and then those that the forward has stored.
     """
 
-    def stand_in(tensor: torch.Tensor, batched: bool = False) -> torch.Tensor:
-        shape = (len(tensor) * parts, *tensor.shape[1:]) if batched else tensor.shape
+    def stand_in(tensor: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
         return torch.empty(
             shape, dtype=tensor.dtype, device=device, requires_grad=tensor.requires_grad
         )
@@ -89,8 +88,8 @@ def export(
     with torch.inference_mode(False), torch.enable_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         with torch_private.fake_tensors():
-            state = [stand_in(slot.get()) for slot in slots]
-            tensors = tuple(map(stand_in, inputs.tensors, inputs.batched()))
+            state = [stand_in(slot.get(), slot.get().shape) for slot in slots]
+            tensors = tuple(map(stand_in, inputs.tensors, inputs.shapes(parts)))
         try:
             # The script's hooks on saved tensors, such as a checkpoint's, are for real ones.
             unhooked = torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x)
