@@ -50,7 +50,8 @@ class _Ledger:
         for at, (op, choice) in enumerate(zip(graph.operators, self.plan.operators, strict=True)):
             forward, self.backward[at] = self.pricer.operator(op, choice.axes)
             self.busy[at] += forward + self.backward[at]
-            self.passing[choice.stage] += self.pricer.passing(at, choice.axes)
+            if at == graph.widest:
+                self.passing[choice.stage] = self.pricer.passing(at, choice.axes)
             for each in op.outputs if self.plan.stages > 1 else ():
                 self._cross(graph.named[each.value], at, readers.get(each.value, []))
         for name, its in readers.items():

@@ -98,8 +98,8 @@ class Pricer:
         return forward, forward * min(trained, 2)
 
     def passing(self, at: int, axes: Axes) -> float:
-        """The memory of the gradients on their way through backward, for the widest operator."""
-        outputs = self.graph.operators[at].outputs if at == self.graph.widest else ()
+        """The memory of the gradients on their way through an operator's backward."""
+        outputs = self.graph.operators[at].outputs
         trained = [each for each in outputs if self.graph.named[each.value].needs_grad]
         return PASSING * self._local(trained, axes)
 

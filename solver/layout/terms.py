@@ -114,9 +114,10 @@ class Terms:
             if made.variable == variable:
                 held = value.bytes * share(pricer.mesh, place(made.rule, axes, False).labels)
                 cost += pricer.send(held, boundary) * count * (1 + value.needs_grad)
-        widest = graph.widest
-        is_widest = widest is not None and self.classes[widest] == variable
-        return cost * self._turns, 0.0, pricer.passing(widest or 0, axes) if is_widest else 0.0
+        passing = 0.0
+        if graph.widest is not None and self.classes[graph.widest] == variable:
+            passing = pricer.passing(graph.widest, axes)
+        return cost * self._turns, 0.0, passing
 
     def places(self, value: Value, end: End, domains: Sequence[Domain]) -> list[Place]:
         domain = ((0,) * len(self.space.mesh),) if end.variable is None else domains[end.variable]
