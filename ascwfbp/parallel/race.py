@@ -28,6 +28,7 @@ from ascwfbp.solver.layout import Plan
 
 MOST_BYTES = 1 << 30  # For one process to train the model. Every rival is in memory at once.
 MOST_BEHIND = 4.0  # A rival that is predicted to be so much slower is not timed.
+TRUSTED_GAIN = 1.2  # The predictions' error.
 # With the race's own, keep a plan's steps under 8. The engine then pauses, which spoils a timing.
 UNTIMED_STEPS = 2
 BUDGET_SECONDS = 10.0
@@ -58,14 +59,17 @@ def fastest(
         best, seconds = race_now([racer.step for racer in racers], BUDGET_SECONDS)
     for racer in racers:
         racer.runtime.gradients.close()
-    if best == 0:
+    if best == (searched := plans.index(planned.plan)):
         return planned
-    beaten = f"timed at {seconds[best] * 1e3:.1f} ms against {seconds[0] * 1e3:.1f} ms"
+    beaten = f"timed at {seconds[best] * 1e3:.1f} ms against {seconds[searched] * 1e3:.1f} ms"
     return replace(planned, plan=replace(plans[best], search=f"{plans[best].search}, {beaten}"))
 
 
 def _entrants(planned: Planned, captured: Captured) -> list[Plan]:
-    """The search's plan first."""
+    """The favourite first. That is data parallelism, unless the search's plan is surely faster.
+
+    It runs the model's own modules, so it takes any length, and seldom waits for other ranks.
+    """
     graph, chosen, machine = planned.graph, planned.plan, planned.machine
     count, split = chosen.devices, chosen.split_batch
     if machine is None or chosen.stages > 1 or chosen.blocks is not None:
@@ -77,18 +81,27 @@ def _entrants(planned: Planned, captured: Captured) -> list[Plan]:
     alone = layout.replicated_plan(graph, count, split_batch=split)
     if alone.memory_bytes > min(MOST_BYTES, (planned.memory or 2.0**80) / 5):
         return []
+    data = layout.predict(
+        graph, layout.data_plan(graph, count, split_batch=split), machine, planned.per_node
+    )
     rivals = [
         alone,
-        layout.data_plan(graph, count, split_batch=split),
+        data,
         layout.expert_plan(graph, count, split_batch=split),
         layout.plan_layout(graph, count, per_node=planned.per_node, split_batch=split),
     ]
-    plans = {(chosen.mesh, chosen.operators, chosen.parameters): chosen}
+    plans = {_likeness(chosen): chosen}
     for rival in rivals:
         plan = layout.predict(graph, rival, machine, planned.per_node)
         if (plan.seconds or 0) <= MOST_BEHIND * (chosen.seconds or 0):
-            plans.setdefault((plan.mesh, plan.operators, plan.parameters), plan)
-    return list(plans.values())
+            plans.setdefault(_likeness(plan), plan)
+    is_close = (data.seconds or 0) <= TRUSTED_GAIN * (chosen.seconds or 0)
+    favourite = data if is_close and not graph.mixed_by(split) else chosen
+    return [plans.pop(_likeness(favourite)), *plans.values()]
+
+
+def _likeness(plan: Plan) -> object:
+    return plan.mesh, plan.operators, plan.parameters
 
 
 def _made_up(example: Inputs, device: torch.device, seed: int) -> Inputs:

@@ -86,6 +86,16 @@ def a_rival_that_is_timed_faster_takes_over(job):
 
 
 @case
+def a_close_race_goes_to_data_parallelism(job):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(race, "race_now", lambda steps, _: race_now([lambda: 1.0] * len(steps)))
+        patch.setattr(race, "MOST_BEHIND", 1e9)
+        patch.setattr(race, "TRUSTED_GAIN", 1e9)
+        with parallel(MLP, None) as model:
+            assert model.plan.parameters == layout.data_plan(model.graph, job.size).parameters
+
+
+@case
 def predicted_bytes_are_sent(job):
     for maker in (*PLANS.values(), random_plan(0)):
         with parallel(WIDE, maker, rows=128) as model:
