@@ -33,6 +33,7 @@ class WholeLosses(TorchFunctionMode):
     def __init__(self, mesh: Mesh) -> None:
         super().__init__()
         self._mesh = mesh
+        self._means: list[tuple[Tensor, object, Tensor]] = []
 
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -41,7 +42,23 @@ class WholeLosses(TorchFunctionMode):
             return func(*args, **kwargs or {})
         options = {name: value for name, value in kwargs.items() if name not in DEPRECATED}
         total = func(*args, **options | {"reduction": "sum"})
-        return _apply(_Mean, total, _count(func, args[0], args[1], kwargs), self._mesh)
+        mine = total.item(), _count(func, args[0], args[1], kwargs)
+        everyones, count = self._mesh.lockstep.add_up({"the call": "a mean loss"}, FIX, *mine)
+        value = (everyones / count).to(total)
+        mean = _apply(_Mean, total, value, lambda grad: _loss_gradient(grad, self._mesh) / count)
+        output = _apply(_Mean, total, value, lambda grad: grad / count)
+        self._means.append((mean, mean.grad_fn, output))
+        return mean
+
+    def as_output(self, x: Tensor) -> Tensor | None:
+        """If `x` is such a mean, unchanged: the same, for a gradient that all ranks get whole.
+
+        Then neither its value nor its gradient has to travel again.
+        """
+        for mean, node, output in self._means:
+            if x is mean and x.grad_fn is node and torch.equal(x, output):
+                return output
+        return None
 
 
 def _is_mean(options: dict[str, Any]) -> bool:
@@ -74,28 +91,29 @@ def shared(x: Tensor, mesh: Mesh) -> Tensor:
     """For an input that every rank holds, and wants the whole gradient of."""
     if not x.requires_grad:
         return x
-    return _apply(_Backward, x, lambda grad: _sum(grad, mesh, "an input's gradient"))
+    return _apply(_Backward, x, lambda grad: _input_gradient(grad, mesh))
 
 
-def _sum(x: Tensor, mesh: Mesh, what: str) -> Tensor:
-    mesh.lockstep.check({"the call": f"the sum of {what}"}, {}, FIX)
-    mine = x.to("cpu", copy=True, memory_format=torch.contiguous_format)
-    return mesh.lanes.combine(mine, f"Summing {what}").to(x.device)
+def _input_gradient(grad: Tensor, mesh: Mesh) -> Tensor:
+    mesh.lockstep.check({"the call": "the sum of an input's gradient"}, {}, FIX)
+    mine = grad.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return mesh.lanes.combine(mine, "Summing an input's gradient").to(grad.device)
+
+
+def _loss_gradient(grad: Tensor, mesh: Mesh) -> Tensor:
+    return mesh.lockstep.add_up({"the call": "the sum of a loss's gradient"}, FIX, grad.item())[0]
 
 
 class _Mean(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, total: Tensor, count: float, mesh: Mesh) -> Tensor:
-        mine = torch.tensor([total.item(), count], dtype=torch.float64, device="cpu")
-        everyones, ctx.count = _sum(mine, mesh, "a loss")
-        ctx.mesh = mesh
-        mean: Tensor = everyones / ctx.count
-        return mean.to(total)
+    def forward(ctx: Any, total: Tensor, value: Tensor, change: Any) -> Tensor:
+        ctx.change = change
+        return value.clone()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return (_sum(grad, ctx.mesh, "a loss's gradient") / ctx.count).to(grad), None, None
+        return ctx.change(grad).to(grad), None, None
 
 
 class _Backward(torch.autograd.Function):

@@ -24,7 +24,10 @@ from ascwfbp.profiler.graph.torch_private import flatten, unflatten
 
 KEPT = 64
 Call = Callable[[Inputs], tuple[Any, str]]
-"""Runs the model. Returns its result, and any text that must then be the same on all ranks."""
+"""Runs the model. Returns its result, and any text that must then be the same on all ranks.
+
+It settles the lockstep before it sends anything.
+"""
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,21 +92,31 @@ class OwnForward:
         facts["recording gradients"] = str(torch.is_grad_enabled())
         if kind and not self._split:  # Otherwise the numbers may follow each rank's lengths.
             facts["the digest of the captured operators"] = kind.digest
-        seed = randomness.next_draw() if rank == 0 else 0
+        seed = randomness.next_draw()
         given = copies(inputs, self._split) | (unregistered(kind.captured) if kind else {})
-        seed = mesh.lockstep.check(facts, given, FIX, seed)
-        losses = joining.WholeLosses(mesh) if kind and kind.has_loss else contextlib.nullcontext()
-        mine = self._own_part(inputs, kind is not None)
-        with randomness.seeded(mesh.device, seed + rank * (kind is not None)), losses:
-            result, text = call(mine)
+        mesh.lockstep.begin(facts, given, FIX, seed if rank == 0 else 0)
+        seed = seed + rank if kind else mesh.lockstep.settle()
+        losses = joining.WholeLosses(mesh)
+        watching = losses if kind and kind.has_loss else contextlib.nullcontext()
+        try:
+            mine = self._own_part(inputs, kind is not None)
+            with randomness.seeded(mesh.device, seed), watching:
+                result, text = call(mine)
+        finally:
+            mesh.lockstep.settle()  # A call that differs explains any other error.
         leaves, structure = flatten(result)
         places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         tensors = [leaves[at] for at in places]
         dimensions = kind.batch_dimensions if kind else [None] * len(tensors)
         pairs = list(zip(tensors, dimensions, strict=True))
         alike = [d is None and not (self._split and x.dim()) for x, d in pairs]
-        self._require_alike(text, {at: x for at, x in enumerate(tensors) if alike[at]})
-        joined = [self._joined(*pair, same) for pair, same in zip(pairs, alike, strict=True)]
+        means = {at: y for at, x in enumerate(tensors) if (y := losses.as_output(x)) is not None}
+        unsure = {at: x for at, x in enumerate(tensors) if alike[at] and at not in means}
+        self._require_alike(text, unsure)
+        joined = [
+            means[at] if at in means else self._joined(*pair, alike[at])
+            for at, pair in enumerate(pairs)
+        ]
         shared = alike if self._split else [True] * len(alike)
         watched = outputs.watch(joined, shared, mesh.size, gradients, mesh.lockstep)
         for at, tensor in zip(places, watched, strict=True):

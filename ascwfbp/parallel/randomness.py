@@ -13,7 +13,7 @@ from ascwfbp.compat import devices
 
 def draw() -> int:
     """A call that is random takes one number from the script's generator, on every rank."""
-    return int(torch.randint(1 << 61, (), device="cpu"))
+    return int(torch.randint(1 << 53, (), device="cpu"))
 
 
 def next_draw() -> int:

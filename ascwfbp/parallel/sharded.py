@@ -83,4 +83,5 @@ class ShardedRuntime(Collector):
         return None if kind.mixer else kind
 
     def _call(self, inputs: Inputs) -> tuple[Any, str]:
+        self.mesh.lockstep.settle()
         return self.weights.run(functools.partial(inputs.call, self._model, self._keywords))

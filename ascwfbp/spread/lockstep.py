@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from ascwfbp.lanes.agreement import require_same
 from ascwfbp.spread.checksums import checksum
 
 ROUNDING = 1e-4
+NUMBERS = 2  # That a message has room for.
 WHAT = "Comparing the ranks' calls"
 
 
@@ -32,20 +33,29 @@ class Lockstep:
 
     def __init__(self, lanes: Lanes) -> None:
         self.lanes = lanes
-        self._message = torch.zeros(2, dtype=torch.int64, device="cpu")
+        self._message = torch.zeros(2 + NUMBERS, dtype=torch.float64, device="cpu")
         self._pending: tuple[Work, _Call] | None = None
 
     def begin(
-        self, facts: dict[str, str], copies: Mapping[str, torch.Tensor], fix: str, word: int = 0
+        self,
+        facts: dict[str, str],
+        copies: Mapping[str, torch.Tensor],
+        fix: str,
+        word: int = 0,
+        numbers: Sequence[float] = (),
     ) -> None:
-        """`copies` must keep their values until `settle`, which returns the sum of the words."""
+        """`copies` must keep their values until `settle`, which returns the sum of the words.
+
+        That sum is exact below 2**53.
+        """
         self.settle()
         checksums = list(map(checksum, copies.values()))
         facts = facts | {name: f"{x.dtype} {list(x.shape)}" for name, x in copies.items()}
         digest = int.from_bytes(
             hashlib.sha256(repr((facts, checksums)).encode()).digest()[:5], "big"
         )
-        self._message = torch.tensor([digest, word], device="cpu")
+        message = [digest, word, *numbers, *[0.0] * (NUMBERS - len(numbers))]
+        self._message = torch.tensor(message, dtype=torch.float64, device="cpu")
         call = _Call(facts, copies, checksums, fix, digest)
         self._pending = self.lanes.sum_now(self._message), call
 
@@ -62,6 +72,12 @@ class Lockstep:
     ) -> int:
         self.begin(facts, copies, fix, word)
         return self.settle()
+
+    def add_up(self, facts: dict[str, str], fix: str, *numbers: float) -> torch.Tensor:
+        """A check that also sums up to `NUMBERS` over the ranks, in the same message."""
+        self.begin(facts, {}, fix, 0, numbers)
+        self.settle()
+        return self._message[2 : 2 + len(numbers)]
 
     def _compare(self, call: _Call) -> None:
         """Unlike devices round unlike, so values whose bytes differ may still be close enough."""

@@ -3,7 +3,9 @@
 import contextlib
 import copy
 import functools
+import itertools
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -29,6 +31,7 @@ from torch.nn import functional
 import ascwfbp
 from ascwfbp.parallel import own_forward
 from ascwfbp.solver import layout
+from ascwfbp.spread.lockstep import Lockstep
 from ranks.jobs import in_float32
 from ranks.zoo import leanest
 
@@ -249,6 +252,44 @@ def samples_that_depend_on_each_other_get_the_whole_batchs_result(job):
         model.tie = ties[0]
         with pytest.raises(ValueError, match="In this call, mean in the model may need"):
             train(model, task)
+
+
+class WithLoss(nn.Module):
+    def __init__(self, finish):
+        super().__init__()
+        self.layers, self.finish = mlp(), finish
+
+    def forward(self, x, labels):
+        return self.finish(functional.cross_entropy(self.layers(x), labels))
+
+
+def with_loss(finish):
+    def batch(rows, generator):
+        x, labels = MLP.batch(rows, generator)
+        return {"x": x, "labels": labels.index_fill(0, torch.tensor(0), -100)}, None
+
+    return Task(functools.partial(WithLoss, finish), batch, lambda losses, _: 3 * sum(losses))
+
+
+@case
+def a_loss_is_the_whole_batchs_whatever_the_model_makes_of_it(job):
+    endings = [lambda y: [y], lambda y: [y, y.square(), y], lambda y: [y.mul_(2)]]
+    for task, plan in itertools.product(map(with_loss, endings), OWN[:2]):
+        assert_trains_alike(task, plan, (2 * job.size,) * 2, rows=2 * job.size)
+
+
+@case
+def a_step_compares_its_call_its_loss_and_its_gradient_in_three_messages(job):
+    task, rows = with_loss(lambda y: [y]), 2 * job.size
+    with parallel(task, layout.data_plan, rows) as model:
+        with mock.patch.object(Lockstep, "begin", autospec=True, side_effect=Lockstep.begin) as spy:
+            backward(model, task, 0, rows)
+        assert spy.call_count == 3
+        with pytest.raises(ascwfbp.MismatchError, match="the gradient of output 0"):
+            (model(**task.data(0, rows)[0])[0] * (1 + job.rank)).backward()
+        wider = task.data(0, rows)[0] | {"labels": torch.full((rows,), 9 * job.rank)}
+        with pytest.raises(ascwfbp.MismatchError, match="input 1"):  # Not one rank's IndexError.
+            model(**wider)
 
 
 @case
