@@ -129,13 +129,18 @@ def main(
     def measure(variants: dict[str, Variant], count: int) -> dict[str, list[float]]:
         return interleave(variants, lambda name: variants[name].seconds(steps), count, shuffled)
 
+    def sweep(kind: str, caps: tuple[int, ...]) -> int:
+        """Adds the variant with the best bucket size, and returns that size's place."""
+        built = {f"{kind}:{cap}": build(f"{kind}:{cap}") for cap in caps}
+        swept = measure(built, 2)
+        best = min(swept, key=lambda name: sum(swept[name]))
+        variants[best] = built[best]
+        return list(built).index(best)
+
     variants = {name: build(name, is_cold=":" not in name) for name in names}
     if "torch.compile" in variants:
-        ddps = {f"ddp:{cap}": build(f"ddp:{cap}") for cap in BUCKETS_MIB}
-        swept = measure(ddps, 2)
-        best = min(swept, key=lambda name: sum(swept[name]))
-        variants[best] = ddps[best]
-        variants[f"compiled {best}"] = build(f"compiled {best}")
+        best = sweep("ddp", BUCKETS_MIB)
+        sweep("compiled ddp", BUCKETS_MIB[best : best + 2])  # Each bucket is a graph, which costs.
     seconds = measure(variants, rounds)
     facts = {name: v.facts(statistics.median(seconds[name])) for name, v in variants.items()}
     return {"model": model, "bits_per_second": rate, "step_seconds": seconds, "facts": facts}
