@@ -6,6 +6,7 @@ The performance model leaves out the runtime's own costs, which matter where a s
 from __future__ import annotations
 
 import copy
+import functools
 import time
 from dataclasses import replace
 from typing import Any
@@ -28,7 +29,9 @@ from ascwfbp.solver.layout import Plan
 
 MOST_BYTES = 1 << 30  # For one process to train the model. Every rival is in memory at once.
 MOST_BEHIND = 4.0  # A rival that is predicted to be so much slower is not timed.
-TRUSTED_GAIN = 1.2  # The predictions' error.
+# Of a data-parallel step. The race times it untuned and under the profiler, and it is worth a
+# little more besides, as it runs the model's own modules.
+ALLOWANCE = 0.08
 # With the race's own, keep a plan's steps under 8. The engine then pauses, which spoils a timing.
 UNTIMED_STEPS = 2
 BUDGET_SECONDS = 10.0
@@ -56,20 +59,28 @@ def fastest(
         racers = [_Racer(twin, inputs, example[1], Mesh(p, lanes, device), p) for p in plans]
         for racer in racers * UNTIMED_STEPS:
             racer.step()
-        best, seconds = race_now([racer.step for racer in racers], BUDGET_SECONDS)
+        trials = [functools.partial(r.step, _share_left(r.runtime, planned)) for r in racers]
+        best, seconds = race_now(trials, BUDGET_SECONDS)
     for racer in racers:
         racer.runtime.gradients.close()
-    if best == (searched := plans.index(planned.plan)):
+    if best == 0:
         return planned
-    beaten = f"timed at {seconds[best] * 1e3:.1f} ms against {seconds[searched] * 1e3:.1f} ms"
+    beaten = f"scored {seconds[best] * 1e3:.1f} ms against {seconds[0] * 1e3:.1f} ms"
     return replace(planned, plan=replace(plans[best], search=f"{plans[best].search}, {beaten}"))
 
 
-def _entrants(planned: Planned, captured: Captured) -> list[Plan]:
-    """The favourite first. That is data parallelism, unless the search's plan is surely faster.
+def _share_left(runtime: Runtime, planned: Planned) -> float:
+    """Of a step's time, once the engine has tuned itself and sends tables as their rows."""
+    graph, machine = planned.graph, planned.machine or layout.Machine()
+    whole, rows = (
+        layout.predict(each, runtime.plan, machine, planned.per_node).seconds or 1.0
+        for each in (graph.with_whole_tables(), graph)
+    )
+    return rows / whole * (1 - ALLOWANCE * runtime.runs_own_modules)
 
-    It runs the model's own modules, so it takes any length, and seldom waits for other ranks.
-    """
+
+def _entrants(planned: Planned, captured: Captured) -> list[Plan]:
+    """The search's plan first."""
     graph, chosen, machine = planned.graph, planned.plan, planned.machine
     count, split = chosen.devices, chosen.split_batch
     if machine is None or chosen.stages > 1 or chosen.blocks is not None:
@@ -81,27 +92,18 @@ def _entrants(planned: Planned, captured: Captured) -> list[Plan]:
     alone = layout.replicated_plan(graph, count, split_batch=split)
     if alone.memory_bytes > min(MOST_BYTES, (planned.memory or 2.0**80) / 5):
         return []
-    data = layout.predict(
-        graph, layout.data_plan(graph, count, split_batch=split), machine, planned.per_node
-    )
     rivals = [
         alone,
-        data,
+        layout.data_plan(graph, count, split_batch=split),
         layout.expert_plan(graph, count, split_batch=split),
         layout.plan_layout(graph, count, per_node=planned.per_node, split_batch=split),
     ]
-    plans = {_likeness(chosen): chosen}
+    plans = {(chosen.mesh, chosen.operators, chosen.parameters): chosen}
     for rival in rivals:
         plan = layout.predict(graph, rival, machine, planned.per_node)
         if (plan.seconds or 0) <= MOST_BEHIND * (chosen.seconds or 0):
-            plans.setdefault(_likeness(plan), plan)
-    is_close = (data.seconds or 0) <= TRUSTED_GAIN * (chosen.seconds or 0)
-    favourite = data if is_close and not graph.mixed_by(split) else chosen
-    return [plans.pop(_likeness(favourite)), *plans.values()]
-
-
-def _likeness(plan: Plan) -> object:
-    return plan.mesh, plan.operators, plan.parameters
+            plans.setdefault((plan.mesh, plan.operators, plan.parameters), plan)
+    return list(plans.values())
 
 
 def _made_up(example: Inputs, device: torch.device, seed: int) -> Inputs:
@@ -147,11 +149,11 @@ class _Racer:
         self.runtime = Runtime(model, (inputs, captured), values, plan, mesh, "optimal")
         self._optimizer = torch.optim.AdamW(model.parameters(), lr=0.0)
 
-    def step(self) -> float:
-        """Its seconds on the slowest rank."""
+    def step(self, share: float = 1.0) -> float:
+        """That share of its seconds on the slowest rank, which is the same number on all."""
         mesh, began = self.runtime.mesh, time.perf_counter()
         self._optimizer.zero_grad()
         _loss(self.runtime.forward(self._inputs)).backward()
         self._optimizer.step()
         devices.synchronize(mesh.device)
-        return mesh.lanes.slowest(time.perf_counter() - began, WHAT)
+        return mesh.lanes.slowest(share * (time.perf_counter() - began), WHAT)

@@ -64,8 +64,10 @@ class Runtime:
             self._own = OwnForward(model, self.facts, mesh, plan.split_batch)
         if not self._is_whole:
             self.captures.keep(*example)
+        self.runs_own_modules = False  # For the example.
         if self._own is not None and self._own.can_divide(example[0]):
-            self._own.kind(example[0], self.facts.of(example[0], shapes=False), example[1])
+            kind = self._own.kind(example[0], self.facts.of(example[0], shapes=False), example[1])
+            self.runs_own_modules = self._suits(kind)
         marks.register(self.weights)
 
     def forward(self, inputs: Inputs) -> Any:

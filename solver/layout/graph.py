@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import hashlib
 import math
 from dataclasses import dataclass, replace
@@ -200,6 +201,12 @@ class Graph:
                     share = shares.get(value.name, 0.0) + rows / max((*value.shape, 1)[0], 1)
                     shares[value.name] = min(share, 1.0)
         return shares
+
+    def with_whole_tables(self) -> Graph:
+        """The same, priced as a job sends it before it has counted its tables' rows."""
+        graph = copy.copy(self)
+        vars(graph)["touched_shares"] = {}
+        return graph
 
     @cached_property
     def fingerprint(self) -> str:

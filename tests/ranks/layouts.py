@@ -78,7 +78,7 @@ def a_rival_that_is_timed_faster_takes_over(job):
         state = torch.get_rng_state()
         model = ascwfbp.parallelize(fresh, example, timeout=60)
     assert torch.equal(torch.get_rng_state(), state)
-    assert "timed at 1000.0 ms against 2000.0" in model.plan.search
+    assert "scored 1000.0 ms against 2000.0" in model.plan.search
     plain = NORMED.model()
     assert_close(train(model, NORMED), train(plain, NORMED))
     assert_same_weights(model, plain)
@@ -86,13 +86,20 @@ def a_rival_that_is_timed_faster_takes_over(job):
 
 
 @case
-def a_close_race_goes_to_data_parallelism(job):
+def a_race_of_equal_steps_goes_to_data_parallelism_and_credits_its_rows(job):
+    def table():
+        return nn.Sequential(nn.Embedding(4096, 16), mlp())
+
+    task = Task(table, lambda rows, _: (torch.zeros(rows, dtype=torch.long), None))
+    shares = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(race, "race_now", lambda steps, _: race_now([lambda: 1.0] * len(steps)))
+        patch.setattr(race._Racer, "step", lambda _, share=1.0: shares.append(share) or share)
         patch.setattr(race, "MOST_BEHIND", 1e9)
-        patch.setattr(race, "TRUSTED_GAIN", 1e9)
         with parallel(MLP, None) as model:
             assert model.plan.parameters == layout.data_plan(model.graph, job.size).parameters
+        assert min(shares) == 1 - race.ALLOWANCE
+        with parallel(task, None):
+            assert min(shares) < 1 - race.ALLOWANCE
 
 
 @case
