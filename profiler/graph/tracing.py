@@ -54,7 +54,8 @@ class _Flat(torch.nn.Module):
         self.run = lambda tensors: _run(model, inputs.holding(tensors), python, results)
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return self.run(tensors)
+        with _explaining(self.model):  # Before export sees the error, and prints its whole graph.
+            return self.run(tensors)
 
 
 def export(
@@ -90,7 +91,7 @@ def export(
         with torch_private.fake_tensors():
             state = [stand_in(slot.get(), slot.get().shape) for slot in slots]
             tensors = tuple(map(stand_in, inputs.tensors, inputs.shapes(parts)))
-        try:
+        with _explaining(model):
             # The script's hooks on saved tensors, such as a checkpoint's, are for real ones.
             unhooked = torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x)
             disguised = as_plain_numbers() if free else contextlib.nullcontext()
@@ -98,18 +99,24 @@ def export(
                 flat = _Flat(model, inputs, python, results)
                 shapes = (tuple(map(lengths, tensors, inputs.batched())),) if free else None
                 program = torch.export.export(flat, tensors, dynamic_shapes=shapes, strict=False)
-        except CaptureError:
-            raise
-        except Exception as error:
-            cause = str(error).strip().partition("\n")[0][:300]
-            raise CaptureError(
-                f"{type(model).__name__} could not be captured{_place_of(error, model)} "
-                f"({type(error).__name__}: {cause}). "
-                "Check that it runs on these inputs, and that neither its control flow nor its "
-                "shapes depend on a tensor's values."
-            ) from error
     python.start_from_now()
     return program, results[-1], python
+
+
+@contextlib.contextmanager
+def _explaining(model: torch.nn.Module) -> Iterator[None]:
+    try:
+        yield
+    except CaptureError:
+        raise
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:300]
+        raise CaptureError(
+            f"{type(model).__name__} could not be captured{_place_of(error, model)} "
+            f"({type(error).__name__}: {cause}). "
+            "Check that it runs on these inputs, and that neither its control flow nor its "
+            "shapes depend on a tensor's values."
+        ) from error
 
 
 def _place_of(error: Exception, model: torch.nn.Module) -> str:

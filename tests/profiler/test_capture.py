@@ -158,9 +158,10 @@ class Reversed(torch.autograd.Function):
         (lambda self, y: self.layer.bias.data.zero_() + y, "changes the parameter"),
     ],
 )
-def test_what_cannot_be_captured_is_refused(function, message):
+def test_what_cannot_be_captured_is_refused(function, message, capsys):
     with pytest.raises(CaptureError, match=message):
         capture(Calls(function), torch.ones(2, 4))
+    assert "def forward" not in capsys.readouterr().err
 
 
 def test_a_refusal_names_the_module_that_uses_an_autograd_function():
