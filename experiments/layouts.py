@@ -23,8 +23,8 @@ def main() -> int:
     add("--parts", nargs="+", choices=PARTS, default=PARTS)
     add("--hosts", nargs="+", type=int, choices=(2, 4, 8), default=(2, 4))
     add("--rates", nargs="+", default=("1gbit", "loopback"))
-    add("--rounds", type=int, default=5)
-    add("--steps", type=int, default=4, help="timed in each round")
+    add("--rounds", type=int, default=15)
+    add("--steps", type=int, default=2, help="timed in each round")
     add("--output", type=Path, default=Path("results/layouts.json"))
     args = parser.parse_args()
     if min(args.rounds, args.steps) < 1:

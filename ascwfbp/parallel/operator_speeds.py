@@ -25,52 +25,64 @@ from ascwfbp.solver.layout.pricer import Pricer
 from ascwfbp.solver.network import Floats
 
 # The lower quartile of the rounds counts, since a growing heap or another job only ever slows one.
-LEAST_ROUNDS, MOST_ROUNDS, BUDGET_SECONDS = 4, 16, 2.0
+LEAST_ROUNDS, MOST_ROUNDS, BUDGET_SECONDS = 2, 8, 1.0  # For each call of add_rounds.
 # Larger operators run as the probes do. These bound the memory, and a round's predicted time.
 MOST_BYTES, MOST_SECONDS, ROUND_SECONDS = 64 << 20, 0.25, 1.0
 SHORT_SECONDS = 0.05  # A model whose round is shorter is raced anyway, and gets the least.
 WHAT = "Timing the operators"
 
 
-def fitted(machine: Machine, captured: Captured, lanes: Lanes, device: torch.device) -> Machine:
-    """A collective. Alike operators are timed once, on made-up values, with their backward."""
-    graph = captured.graph
-    rough = _predicted(graph, machine)
-    groups, totals = _groups(captured, rough), []
-    rounds: list[Floats] = []
-    is_heavy = np.array([op.kind in HEAVY for op in graph.operators])
-    stopwatch, count = _Stopwatch(graph, device), LEAST_ROUNDS
-    with devices.forked_randomness(device), torch.enable_grad():
-        while len(rounds) < count:
-            lanes.gather(b"", WHAT)
-            began, seconds = time.perf_counter(), rough.copy()
-            for members in groups:
-                seconds[members] = stopwatch(captured.code.calls[members[0]]) or rough[members]
-            rounds.append(seconds)
-            totals.append(lanes.slowest(float(seconds.sum()), WHAT))
-            took = lanes.slowest(time.perf_counter() - began, WHAT)
-            affordable = int(BUDGET_SECONDS / took) if took > SHORT_SECONDS else 0
-            count = min(max(affordable, LEAST_ROUNDS), MOST_ROUNDS)
-    typical = np.median(rounds, axis=0)
-    heavy_share = lanes.slowest(float(typical[is_heavy].sum() / (typical.sum() or 1)), WHAT)
-    total = float(np.quantile(totals, 0.25))
-    heavy, light = total * heavy_share, total * (1 - heavy_share)
+class OperatorTimes:
+    """Alike operators are timed once a round, on made-up values, with their backward.
 
-    trained = [
-        at for at, *_ in groups if graph.named[graph.operators[at].outputs[0].value].needs_grad
-    ]
-    least = min(typical[trained], default=0.0)
-    machine = replace(
-        machine, call_seconds=lanes.slowest(float(least), WHAT) * (device.type == "cpu")
-    )
+    Both methods are collectives.
+    """
 
-    def excess(kind: Any, measured: float) -> float:
-        return float(_predicted(graph, machine)[kind].sum() / measured) if measured else 1.0
+    def __init__(
+        self, captured: Captured, probed: Machine, lanes: Lanes, device: torch.device
+    ) -> None:
+        self._captured, self._lanes, self._device = captured, lanes, device
+        self._groups = _groups(captured, _predicted(captured.graph, probed))
+        self._rounds: list[Floats] = []  # By operator, and 0 for those that were not timed.
+        self._totals: list[float] = []
 
-    machine = _faster(machine, 1.0, excess(~is_heavy, light))
-    machine = _faster(machine, excess(is_heavy, heavy), 1.0)
-    both = excess(slice(None), heavy + light)
-    return _faster(machine, both, both)
+    def add_rounds(self) -> None:
+        graph, calls, lanes = self._captured.graph, self._captured.code.calls, self._lanes
+        stopwatch, done, count = _Stopwatch(graph, self._device), 0, LEAST_ROUNDS
+        with devices.forked_randomness(self._device), torch.enable_grad():
+            while (done := done + 1) <= count:
+                lanes.gather(b"", WHAT)
+                began, seconds = time.perf_counter(), np.zeros(len(calls))
+                for members in self._groups:
+                    seconds[members] = stopwatch(calls[members[0]]) or 0.0
+                self._rounds.append(seconds)
+                self._totals.append(lanes.slowest(float(seconds.sum()), WHAT))
+                took = lanes.slowest(time.perf_counter() - began, WHAT)
+                affordable = int(BUDGET_SECONDS / took) if took > SHORT_SECONDS else 0
+                count = min(max(affordable, LEAST_ROUNDS), MOST_ROUNDS)
+
+    def fitted(self, machine: Machine) -> Machine:
+        graph, lanes = self._captured.graph, self._lanes
+        is_heavy = np.array([op.kind in HEAVY for op in graph.operators])
+        timed = np.median(self._rounds, axis=0)
+        timed *= np.quantile(self._totals, 0.25) / (timed.sum() or 1)
+        typical = np.where(timed > 0, timed, _predicted(graph, machine))
+        heavy, light = (lanes.slowest(float(typical[k].sum()), WHAT) for k in (is_heavy, ~is_heavy))
+
+        firsts = (at for at, *_ in self._groups)
+        trained = [
+            at for at in firsts if graph.named[graph.operators[at].outputs[0].value].needs_grad
+        ]
+        least = lanes.slowest(float(min(typical[trained], default=0.0)), WHAT)
+        machine = replace(machine, call_seconds=least * (self._device.type == "cpu"))
+
+        def excess(kind: Any, measured: float) -> float:
+            return float(_predicted(graph, machine)[kind].sum() / measured) if measured else 1.0
+
+        machine = _faster(machine, 1.0, excess(~is_heavy, light))
+        machine = _faster(machine, excess(is_heavy, heavy), 1.0)
+        both = excess(slice(None), heavy + light)
+        return _faster(machine, both, both)
 
 
 def _faster(machine: Machine, flops: float, traffic: float) -> Machine:

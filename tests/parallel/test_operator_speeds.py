@@ -1,3 +1,4 @@
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -14,19 +15,25 @@ ALONE = SimpleNamespace(gather=lambda *_: None, slowest=lambda seconds, _: secon
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize("name", ["llama", "resnet"])
-def test_fitted_speeds_predict_what_the_operators_took(name):
+@pytest.mark.parametrize(
+    ("name", "slowdowns"),
+    [("llama", (1, 1)), ("resnet", (1, 1)), ("llama", (3, 1)), ("llama", (1, 3))],
+)
+def test_fitted_speeds_predict_what_the_operators_took_outside_a_slow_spell(name, slowdowns):
     captured, machine = capture(ZOO[name].model(), ZOO[name].data(0)[0]), layout.Machine()
     ran = []
 
-    def timed(work, device):
+    def timed(slowdown, work, device):
         work()
         ran.append(work)
-        return 1e-3
+        return 1e-3 * slowdown
 
     state = torch.get_rng_state()
-    with mock.patch.object(operator_speeds, "mean_seconds", timed):
-        fitted = operator_speeds.fitted(machine, captured, ALONE, CPU)
+    times = operator_speeds.OperatorTimes(captured, machine, ALONE, CPU)
+    for slowdown in slowdowns:
+        with mock.patch.object(operator_speeds, "mean_seconds", partial(timed, slowdown)):
+            times.add_rounds()
+    fitted = times.fitted(machine)
     groups = operator_speeds._groups(captured, operator_speeds._predicted(captured.graph, machine))
     assert len(ran) % len(groups) == 0 and len(ran) >= len(groups) * operator_speeds.LEAST_ROUNDS
     members = {at for group in groups for at in group}
