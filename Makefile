@@ -8,9 +8,10 @@ PYTEST := $(BIN)/pytest $(PYTEST_OPTIONS)
 CONTRACT := frontends/test_contract frontends/test_options frontends/test_ddp startup/test_run \
 	engine/test_training engine/test_tuning updates/test_split_updates reducer/test_rows \
 	lanes/test_subsets compat/test_torch_private compat/test_versions
+OUTSIDE := tests/test_wheel.py tests/integrations tests/commands/test_layout_command.py
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test test-all test-versions lint bench soak horovod
+.PHONY: demo test test-all test-outside test-versions lint bench soak horovod
 
 demo: .venv/installed  ## Train a small model on two local ranks, and show the plan.
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2 examples/train.py
@@ -20,6 +21,9 @@ test: horovod  ## Tests that need something which could not be installed are ski
 
 test-all: test  ## Then the long jobs, and the repeats under other launchers and modes.
 	$(PYTEST) -m slow
+
+test-outside: horovod  ## Of the long jobs, the wheel and the real frameworks and models.
+	$(PYTEST) -m slow $(OUTSIDE)
 
 test-versions: test-torch-2.4 test-torch-2.11 test-torch-2.13
 
